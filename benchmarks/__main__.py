@@ -16,7 +16,7 @@ def arguments():
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}")
     parser.add_argument("--quick", action="store_true", help="few rounds and few contenders")
     parser.add_argument("--chart", type=Path, metavar="SVG", help="draw the results there")
-    parser.add_argument("--scifact", type=Path, metavar="FOLDER", help="also search it on Lite")
+    parser.add_argument("--scifact", type=Path, metavar="FOLDER", help="also measure quality on it")
     given = parser.parse_args()
     if unknown := set(given.cases) - set(CASES):
         parser.error(f"no case is named {unknown.pop()}; there are {', '.join(CASES)}")
@@ -38,7 +38,7 @@ def main():
         if given.chart:
             given.chart.write_text(chart(targets), encoding="utf-8")
     if given.scifact:
-        print("\n## On Milvus Lite, with SciFact\n")
+        print("\n## On the embedded engine, with SciFact\n")
         quality = [sys.executable, "-m", "benchmarks.quality", given.scifact.resolve()]
         subprocess.run(quality, cwd=ROOT, check=True)
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.optional import python_with
-from benchmarks.quality import embedded_lite
 from benchmarks.recording import record
+from tests.support.engine import running_engine
 from tests.support.proxy import start_proxy
 
 ROOT = Path(__file__).parents[1]
@@ -42,8 +42,8 @@ def program(module, *arguments, python=sys.executable):
 @contextmanager
 def replaying_milvus(shapes, replies_per_shape=3):
     with program("replay") as replay:
-        with TemporaryDirectory() as folder, embedded_lite(folder) as uri:
-            pickle.dump(record(uri, shapes, replies_per_shape), replay.stdin)
+        with TemporaryDirectory() as folder, running_engine(folder) as engine:
+            pickle.dump(record(engine.uri, shapes, replies_per_shape), replay.stdin)
         replay.stdin.flush()
         yield f"http://127.0.0.1:{int(replay.stdout.readline())}"
 

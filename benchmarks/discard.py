@@ -35,7 +35,7 @@ def main():
         method.name: getattr(milvus_pb2, method.output_type.name, common_pb2.Status)()
         for method in _SERVICE.methods
     }
-    replies["GetVersion"].version = "v2.6.0"
+    replies["GetVersion"].version = "v2.6.18"
     replies["ListDatabases"].db_names.append("default")
     replies["DescribeCollection"] = _description()
     server = grpc.server(ThreadPoolExecutor(4), options=[("grpc.max_receive_message_length", -1)])

@@ -16,6 +16,7 @@ from tempfile import TemporaryDirectory
 
 import psycopg
 
+from benchmarks.usage import engine_of
 from tests.support.proxy import start_proxy
 
 WRITERS = 8
@@ -49,13 +50,6 @@ class Record:
     def _acknowledge(self):
         next(self.writes)
         self.under_way.release()
-
-
-def engine_of(proxy):
-    children = Path(f"/proc/{proxy.process.pid}/task").glob("*/children")
-    pids = [int(pid) for each in children for pid in each.read_text().split()]
-    (engine,) = [p for p in pids if b"proxy.lite" in Path(f"/proc/{p}/cmdline").read_bytes()]
-    return engine
 
 
 def write_until_killed(proxy, record, random, writes):

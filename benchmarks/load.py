@@ -1,6 +1,6 @@
 """Binary COPY through the proxy, beside batched pymilvus inserts into the same engine.
 
-Usage: python -m benchmarks.load [--rows 100000] [--rounds 3] [--only discard|lite]
+Usage: python -m benchmarks.load [--rows 100000] [--rounds 3] [--only discard|embedded]
 
 Both contenders start from the same vectors, and their time includes the client's own encoding.
 They alternate, and the ratio is the median of the rounds.
@@ -19,8 +19,8 @@ from pgvector import Vector
 from pymilvus import MilvusClient
 
 from benchmarks.discard import DIMENSION, TABLE
-from benchmarks.quality import embedded_lite
 from benchmarks.usage import cpu_seconds, peak_megabytes
+from tests.support.engine import running_engine
 from tests.support.proxy import start_proxy
 
 BATCH = 1000
@@ -84,17 +84,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=100_000)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=["discard", "lite"])
+    parser.add_argument("--only", choices=["discard", "embedded"])
     arguments = parser.parse_args()
     print("| Engine | Rows | COPY, rows/s | pymilvus, rows/s | Ratio | Proxy µs/row | Proxy MB |")
     print("|---|---|---|---|---|---|---|")
-    if arguments.only != "lite":
+    if arguments.only != "embedded":
         with discarding_server() as uri:
             compare("Discarding server", uri, arguments.rows, arguments.rounds, False)
             compare("Discarding server", uri, 10 * arguments.rows, 1, False)
     if arguments.only != "discard":
-        with TemporaryDirectory() as folder, embedded_lite(folder) as uri:
-            compare("Milvus Lite", uri, arguments.rows, arguments.rounds, True)
+        with TemporaryDirectory() as folder, running_engine(folder) as engine:
+            compare("Embedded engine", engine.uri, arguments.rows, arguments.rounds, True)
 
 
 if __name__ == "__main__":

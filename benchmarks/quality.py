@@ -1,14 +1,13 @@
-"""Retrieval quality and latency through the proxy, beside pymilvus on the same Milvus Lite.
+"""Retrieval quality and latency through the proxy, beside pymilvus on the same embedded engine.
 
-Usage: python -m benchmarks.quality FOLDER [--load sdk|sql|text]
+Usage: python -m benchmarks.quality FOLDER [--load sql|sdk|text] [--analyzer NAME]
 """
 
 import argparse
-import asyncio
 import csv
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import closing
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -18,16 +17,15 @@ from pymilvus import AnnSearchRequest, DataType, Function, FunctionType, MilvusC
 
 from benchmarks.collection import Collection, body
 from benchmarks.prepare import MODEL
-from proxy.milvus import EmbeddedMilvus
+from tests.support.engine import running_engine
 from tests.support.proxy import start_proxy
 
 TABLE = """CREATE TABLE papers (
     id bigserial PRIMARY KEY, title text NOT NULL, body text NOT NULL, year int, meta jsonb,
     dense {dense},
-    sparse sparsevec GENERATED ALWAYS AS (bm25(body)) STORED
+    sparse sparsevec GENERATED ALWAYS AS (bm25({bm25})) STORED
 )"""
-INDEX = """CREATE INDEX ON papers USING hnsw (dense vector_cosine_ops)
-    WITH (m = 16, ef_construction = 64)"""
+ANALYZERS = "default", "standard", "english"
 SQL = {
     "dense": "SELECT id, score FROM papers ORDER BY dense <=> %(vector)b LIMIT 10",
     "BM25": "SELECT id, score FROM papers ORDER BY sparse <?> %(text)s LIMIT 10",
@@ -37,26 +35,17 @@ SQL = {
 }
 
 
-@contextmanager
-def embedded_lite(folder):
-    """The proxy's default engine, started here so that pymilvus can reach it too."""
-    engine = EmbeddedMilvus(Path(folder))
-    with asyncio.Runner() as runner:
-        try:
-            yield runner.run(engine.start())
-        finally:
-            runner.run(engine.stop())
-
-
 def model_flags(folder):
     (folder / "models.toml").write_text(f'[models.minilm]\nrepository = "{MODEL}"\n')
     return "--config", str(folder / "models.toml")
 
 
-def load_through_sdk(sdk, collection):
+def load_through_sdk(sdk, collection, analyzer="default"):
+    """The default analyzer is Milvus's here, which need not be the one that SQL chooses."""
+    named = {} if analyzer == "default" else {"analyzer_params": {"type": analyzer}}
     schema = sdk.create_schema()
     schema.add_field("id", DataType.INT64, is_primary=True)
-    schema.add_field("body", DataType.VARCHAR, max_length=65_535, enable_analyzer=True)
+    schema.add_field("body", DataType.VARCHAR, max_length=65_535, enable_analyzer=True, **named)
     schema.add_field("dense", DataType.FLOAT_VECTOR, dim=collection.dimension)
     schema.add_field("sparse", DataType.SPARSE_FLOAT_VECTOR)
     schema.add_function(Function("bm25", FunctionType.BM25, ["body"], ["sparse"]))
@@ -69,23 +58,23 @@ def load_through_sdk(sdk, collection):
         for each in collection.documents
     ]
     sdk.insert("papers", rows)
-    sdk.flush("papers")
 
 
-def load_through_psql(proxy, collection, folder, *, embed):
+def load_through_psql(proxy, collection, folder, analyzer, *, embed):
     """The body holds the title too, as Milvus computes BM25 from one column."""
     columns, dense = ["id", "title", "body"], f"vector({collection.dimension})"
     if embed:
-        script = [TABLE.format(dense=f"{dense} GENERATED ALWAYS AS (embed(body)) STORED")]
+        dense += " GENERATED ALWAYS AS (embed(body)) STORED"
     else:
-        script, columns = [TABLE.format(dense=dense), INDEX], [*columns, "dense"]
+        columns.append("dense")
+    bm25 = "body" if analyzer == "default" else f"body, '{analyzer}'"
     with (folder / "papers.csv").open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, columns, extrasaction="ignore")
         writer.writeheader()
         for each in collection.documents:
             writer.writerow(each | {"body": body(each), "dense": each["vector"]})
-    script += [f"\\copy papers ({', '.join(columns)}) FROM 'papers.csv' CSV HEADER"]
-    commands = [f"--command={each}" for each in (*script, "FLUSH TABLE papers")]
+    copy = f"\\copy papers ({', '.join(columns)}) FROM 'papers.csv' CSV HEADER"
+    commands = [f"--command={each}" for each in (TABLE.format(dense=dense, bm25=bm25), copy)]
     psql = ["psql", "-Xq", "--set=ON_ERROR_STOP=1", proxy.url, *commands]
     subprocess.run(psql, cwd=folder, check=True)
 
@@ -144,33 +133,44 @@ def report(collection, sdk, db, *, by_text):
     return all(agreed)
 
 
+def measure(collection, load, analyzer):
+    """Loads a new engine and reports on it. Returns whether the proxy and pymilvus agreed."""
+    by_text = load == "text"
+    with (
+        TemporaryDirectory() as folder,
+        running_engine(Path(folder, "milvus.db")) as engine,
+        start_proxy(engine.uri, *(model_flags(Path(folder)) if by_text else ())) as proxy,
+        proxy.connect() as db,
+        closing(MilvusClient(engine.uri)) as sdk,
+    ):
+        print(f"### The {analyzer} analyzer\n")
+        started = perf_counter()
+        if load == "sdk":
+            load_through_sdk(sdk, collection, analyzer)
+        else:
+            load_through_psql(proxy, collection, Path(folder), analyzer, embed=by_text)
+        print(f"Loaded {len(collection.documents)} rows in {perf_counter() - started:.0f} s.\n")
+        agreed = report(collection, sdk, db, by_text=by_text)
+        kilobytes = subprocess.check_output(["ps", "-o", "rss=", "-p", str(proxy.process.pid)])
+        print(f"\nThe proxy process holds {int(kilobytes) // 1024} MB.\n", flush=True)
+    return agreed
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
     parser.add_argument(
         "--load",
-        choices=("sdk", "sql", "text"),
-        default="sdk",
-        help="vectors through pymilvus, vectors through psql, or raw text that the proxy embeds",
+        choices=("sql", "sdk", "text"),
+        default="sql",
+        help="vectors through psql, vectors through pymilvus, or raw text that the proxy embeds",
     )
+    parser.add_argument("--analyzer", choices=ANALYZERS, help="only this one")
     arguments = parser.parse_args()
-    collection, by_text = Collection(arguments.folder), arguments.load == "text"
-    with (
-        TemporaryDirectory() as folder,
-        embedded_lite(f"{folder}/milvus.db") as uri,
-        start_proxy(uri, *(model_flags(Path(folder)) if by_text else ())) as proxy,
-        proxy.connect() as db,
-    ):
-        sdk, started = MilvusClient(uri), perf_counter()
-        if arguments.load == "sdk":
-            load_through_sdk(sdk, collection)
-        else:
-            load_through_psql(proxy, collection, Path(folder), embed=by_text)
-        print(f"Loaded {len(collection.documents)} rows in {perf_counter() - started:.0f} s.\n")
-        agreed = report(collection, sdk, db, by_text=by_text)
-        kilobytes = subprocess.check_output(["ps", "-o", "rss=", "-p", str(proxy.process.pid)])
-        print(f"\nThe proxy process holds {int(kilobytes) // 1024} MB.")
-    sys.exit(0 if agreed else "The proxy and pymilvus disagree.")
+    collection = Collection(arguments.folder)
+    analyzers = [arguments.analyzer] if arguments.analyzer else ANALYZERS
+    agreed = [measure(collection, arguments.load, each) for each in analyzers]
+    sys.exit(0 if all(agreed) else "The proxy and pymilvus disagree.")
 
 
 if __name__ == "__main__":

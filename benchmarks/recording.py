@@ -1,4 +1,4 @@
-"""A collection on a real Milvus Lite, and Lite's replies about it."""
+"""A collection on the embedded engine, and the engine's replies about it."""
 
 import random
 from array import array
@@ -16,6 +16,7 @@ _FIXED_REPLIES = (
     "DescribeIndex",
     "GetCollectionStatistics",
     "GetLoadState",
+    "GetVersion",
     "ListAliases",
     "ListDatabases",
     "ShowCollections",
@@ -77,7 +78,7 @@ def _load(sdk, rows):
 
 
 def record(uri, shapes, replies_per_shape):
-    """Lite's replies: by method, and those to searches by shape and whether the key is a field."""
+    """The replies: by method, and those to searches by shape and whether the key is a field."""
     sdk = MilvusClient(uri)
     _load(sdk, rows=max(shape.limit for shape in shapes) + 24)
     replies = {method: _ask(uri, method) for method in _FIXED_REPLIES}

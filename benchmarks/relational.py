@@ -1,9 +1,10 @@
-"""What SQL around Milvus costs: the catalog, GROUP BY, and a scan on Milvus Lite."""
+"""What SQL around Milvus costs: the catalog, GROUP BY, and a scan on the embedded engine."""
 
 import argparse
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
+from itertools import chain
 from statistics import median
 from tempfile import TemporaryDirectory
 from time import perf_counter
@@ -15,11 +16,11 @@ from pymilvus import DataType, MilvusClient
 
 from benchmarks.arena import replaying_milvus, take_turns
 from benchmarks.contenders import SCAN_FIELDS
-from benchmarks.quality import embedded_lite
 from benchmarks.recording import paper
 from benchmarks.report import Target, memory_target, microseconds, print_machine, print_targets
 from benchmarks.usage import cpu_seconds, peak_megabytes
 from benchmarks.workload import HUNDRED, TABLE, TABLE_ROWS, search_number, sql
+from tests.support.engine import running_engine
 from tests.support.postgres import postgres
 from tests.support.proxy import start_proxy
 
@@ -28,7 +29,7 @@ COLUMNS = """SELECT a.attname, format_type(a.atttypid, a.atttypmod)
     JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE n.nspname = 'public' AND c.relname = %s AND a.attnum BETWEEN 1 AND 3 ORDER BY a.attnum"""
 SEARCH = sql(HUNDRED, "%(vector)b", "%(text)s", "%(year)s")
-LITE_ROWS = 100_000
+EMBEDDED_ROWS, PAGE_ROWS = 100_000, 16_384
 
 
 def _medians(rounds, rows, *contenders):
@@ -119,38 +120,39 @@ def _fill(sdk):
     indexes = sdk.prepare_index_params()
     indexes.add_index("dense", index_type="FLAT", metric_type="L2")
     sdk.create_collection(TABLE, schema=schema, index_params=indexes)
-    sdk.insert(TABLE, [paper(key)[0] | {"dense": [key, 1.0]} for key in range(LITE_ROWS)])
-    sdk.flush(TABLE)
+    sdk.insert(TABLE, [paper(key)[0] | {"dense": [key, 1.0]} for key in range(EMBEDDED_ROWS)])
 
 
-def lite_scan(_):
-    """Lite is quickest when one query without a limit reads everything."""
+def embedded_scan(_):
+    """pymilvus reads with its iterator, as a server limits the rows of one query."""
     with (
         TemporaryDirectory() as folder,
-        embedded_lite(folder) as uri,
-        start_proxy(uri) as proxy,
+        running_engine(folder) as engine,
+        start_proxy(engine.uri) as proxy,
         proxy.connect() as db,
     ):
-        sdk = MilvusClient(uri)
+        sdk = MilvusClient(engine.uri)
         _fill(sdk)
 
         def pgmilvus(_):
             return db.execute(f"SELECT {', '.join(SCAN_FIELDS)} FROM {TABLE}").fetchall()
 
         def pymilvus(_):
-            rows = sdk.query(TABLE, "id >= 0", SCAN_FIELDS)
-            return [(row["id"], row["title"], row["year"]) for row in rows]
+            pages = sdk.query_iterator(TABLE, PAGE_ROWS, output_fields=SCAN_FIELDS)
+            with closing(pages):
+                rows = chain.from_iterable(iter(pages.next, []))
+                return [(row["id"], row["title"], row["year"]) for row in rows]
 
-        ours, theirs = _medians(2, LITE_ROWS, (pgmilvus, sorted), (pymilvus, sorted))
+        ours, theirs = _medians(2, EMBEDDED_ROWS, (pgmilvus, sorted), (pymilvus, sorted))
     figures = f"{ours:.2f} s against {theirs:.2f} s"
-    yield Target("Scan of 100,000 rows on Lite, against one query", figures, ours / theirs, 2)
+    yield Target("Scan of 100,000 rows, embedded, against pymilvus", figures, ours / theirs, 2)
 
 
 CASES = {
     "catalog": catalog,
     "grouped-search": grouped_search,
     "grouped-scan": grouped_scan,
-    "lite-scan": lite_scan,
+    "embedded-scan": embedded_scan,
 }
 
 
@@ -159,7 +161,7 @@ def main():
     parser.add_argument("case", nargs="?", choices=CASES)
     chosen = parser.parse_args().case
     print_machine()
-    print("\nAll but the scan on Lite use a process that replays recorded answers.")
+    print("\nAll but the embedded scan use a process that replays recorded answers.")
     with replaying_milvus([HUNDRED]) as milvus:
         cases = [CASES[chosen]] if chosen else CASES.values()
         print_targets([target for case in cases for target in case(milvus)])

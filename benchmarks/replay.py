@@ -1,4 +1,4 @@
-"""A process that poses as Milvus 2.6, and answers from replies recorded on Milvus Lite.
+"""A process that poses as Milvus 2.6, and answers from replies recorded on the embedded engine.
 
 A checksum of all that a search asks picks the reply and becomes its first score, so contenders
 agree only if they asked the same. For scans the recorded rows repeat under a million keys.
@@ -55,8 +55,7 @@ def _refusal(reply_type, code, reason):
 
 class Replay:
     def __init__(self, replies):
-        version = milvus_pb2.GetVersionResponse(status=common_pb2.Status(), version="v2.6.0")
-        self._replies = replies | {"GetVersion": version.SerializeToString()}
+        self._replies = replies
         self._hits = {
             key: list(map(_around_first_score, recorded))
             for key, recorded in replies.items()

@@ -1,6 +1,6 @@
 """Whether the branches' shares add up to the fused score, on every query of a collection.
 
-Usage: python benchmarks/shares.py FOLDER
+Usage: python -m benchmarks.shares FOLDER
 """
 
 import argparse
@@ -12,7 +12,8 @@ from time import perf_counter
 from pymilvus import MilvusClient
 
 from benchmarks.collection import Collection
-from benchmarks.quality import embedded_lite, load_through_sdk
+from benchmarks.quality import load_through_sdk
+from tests.support.engine import running_engine
 from tests.support.proxy import start_proxy
 
 TOLERANCE = 1e-5
@@ -48,11 +49,11 @@ def main():
     collection = Collection(parser.parse_args().folder)
     with (
         TemporaryDirectory() as folder,
-        embedded_lite(folder) as uri,
-        start_proxy(uri) as proxy,
+        running_engine(folder) as engine,
+        start_proxy(engine.uri) as proxy,
         proxy.connect() as db,
     ):
-        load_through_sdk(MilvusClient(uri), collection)
+        load_through_sdk(MilvusClient(engine.uri), collection)
         print("| Options | Rows | Largest gap | Same rows and scores | Time, to the plain search |")
         print("|---|---|---|---|---|")
         held = [measure(db, collection.queries, each) for each in RERANKERS]

@@ -16,8 +16,8 @@ from unittest.mock import patch
 
 import psycopg
 
-from benchmarks.durability import engine_of
 from benchmarks.soak_clients import Client, fill
+from benchmarks.usage import engine_of
 from proxy.server.workers.sockets import raise_descriptor_limit
 from tests.support.operator import descendants, memory
 from tests.support.proxy import start_proxy

@@ -30,5 +30,22 @@ def cpu_seconds(proxy):
 
 
 def peak_megabytes(proxy):
-    statuses = [(_PROC / f"{pid}/status").read_text() for pid in _processes(proxy.process.pid)]
-    return sum(int(re.search(r"VmHWM:\s*(\d+)", each)[1]) for each in statuses) / 1024
+    return sum(_megabytes(pid, "VmHWM") for pid in _processes(proxy.process.pid))
+
+
+def engine_of(proxy):
+    """The process id of its embedded engine."""
+    children = _PROC.glob(f"{proxy.process.pid}/task/*/children")
+    pids = [int(pid) for each in children for pid in each.read_text().split()]
+    (engine,) = [pid for pid in pids if b"proxy.engine" in (_PROC / f"{pid}/cmdline").read_bytes()]
+    return engine
+
+
+def engine_megabytes(proxy):
+    """The resident memory of its embedded engine, now and at its peak."""
+    engine = engine_of(proxy)
+    return _megabytes(engine, "VmRSS"), _megabytes(engine, "VmHWM")
+
+
+def _megabytes(pid, name):
+    return int(re.search(rf"{name}:\s*(\d+)", (_PROC / f"{pid}/status").read_text())[1]) / 1024
