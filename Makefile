@@ -24,6 +24,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/installed-dev system-packages
+	$(BIN)/python -m benchmarks.embedded
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.relational
 

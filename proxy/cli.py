@@ -16,6 +16,7 @@ import uvloop
 from proxy.config import Config, LogConfig, load_config
 from proxy.demo import run_demo
 from proxy.errors import StartupError
+from proxy.milvus import EmbeddedMilvus
 from proxy.server.lifecycle import running, stop_requests
 from proxy.server.login.scram import SALT_BYTES, Verifier
 from proxy.server.ops.check import run_checks
@@ -53,6 +54,16 @@ def serve(
     with _explaining_failures():
         flags = {"milvus.uri": milvus, "host": host, "port": port, "workers": workers}
         uvloop.run(_serve(partial(load_config, config, os.environ, flags)))
+
+
+@app.command()
+def engine(
+    folder: Annotated[Path, typer.Argument(help="A Milvus Lite folder. It is made if need be.")],
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 19530,
+) -> None:
+    """Serve a folder as a Milvus server on loopback, for the SDK and for several proxies."""
+    with _explaining_failures():
+        uvloop.run(_run_engine(folder, port))
 
 
 @app.command()
@@ -99,6 +110,15 @@ async def _serve(read_config: Callable[[], Config]) -> None:
         if address.ops_port:
             typer.echo(f"Metrics and health are on {config.ops.host} port {address.ops_port}")
         await stop.wait()
+
+
+async def _run_engine(folder: Path, port: int) -> None:
+    embedded, stop = EmbeddedMilvus(folder, port), stop_requests()
+    try:
+        typer.echo(f"The engine is ready at {await embedded.start()}")
+        await stop.wait()
+    finally:
+        await embedded.stop()
 
 
 @contextmanager

@@ -78,6 +78,11 @@ class MilvusConfig(Section, frozen=True):
     def is_embedded(self) -> bool:
         return "://" not in self.uri and not self.uri.startswith("unix:")
 
+    @property
+    def loads_on_use(self) -> bool:
+        """A load takes memory from a server's other users, so there it has to be asked for."""
+        return self.is_embedded if self.load_on_use is None else self.load_on_use
+
 
 class CompanionConfig(Section, frozen=True):
     programs: str | None = None

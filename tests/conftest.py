@@ -4,7 +4,7 @@ import pytest
 from hypothesis import settings
 
 pytest_plugins = [
-    "tests.support.lite",
+    "tests.support.engine",
     "tests.support.papers",
     "tests.support.postgres",
     "tests.support.proxy",

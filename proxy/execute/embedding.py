@@ -66,9 +66,7 @@ async def generated_values(
     """A generated column of the rows. Those whose text is as `before` keep their vector."""
     assert field.embedding
     texts = source_texts(field.embedding, rows)
-    if None in texts and not (
-        field.nullable and (await context.engine.capabilities()).null_vectors
-    ):
+    if None in texts and not field.nullable:
         raise _no_text(field, rows, texts.index(None))
     known: dict[str | None, Any] = {None: None}
     if before and field.name in before.columns:

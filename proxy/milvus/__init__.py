@@ -1,4 +1,4 @@
-"""Milvus, a server or the embedded Lite, answering reads in one and the same way.
+"""Calls to a Milvus server, which may be the embedded engine.
 
 `engine` is the way in. `reads` and `writes` decide on the calls, `translate` words them, and
 `transport` sends them through `rpc`.

@@ -14,8 +14,6 @@ from proxy.model.schema import Collection, Index
 
 LIFETIME_SECONDS = 1.0
 TIMEOUT_SECONDS = 60.0
-# Lite goes through every row to describe an index. Refreshing must not become its main work.
-_LIFETIME_PER_COST = 20
 _MISSING = (Fault.NO_COLLECTION, Fault.NO_DATABASE, Fault.INVALID)  # INVALID: an impossible name
 
 _Key = tuple[str, str]
@@ -80,15 +78,10 @@ class Catalog:
             if known.database == database and name in (known.name, known.real_name):
                 entry.expires_at = 0.0
 
-    async def verify(self, planned: Collection, *, indexes: bool) -> None:
+    async def verify(self, planned: Collection) -> None:
         """Raise SchemaChanged unless Milvus still describes the collection as planned."""
         database, name = planned.database, planned.name
-        if indexes:
-            current = await self._fetch(database, name)
-        else:
-            known = {each.name: each.index for each in planned.fields if each.index}
-            current = await self._describe(database, name, known)
-        if current != planned:
+        if await self._fetch(database, name) != planned:
             self.forget(database, name)
             raise SchemaChanged(name)
 
@@ -118,7 +111,7 @@ class Catalog:
             await self._fetch(database, name)
 
     async def _fetch(self, database: str, name: str) -> Collection | None:
-        forgotten, started = self._forgotten, time.monotonic()
+        forgotten = self._forgotten
         collection = await self._describe(database, name)
         previous = self._entries.pop((database, name), None)
         if collection is None:
@@ -126,19 +119,15 @@ class Catalog:
         if previous and previous.collection == collection:
             collection = previous.collection
         now = time.monotonic()
-        lifetime = min(max(LIFETIME_SECONDS, (now - started) * _LIFETIME_PER_COST), 10.0)
-        if forgotten != self._forgotten:  # the answer may be older than that change
-            lifetime = 0.0
+        # The answer may be older than a change that came meanwhile.
+        lifetime = LIFETIME_SECONDS if forgotten == self._forgotten else 0.0
         self._entries[database, name] = _Entry(collection, now + lifetime / 2, now + lifetime)
         return collection
 
-    async def _describe(
-        self, database: str, name: str, indexes: dict[str, Index] | None = None
-    ) -> Collection | None:
+    async def _describe(self, database: str, name: str) -> Collection | None:
         try:
             reply = await self._ask("DescribeCollection", database, name)
-            if indexes is None:
-                indexes = await self._indexes(database, name)
+            indexes = await self._indexes(database, name)
         except MilvusError as error:
             if error.fault in _MISSING:
                 return None
@@ -149,7 +138,7 @@ class Catalog:
         try:
             return indexes_of(await self._ask("DescribeIndex", database, name))
         except MilvusError as error:
-            # Only an engine that checks the metric itself has privileges to withhold.
+            # Without the right to see the indexes, it is Milvus that checks the metric.
             if error.fault in (Fault.NO_INDEX, Fault.FORBIDDEN):
                 return {}
             raise

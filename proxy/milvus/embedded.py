@@ -1,4 +1,4 @@
-"""Milvus Lite as a supervised child process, reachable only by this OS user."""
+"""The embedded engine as a supervised child process."""
 
 import asyncio
 import logging
@@ -12,20 +12,32 @@ from contextlib import suppress
 from pathlib import Path
 
 from proxy.errors import StartupError
+from proxy.milvus.endpoint import Endpoint
+from proxy.milvus.protos import milvus_pb
+from proxy.milvus.transport import MilvusError, Transport
 
 STOP_SECONDS = 60.0
+# Probes are counted, rather than time, so that a pause of the proxy itself kills nothing.
+PROBE_SECONDS, FAILED_PROBES = 2.0, 5
 _MISTAKEN_PATH = re.compile(r"[^/]*:\d+|\.")  # host:port, or none: it would open an empty database
+_DEFAULTS = {
+    "GRPC_VERBOSITY": "NONE",  # it shares our terminal
+    "OMP_NUM_THREADS": "1",  # each call has a thread already, and idle helpers would spin
+}
 
 log = logging.getLogger(__name__)
 
 
 class EmbeddedMilvus:
-    def __init__(self, path: str | Path) -> None:
+    """It listens on a socket that only this OS user can reach or, given a port, on loopback."""
+
+    def __init__(self, path: str | Path, port: int | None = None) -> None:
         if _MISTAKEN_PATH.fullmatch(str(Path(path))):
             raise StartupError(
                 "milvus.uri must be a URI such as http://host:19530, or a folder such as ./data.db"
             )
         self._path = Path(path).expanduser().absolute()
+        self._port = port
         self._socket: Path | None = None
         self._process: Process | None = None
         self._supervisor: asyncio.Task[None] | None = None
@@ -36,14 +48,16 @@ class EmbeddedMilvus:
 
     async def start(self) -> str:
         """Return the engine's URI, which stays the same across restarts, once it answers."""
-        self._socket = Path(tempfile.mkdtemp(prefix="pgmilvus-"), "milvus.sock")
+        if self._port is None:
+            self._socket = Path(tempfile.mkdtemp(prefix="pgmilvus-"), "milvus.sock")
         try:
-            process = await self._spawn(self._socket)
+            process = await self._spawn()
         except BaseException:
             await self.stop()
             raise
-        self._supervisor = asyncio.create_task(self._supervise(process, self._socket))
-        return f"unix:{self._socket}"
+        uri = self._address if self._socket else f"http://{self._address}"
+        self._supervisor = asyncio.create_task(self._supervise(process, Endpoint(uri)))
+        return uri
 
     async def stop(self) -> None:
         if self._supervisor:
@@ -63,33 +77,58 @@ class EmbeddedMilvus:
             shutil.rmtree(self._socket.parent, ignore_errors=True)
         self._socket = self._process = self._supervisor = None
 
-    async def _spawn(self, socket: Path) -> Process:
+    @property
+    def _address(self) -> str:
+        return f"unix:{self._socket}" if self._socket else f"127.0.0.1:{self._port}"
+
+    async def _spawn(self) -> Process:
         process = self._process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "proxy.lite", str(self._path), str(socket)),
+            *(sys.executable, "-P", "-m", "proxy.engine", str(self._path), self._address),
             stdin=PIPE,
             stdout=PIPE,
-            # It shares our terminal, and pymilvus would read a .env file.
-            env={"GRPC_VERBOSITY": "NONE", **os.environ, "PYTHON_DOTENV_DISABLED": "1"},
+            env={**_DEFAULTS, **os.environ, "PYTHON_DOTENV_DISABLED": "1"},  # pymilvus reads .env
             start_new_session=True,  # Ctrl-C is for the proxy, which stops it last
         )
         assert process.stdout
         answer = (await process.stdout.readline()).decode(errors="replace").strip()
-        if answer != "ready":
+        if not answer.startswith("ready "):
             status = await process.wait()
             reason = answer or f"it ended with status {status}"
             raise StartupError(f"cannot start the embedded Milvus in {self._path}: {reason}")
+        self._port = int(answer.split()[1])
         return process
 
-    async def _supervise(self, process: Process, socket: Path) -> None:
+    async def _supervise(self, process: Process, endpoint: Endpoint) -> None:
         while True:
+            await _watch(process, endpoint)
             log.warning(
                 "the embedded Milvus ended with status %d; restarting", await process.wait()
             )
             delay = 0.5
             while process.returncode is not None:
                 try:
-                    process = await self._spawn(socket)
+                    process = await self._spawn()
                 except (StartupError, OSError) as error:
                     log.error("%s", error)
                     await asyncio.sleep(delay)
                     delay = min(2 * delay, 30.0)
+
+
+async def _watch(process: Process, endpoint: Endpoint) -> None:
+    """Wait until the engine ends, and end it if it hangs. Its log has every acknowledged row."""
+    transport, failures = Transport(endpoint), 0
+    try:
+        while failures < FAILED_PROBES:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(process.wait(), PROBE_SECONDS / 2)
+                return
+            failures += 1
+            with suppress(MilvusError):
+                request = milvus_pb.CheckHealthRequest()
+                if (await transport.call("CheckHealth", request, "", PROBE_SECONDS)).isHealthy:
+                    failures = 0
+        log.warning("the embedded Milvus hangs, and is killed")
+        with suppress(ProcessLookupError):
+            process.kill()
+    finally:
+        await transport.close()

@@ -1,6 +1,5 @@
 """One Milvus, as seen with one set of credentials."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
 from functools import partial
@@ -15,7 +14,7 @@ from proxy.milvus.reads.guards import check_guards, guards_of
 from proxy.milvus.reads.hybrid import hybrid
 from proxy.milvus.reads.ranking import nearest
 from proxy.milvus.reads.reader import Policy, Reader
-from proxy.milvus.reads.scans import abandon, count, scan
+from proxy.milvus.reads.scans import count, scan
 from proxy.milvus.transport import Fault, MilvusError, Transport
 from proxy.milvus.versions import capabilities_of
 from proxy.model.capabilities import Capabilities
@@ -37,7 +36,7 @@ class Engine:
     def __init__(
         self,
         endpoint: Endpoint,
-        load_on_use: bool | None = None,
+        load_on_use: bool = False,
         consistency: str | None = None,
         window: int = 16384,
     ) -> None:
@@ -101,32 +100,20 @@ class Engine:
         self, batches: AsyncGenerator[Batch, None], request: Read, reader: Reader
     ) -> Batch | None:
         """The first batch, once it is known to answer the request that was planned."""
-        source, can = request.source, reader.capabilities
-        check = None
-        if not (can.checks_requests or can.checks_revisions):
-            check = asyncio.create_task(self._verify(source, indexes=_uses_dense_index(request)))
+        source = request.source
         try:
             if guards := guards_of(request):
-                reader_of = partial(Reader, self.transport, can, self._policy)
+                reader_of = partial(Reader, self.transport, reader.capabilities, self._policy)
                 await check_guards(reader_of, request, guards)
             first = await anext(batches, None)
-            if check:
-                await check
-            elif can.checks_revisions and not reader.is_checked:  # it needed no search or query
-                await self._verify(source, indexes=False)
-            elif source.partitions and (can.checks_revisions or _asks_nothing(request)):
+            if source.partitions and _asks_nothing(request):
                 await self._verify_partitions(source)
             return first
         except MilvusError as error:
             if error.fault not in _OUT_OF_REACH:
-                await self._verify(source, indexes=True)
+                await self.catalog.verify(source.collection)
+                await self._verify_partitions(source)
             raise
-        finally:
-            abandon(check)
-
-    async def _verify(self, source: Source, *, indexes: bool) -> None:
-        await self.catalog.verify(source.collection, indexes=indexes)
-        await self._verify_partitions(source)
 
     async def _verify_partitions(self, source: Source) -> None:
         known = await self.partitions(source.collection) if source.partitions else []
@@ -153,13 +140,6 @@ async def _as_one(batches: AsyncGenerator[Batch, None]) -> AsyncGenerator[Batch,
 
 def _asks_nothing(request: Read) -> bool:
     return isinstance(request, Scan | Count) and request.filter == NEVER
-
-
-def _uses_dense_index(request: Read) -> bool:
-    """Whether a new metric could go unnoticed. Every engine checks that of a sparse field."""
-    if isinstance(request, Hybrid):
-        return any(branch.field.dimension for branch in request.branches)
-    return isinstance(request, Nearest) and bool(request.branch.field.dimension)
 
 
 def _consistency_level(name: str | None) -> int | None:

@@ -61,6 +61,7 @@ _STATUS_FAULTS = {
     4: Fault.OVERLOADED,
     8: Fault.OVERLOADED,
     9: Fault.OVERLOADED,
+    10: Fault.UNSUPPORTED,
     100: Fault.NO_COLLECTION,
     101: Fault.NOT_LOADED,
     103: Fault.NOT_LOADED,
@@ -77,15 +78,10 @@ _STATUS_FAULTS = {
 }
 # Failures without a code of their own, or whose code gets lost on the way through a server.
 _TOO_LARGE_PHRASES = ("larger than max", "results exceed the limit size")
-_LITE_INVALID = 6  # Lite repeats it as the legacy error_code. To a server 6 means something else
 
 
 def _status_fault(status: Message) -> Fault:
     reason = status.reason
-    if reason.startswith("database ") and reason.endswith(" does not exist"):
-        return Fault.NO_DATABASE
-    if status.code == status.error_code == _LITE_INVALID:
-        return Fault.INVALID
     if status.code in _STATUS_FAULTS:
         return _STATUS_FAULTS[status.code]
     if "collection not loaded" in reason:
@@ -110,17 +106,14 @@ class Transport:
         request: Message,
         database: str = "",
         timeout: float | None = None,
-        revision: int = 0,
     ) -> Message:
-        """Send a request exactly once. Our embedded engine holds a read to its `revision`."""
+        """Send a request exactly once."""
         path, decode = _method(method)
         metadata: tuple[tuple[str, str], ...] = self._credentials
         if database:
             if not (database.isascii() and database.isprintable()):
                 raise MilvusError(Fault.NO_DATABASE, database)
             metadata += (("dbname", database),)
-        if revision:
-            metadata += (("revision", str(revision)),)
         sent = request if isinstance(request, bytes) else request.SerializeToString()
         try:
             data = await self._channel.call(path, sent, metadata, timeout)
@@ -140,13 +133,12 @@ class Transport:
         request: Message,
         database: str = "",
         timeout: float | None = None,
-        revision: int = 0,
     ) -> Message:
         """Send a request that is safe to repeat, riding out a brief outage."""
         give_up = None
         while True:
             try:
-                return await self.call(method, request, database, timeout, revision)
+                return await self.call(method, request, database, timeout)
             except MilvusError as error:
                 give_up = give_up or time.monotonic() + RETRY_SECONDS
                 if error.fault is not Fault.UNAVAILABLE or time.monotonic() >= give_up:

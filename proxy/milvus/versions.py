@@ -1,54 +1,37 @@
-"""The one place that tells engines apart."""
+"""The one place that tells releases of Milvus apart."""
 
 import re
 
+from proxy.errors import SqlError, State
 from proxy.model.capabilities import Capabilities
+
+
+class StockLite(SqlError):
+    def __init__(self) -> None:
+        super().__init__(
+            State.FEATURE_NOT_SUPPORTED,
+            "this is a `milvus-lite server`, which ranks wrongly and can lose rows",
+            hint="Stop it, and serve the same folder with `pgmilvus engine FOLDER`.",
+        )
 
 
 def capabilities_of(version: str) -> Capabilities:
     if version.startswith("milvus_lite"):
-        return Capabilities(
-            version,
-            filter_templates=False,
-            pattern_templates=False,
-            checks_requests=False,
-            checks_revisions=version.endswith("+pgmilvus"),
-            strict_filters=False,
-            loads_on_demand=True,
-            has_window=False,
-            fills_pages=True,
-            seeks_keys=False,
-            counts_partitions=False,
-            true_scores=False,
-            range_search=False,
-            groups_branches=False,
-            widens_search=version.endswith("+pgmilvus"),
-            null_vectors=False,
-            compact_vectors=False,
-            all_indexes=False,
-            all_analyzers=False,
-            lengths_in_bytes=False,
-            adds_fields=False,
-            rerank_providers=False,
-            decays_by_time=version.endswith("+pgmilvus"),
-            truncates=False,  # it removes files, and a reader meanwhile destroys the table
-            upserts=False,
-            makes_keys=False,
-            keeps_deletions=False,
-            keeps_json=False,
-            lags=False,
-            empty_sparse=False,
-            special_floats=True,
-        )
+        raise StockLite
     # Builds without a number, such as master's, are recent.
-    number = re.search(r"(\d+)\.(\d+)", version)
-    release = (int(number[1]), int(number[2])) if number else (2, 6)
+    number = re.search(r"(\d+)\.(\d+)(?:\.(\d+))?", version)
+    release = tuple(map(int, number.groups("0"))) if number else (2, 6, 0)
+    extensions = version.partition("+")[2].split(".")
     return Capabilities(
         version,
         filter_templates=release >= (2, 5),
-        pattern_templates=release > (3, 0),
-        optional_vectors=release >= (3, 0),
+        pattern_templates=(2, 6, 17) <= release < (3, 0) or release >= (3, 1),
+        icu=release >= (2, 5, 11),
+        phrase_match=release >= (2, 5, 17),
+        null_vectors=release >= (2, 6, 18),
         adds_fields=release >= (2, 6),
         rerank_functions=release >= (2, 6),
-        truncates=release >= (3, 0),
+        truncates=release >= (2, 6, 11),
+        own_keys="own-keys" in extensions,
+        nonfinite="nonfinite" in extensions,
     )

@@ -14,6 +14,7 @@ from typing import Any, Literal
 from proxy.model.schema import Field
 
 Operator = Literal["=", "<>", "<", "<=", ">", ">="]
+TEXT_MATCHES = ("text_match", "phrase_match")  # the functions that only Milvus has
 Scalar = bool | int | float | str | datetime
 
 _TESTS: dict[Operator, Callable[[Any, Any], bool]] = {
@@ -118,6 +119,7 @@ class TextMatch:
     field: Field
     text: str
     negated: bool
+    slop: int | None = None  # for a phrase: how many moves may bring its words into place
 
 
 @dataclass(frozen=True, slots=True)

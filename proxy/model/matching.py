@@ -41,7 +41,7 @@ def matches(where: Filter, row: Row) -> bool:
             return held is not None and test(each in held for each in values) != negated
         case filters.IsEmpty(field, negated):
             return row[field.name] is not None and (not row[field.name]) != negated
-    raise _refusal("only Milvus can evaluate text_match")
+    raise _refusal("only Milvus can evaluate text_match and phrase_match")
 
 
 def _refusal(problem: str) -> SqlError:

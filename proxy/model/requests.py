@@ -135,7 +135,7 @@ class Batch:
 
     size: int
     columns: Sequence[Sequence[Any]]  # one for each output; numbers may be in a memoryview
-    scores: Sequence[float] = ()  # with a Milvus server's meaning, on any engine
+    scores: Sequence[float] = ()  # with Milvus's meaning
     explanation: Explanation | None = None
 
 

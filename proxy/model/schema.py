@@ -61,7 +61,7 @@ class Index:
     metric: str | None  # a Metric, or one that we have no operator for
     options: Mapping[str, str] = field(default_factory=dict, hash=False)
     automatic: bool = False  # made with the table; CREATE INDEX replaces it
-    stands_for: "Index | None" = None  # the one that was asked for, if the engine has none such
+    stands_for: "Index | None" = None  # the one that was asked for, if Milvus has none such
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,11 +137,11 @@ class Collection:
     database: str
     name: str  # what requests address: it may be an alias
     real_name: str
-    identity: str  # differs after a drop and recreate, where the engine lets us tell
+    identity: str  # differs after a drop and recreate, where Milvus lets us tell
     fields: tuple[Field, ...]  # DYNAMIC_FIELD comes last, if it is on
     comment: str = ""
     properties: Mapping[str, str] = field(default_factory=dict, hash=False)
-    revision: int = 0  # differs after an alteration, where the engine lets us tell
+    revision: int = 0  # differs after an alteration, where Milvus lets us tell
     key_name: str = ""  # of the PRIMARY KEY constraint, if it was given one
 
     @property

@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from proxy.config import Config
 from proxy.errors import SqlError, StartupError
-from proxy.milvus import EmbeddedMilvus
+from proxy.milvus import EmbeddedMilvus, Engine
+from proxy.milvus.versions import StockLite
 from proxy.server.embedding import make_models
 from proxy.server.login.pass_through import CHECKS_NO_PASSWORD, accepts_anyone
 from proxy.server.login.policy import load_policy, milvus_endpoint
@@ -24,6 +25,7 @@ from proxy.server.workers.worker import Adopt, Setup, serving
 from proxy.session.coordination.board import Board
 
 _RELOADED = ("user", "password", "password_file", "users", "tls")
+_FIRST_ANSWER_SECONDS = 1.0
 
 _log = logging.getLogger(__name__)
 
@@ -77,6 +79,7 @@ async def running(
 async def milvus_running(config: Config) -> AsyncIterator[str]:
     """Milvus's URI, with the embedded engine running if that is the one."""
     if not config.milvus.is_embedded:
+        await _refuse_stock_lite(config)
         yield config.milvus.uri
         return
     embedded = EmbeddedMilvus(Path(config.milvus.uri))
@@ -84,6 +87,19 @@ async def milvus_running(config: Config) -> AsyncIterator[str]:
         yield await embedded.start()
     finally:
         await embedded.stop()
+
+
+async def _refuse_stock_lite(config: Config) -> None:
+    """A Milvus that is down now is asked again by the first statement."""
+    engine = Engine(milvus_endpoint(config.milvus, config.milvus.uri))
+    try:
+        await asyncio.wait_for(engine.capabilities(), _FIRST_ANSWER_SECONDS)
+    except StockLite as error:
+        raise StartupError(f"{error.message}. {error.hint}") from None
+    except (SqlError, TimeoutError):
+        pass
+    finally:
+        await engine.close()
 
 
 async def refuse_unchecked_passwords(config: Config) -> None:

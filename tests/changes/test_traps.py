@@ -3,7 +3,7 @@
 import pytest
 from pymilvus import DataType
 
-from tests.support.lite import lite_only
+from tests.support.engine import embedded_only
 from tests.support.outcomes import rows
 from tests.support.proxy import refused
 
@@ -76,8 +76,8 @@ def test_dynamic_keys_are_set_kept_and_removed(either_proxy, sdk, make):
     assert dict(row) == {"id": 1, "v": [1, 1], "b": "x", "c": [True], "d": "x"}
 
 
-@lite_only
-def test_auto_id_on_lite_never_meets_the_keys_that_lite_makes(db, sdk, make):
+@embedded_only
+def test_auto_id_on_engine_never_meets_the_keys_that_lite_makes(db, sdk, make):
     t = make(auto_id=True)
     sdk.insert(t, [{"v": [0, 1]}])
     [(key,)] = rows(db, f"INSERT INTO {t} (v) VALUES ('[1,1]') RETURNING id")
@@ -109,7 +109,7 @@ def test_null_never_becomes_the_default(db, make):
     assert rows(db, f"SELECT n FROM {t}") == [(5,)]
 
 
-@lite_only
+@embedded_only
 def test_null_never_becomes_a_vector_of_zeros(db, sdk, make):
     t = make(null_vectors=True)
     for vector in "NULL", "'[0,0]'":

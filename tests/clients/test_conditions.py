@@ -6,7 +6,7 @@ import psycopg
 import pytest
 
 from tests.support.conditions import Conditions, load_milvus, load_postgres, make_rows
-from tests.support.lite import lite_only
+from tests.support.engine import embedded_only
 from tests.support.proxy import refused
 from tests.support.relay import template_values
 
@@ -90,7 +90,7 @@ def test_trap(client, oracle, trap):
     assert check(client, oracle, TRAPS[trap])
 
 
-@lite_only
+@embedded_only
 @pytest.mark.parametrize("value", ["1", "0", "true", "false"])
 def test_lite_tells_json_booleans_from_numbers(db, oracle, value):
     for condition in "j->>'é' = '{}'", "j->>'é' <> '{}'", "j->'é' = '{}'":
@@ -174,7 +174,7 @@ def test_a_mistake_gets_postgresqls_error_and_caret(db, oracle, condition):
         ("(j->'f')::int = 1", "cannot cast"),
         ("n = d", "cannot compare"),
         ("lower(s) = 'a'", "cannot evaluate"),
-        pytest.param(r"s LIKE '%\_%' AND tags @> '{a}'", "escaped", marks=lite_only),
+        pytest.param(r"s LIKE '%\_%' AND tags @> '{a}'", "escaped", marks=embedded_only),
     ],
 )
 def test_what_milvus_cannot_do_exactly_is_refused(db, oracle, condition, saying):

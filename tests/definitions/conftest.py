@@ -3,7 +3,7 @@ import itertools
 import pytest
 from pymilvus import MilvusClient
 
-from tests.support.lite import TOKEN
+from tests.support.engine import TOKEN
 
 _numbers = itertools.count()
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from tests.support.lite import lite_only
+from tests.support.engine import embedded_only
 from tests.support.proxy import refused, start_proxy
 
 TABLE = (
@@ -71,7 +71,7 @@ def test_an_index_of_the_sdk_is_dropped_by_the_name_in_the_catalog(db, witness):
     assert metrics(witness) == {"vector": "L2"}
 
 
-@lite_only
+@embedded_only
 def test_every_index_finds_every_row_after_a_restart_of_the_embedded_engine(tmp_path, notices):
     dense = ["hnsw", "hnsw_sq", "ivfflat", "ivf_sq8", "ivf_pq", "ivf_rabitq", "scann", "diskann"]
     dense += ["flat", "autoindex"]

@@ -8,7 +8,7 @@ import pytest
 from pymilvus import DataType
 from pymilvus.grpc_gen import schema_pb2
 
-from tests.support.lite import lite_only
+from tests.support.engine import embedded_only
 from tests.support.proxy import refused
 from tests.support.relay import pairs
 
@@ -78,14 +78,14 @@ def test_add_column_asks_for_a_nullable_field_with_its_default(server, relay):
     assert (field.name, field.nullable, field.default_value.int_data) == ("n", True, 5)
 
 
-@lite_only
+@embedded_only
 def test_lite_cannot_add_a_column(db):
     db.execute(ITEMS)
     with refused("0A000", "cannot add a column"):
         db.execute("ALTER TABLE items ADD COLUMN n int")
 
 
-@lite_only
+@embedded_only
 def test_a_server_before_3_truncates_by_deleting(server, relay, witness):
     server.execute(ITEMS)
     witness.insert("items", [{"id": key, "v": [1, 2]} for key in (-(2**63), 0, 5)])

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from pgvector.sqlalchemy import Vector
 from pymilvus import DataType, Function, FunctionType
 
-from tests.support.lite import lite_only
+from tests.support.engine import embedded_only
 from tests.support.proxy import refused
 
 ITEMS = "CREATE TABLE items (id bigint PRIMARY KEY, v vector(2))"
@@ -159,7 +159,7 @@ def test_a_table_needs_no_vector_column(db, witness):
         ("(KEY, a int[] DEFAULT '{NULL}')", "0A000", "NULL in an array"),
         ("PARTITION OF u FOR VALUES IN (1)", "0A000", "CREATE PARTITION"),
         *(
-            pytest.param(rest, "0A000", saying, marks=lite_only)
+            pytest.param(rest, "0A000", saying, marks=embedded_only)
             for rest, saying in [
                 ("(KEY, v halfvec(2))", "a Milvus server"),
                 ("(KEY, v bit(8))", "a Milvus server"),
@@ -238,7 +238,7 @@ def test_truncate_does_not_disturb_readers(db, proxy, database):
     assert all(each.result() <= {0, 1} for each in readers)
 
 
-@lite_only
+@embedded_only
 def test_show_create_table_gives_back_what_was_written(db, proxy, database):
     ran = proxy.psql("-v", "ON_ERROR_STOP=1", stdin=f"\\c {database}\n{EVERYTHING}")
     assert ran.returncode == 0, ran.stderr

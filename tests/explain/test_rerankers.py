@@ -8,7 +8,7 @@ from proxy.errors import SqlError
 from proxy.milvus.translate.rerankers import check_reranker
 from proxy.milvus.versions import capabilities_of
 from proxy.model.requests import Hybrid, Model
-from tests.support.lite import lite_only
+from tests.support.engine import embedded_only
 from tests.support.papers import QUERY, branch, sdk_hits
 from tests.support.proxy import refused, start_proxy
 from tests.support.relay import pairs
@@ -123,7 +123,7 @@ def test_a_model_has_no_shares(relayed):
         relayed.execute(SEARCH.format(MODEL).replace("score", "branch_share(1)"))
 
 
-@lite_only
+@embedded_only
 @pytest.mark.parametrize("options", [MODEL, f"{SEEN}, origin = now(), scale = '1 day'"])
 def test_lite_refuses_what_it_cannot_do(db, papers, options):
     with refused("0A000", "Milvus Lite"):

@@ -50,7 +50,7 @@ def test_the_engine_dies_under_a_cursor_and_leaves_half_an_index_file(embedded, 
 
 def test_a_torn_log_ends_the_engine_so_that_no_later_row_is_lost(embedded, db):
     load(db, "torn", [1])
-    with files_limited(child(embedded, "proxy.lite"), 20_000), refused("40003", "not sent again"):
+    with files_limited(child(embedded, "proxy.engine"), 20_000), refused("40003", "not sent again"):
         load(db, "torn", [2], "x" * 50_000)
     assert keys(db, "torn") == [1]
     load(db, "torn", [3])
@@ -60,7 +60,7 @@ def test_a_torn_log_ends_the_engine_so_that_no_later_row_is_lost(embedded, db):
 
 def test_a_failed_flush_loses_no_row(embedded, db):
     load(db, "unflushed", range(50))
-    with files_limited(child(embedded, "proxy.lite"), 100), refused("40003"):
+    with files_limited(child(embedded, "proxy.engine"), 100), refused("40003"):
         db.execute("FLUSH TABLE unflushed")
     assert keys(db, "unflushed") == list(range(50))
 

@@ -12,7 +12,7 @@ from proxy.milvus import Endpoint, Engine
 from proxy.model.filters import ALWAYS
 from proxy.model.requests import Branch, Count, Hybrid, Nearest, Rrf, Scan, Source
 from proxy.model.schema import Metric
-from tests.support.lite import TOKEN
+from tests.support.engine import TOKEN
 
 _numbers = count()
 
@@ -84,18 +84,18 @@ def connect(run):
 
 
 @pytest.fixture
-def on_lite(run, connect, milvus_uri):
+def on_engine(run, connect, milvus_uri):
     return lambda name, **settings: Table(run, connect(milvus_uri, **settings), name)
 
 
 @pytest.fixture
-def on_server(run, connect, relay):
+def on_relay(run, connect, relay):
     relay.clear()
     yield lambda name, **settings: Table(run, connect(relay.uri, **settings), name)
     relay.clear()
 
 
-@pytest.fixture(params=["on_lite", "on_server"])
+@pytest.fixture(params=["on_engine", "on_relay"])
 def on_either(request):
     return request.getfixturevalue(request.param)
 

@@ -8,7 +8,7 @@ from pymilvus import DataType, MilvusClient
 
 from proxy.errors import StartupError
 from proxy.milvus import EmbeddedMilvus
-from tests.support.lite import lite_only, running_lite
+from tests.support.engine import embedded_only, running_lite
 from tests.support.proxy import refused, start_proxy
 
 VECTORS = np.random.default_rng(3).normal(size=(5000, 8)).astype(np.float32)
@@ -85,7 +85,7 @@ def test_conditions_on_dynamic_keys(db, condition, expected):
     assert keys(db, f"SELECT id FROM mixed WHERE {condition}") == expected
 
 
-@lite_only
+@embedded_only
 def test_text_match_is_refused_where_the_analyzer_would_be_ignored(proxy, sdk):
     schema = sdk.create_schema()
     schema.add_field("id", DataType.INT64, is_primary=True)

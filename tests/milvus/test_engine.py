@@ -13,7 +13,7 @@ from proxy.errors import SchemaChanged, SqlError, StartupError
 from proxy.milvus import Endpoint, Engine, catalog, transport
 from proxy.model.filters import ALWAYS, NEVER
 from proxy.model.requests import Count
-from tests.support.lite import lite_only
+from tests.support.engine import embedded_only
 from tests.support.relay import Relay
 
 ROWS = [{"id": i, "v": [i, 1]} for i in range(5)]
@@ -55,21 +55,21 @@ def test_the_next_search_notices_a_recreated_collection(on_either, run, create, 
     assert run(table.engine.collection("default", table.name)) != table.collection
 
 
-@lite_only
-def test_a_read_that_needs_no_call_notices_it_too(on_lite, create):
-    table = on_lite(create(ROWS))
+@embedded_only
+def test_a_read_that_needs_no_call_notices_it_too(on_engine, create):
+    table = on_engine(create(ROWS))
     create([{"id": 1, "v": [1, 2, 3]}], name=table.name)
     with pytest.raises(SchemaChanged):
         table.scan(NEVER)
 
 
-def test_a_swapped_alias(on_lite, on_server, run, sdk, create, points, monkeypatch):
+def test_a_swapped_alias(on_engine, on_relay, run, sdk, create, points, monkeypatch):
     monkeypatch.setattr(catalog, "LIFETIME_SECONDS", 0.1)
     monkeypatch.setattr(catalog, "_LIFETIME_PER_COST", 0)
     other = create(ROWS[:2])
     sdk.create_alias(points, "engine_alias")
     try:
-        lite, server = on_lite("engine_alias"), on_server("engine_alias")
+        lite, server = on_engine("engine_alias"), on_relay("engine_alias")
         assert {points, "engine_alias"} <= set(run(lite.engine.collection_names("default")))
         sdk.alter_alias(other, "engine_alias")
         if not run(lite.engine.capabilities()).checks_requests:
@@ -84,10 +84,10 @@ def test_a_swapped_alias(on_lite, on_server, run, sdk, create, points, monkeypat
 @pytest.mark.parametrize(
     ("engine", "setting", "loads"),
     [
-        pytest.param("on_lite", None, True, marks=lite_only),
-        ("on_lite", False, False),
-        ("on_server", None, False),
-        ("on_server", True, True),
+        pytest.param("on_engine", None, True, marks=embedded_only),
+        ("on_engine", False, False),
+        ("on_relay", None, False),
+        ("on_relay", True, True),
     ],
 )
 def test_loading_on_use(request, sdk, create, engine, setting, loads):
@@ -115,23 +115,23 @@ def test_loading_on_use(request, sdk, create, engine, setting, loads):
         (grpc.StatusCode.UNAVAILABLE, "58000"),
     ],
 )
-def test_failures_get_their_sqlstate(on_server, relay, points, monkeypatch, code, sqlstate):
+def test_failures_get_their_sqlstate(on_relay, relay, points, monkeypatch, code, sqlstate):
     monkeypatch.setattr(transport, "RETRY_SECONDS", 0.05)
-    table = on_server(points)
+    table = on_relay(points)
     relay.fail("Query", code)
     with pytest.raises(SqlError, match="injected") as caught:
         table.count()
     assert caught.value.sqlstate == sqlstate
 
 
-def test_a_brief_outage_is_ridden_out(on_server, relay, points):
-    table = on_server(points)
+def test_a_brief_outage_is_ridden_out(on_relay, relay, points):
+    table = on_relay(points)
     relay.fail("Query", grpc.StatusCode.UNAVAILABLE, times=2)
     assert table.count() == 5
 
 
-def test_cancelling_ends_the_call(on_server, relay, run, points):
-    table = on_server(points)
+def test_cancelling_ends_the_call(on_relay, relay, run, points):
+    table = on_relay(points)
     relay.delay("Query", 20)
 
     async def cancel_midway():

@@ -70,27 +70,27 @@ def test_partitions(on_either, numbers):
         assert caught.value.hint == 'Did you mean "small"?'
 
 
-def test_a_false_filter_needs_no_call(on_server, relay, numbers):
-    table = on_server(numbers)
+def test_a_false_filter_needs_no_call(on_relay, relay, numbers):
+    table = on_relay(numbers)
     assert (table.scan(NEVER), table.count(NEVER), relay.sent("Query")) == ([], 0, [])
 
 
-def test_a_server_is_paged_at_one_snapshot(on_server, relay, numbers):
+def test_a_server_is_paged_at_one_snapshot(on_relay, relay, numbers):
     relay.window = 128
-    assert column(on_server(numbers, window=128).scan()) == list(range(300))
+    assert column(on_relay(numbers, window=128).scan()) == list(range(300))
     pages = relay.sent("Query")
     assert [page.guarantee_timestamp for page in pages] == [0, *[SESSION_TS] * 3]
     assert [[*template_values(page).values()] for page in pages] == [[], [127], [255], [299]]
     assert not any(page.use_default_consistency for page in pages)
 
 
-def test_a_limit_reads_no_more_than_it_needs(on_server, relay, numbers):
-    on_server(numbers).scan(limit=20)
+def test_a_limit_reads_no_more_than_it_needs(on_relay, relay, numbers):
+    on_relay(numbers).scan(limit=20)
     assert [pairs(page.query_params)["limit"] for page in relay.sent("Query")] == ["20"]
 
 
-def test_an_oversized_page_is_asked_for_in_parts(on_server, relay, numbers):
-    table = on_server(numbers)
+def test_an_oversized_page_is_asked_for_in_parts(on_relay, relay, numbers):
+    table = on_relay(numbers)
     relay.fail("Query", grpc.StatusCode.RESOURCE_EXHAUSTED, "message larger than max", times=1)
     assert len(table.scan(limit=160)) == 160
     assert [pairs(page.query_params)["limit"] for page in relay.sent("Query")] == [
@@ -100,19 +100,19 @@ def test_an_oversized_page_is_asked_for_in_parts(on_server, relay, numbers):
     ]
 
 
-def test_rows_wider_than_a_reply_may_be(on_lite, create, monkeypatch):
+def test_rows_wider_than_a_reply_may_be(on_engine, create, monkeypatch):
     monkeypatch.setattr(transport, "MAX_REPLY_BYTES", 50_000)
     monkeypatch.setattr(scans, "PAGE_BYTES", 20_000)
     rows = [{"id": i, "v": [i, 0], "s": "x" * 9000} for i in range(40)]
-    table = on_lite(create(rows, s={"datatype": DataType.VARCHAR, "max_length": 9000}))
+    table = on_engine(create(rows, s={"datatype": DataType.VARCHAR, "max_length": 9000}))
     expected = [(row["id"], row["s"]) for row in rows]
     assert table.scan(outputs=["id", "s"]) == expected
     found = table.nearest(table.branch([0, 0], 40), outputs=["id", "s"])
     assert found == [(i, text, i * i) for i, text in expected]
 
 
-def test_a_failure_midway_is_not_the_end_of_the_rows(on_server, relay, numbers):
-    table = on_server(numbers, window=128)
+def test_a_failure_midway_is_not_the_end_of_the_rows(on_relay, relay, numbers):
+    table = on_relay(numbers, window=128)
     relay.fail("Query", 65535, "disk on fire", after=1)
     with pytest.raises(SqlError, match="disk on fire"):
         table.scan()

@@ -11,7 +11,7 @@ from pymilvus import AnnSearchRequest, DataType, MilvusClient, RRFRanker, Weight
 from proxy.errors import SqlError
 from proxy.model.filters import NEVER, compare
 from proxy.model.requests import Grouping, Hybrid, Rrf, Weighted
-from tests.support.lite import lite_only
+from tests.support.engine import embedded_only
 from tests.support.relay import pairs, template_values
 
 # Row i lies at squared distance i * i + 1 from the origin. The nearest 40 share group 0.
@@ -56,8 +56,8 @@ def by_distance(candidates):
     return sorted(candidates, key=lambda i: np.square(CLOUD[i] - CLOUD[0]).sum())
 
 
-def test_nearest_has_exact_squared_distances(on_lite, line):
-    table = on_lite(line)
+def test_nearest_has_exact_squared_distances(on_engine, line):
+    table = on_engine(line)
     assert table.nearest(table.branch(ORIGIN, 60), offset=1) == [
         (i, i * i + 1) for i in range(1, 61)
     ]
@@ -92,8 +92,8 @@ def test_similarity_bounds_run_the_other_way(on_either, create):
     assert sqlstate(table.nearest, table.branch([1, 0], 4, radius=5, range_filter=3)) == "22023"
 
 
-def test_bm25_bounds_keep_the_scores(on_lite, create, flushed):
-    table = on_lite(create(LINE, flushed=flushed, g=DataType.INT64))
+def test_bm25_bounds_keep_the_scores(on_engine, create, flushed):
+    table = on_engine(create(LINE, flushed=flushed, g=DataType.INT64))
     scores = dict(table.nearest(table.branch("fox", 30)))
     ring = table.branch("fox", 9, radius=scores[23], range_filter=scores[20])
     assert keys(table.nearest(ring)) == [20, 21, 22]
@@ -101,9 +101,9 @@ def test_bm25_bounds_keep_the_scores(on_lite, create, flushed):
     assert dict(fused) == pytest.approx({key: scores[key] for key in (20, 21, 22)})
 
 
-@lite_only
-def test_a_selective_filter_loses_no_rows(on_lite, cloud):
-    table = on_lite(cloud)
+@embedded_only
+def test_a_selective_filter_loses_no_rows(on_engine, cloud):
+    table = on_engine(cloud)
     branch = table.branch(CLOUD[0], 10, compare(table["tag"], "=", 77))
     expected = by_distance(range(77, 3000, 500))
     assert keys(table.nearest(branch)) == expected
@@ -111,18 +111,18 @@ def test_a_selective_filter_loses_no_rows(on_lite, cloud):
     assert dict(table.hybrid(branch, table.branch(CLOUD[0], 1))) == rrf(expected, [0])
 
 
-@lite_only
-def test_a_large_limit_loses_no_rows(on_lite, cloud):
-    table = on_lite(cloud)
+@embedded_only
+def test_a_large_limit_loses_no_rows(on_engine, cloud):
+    table = on_engine(cloud)
     assert keys(table.nearest(table.branch(CLOUD[0], None))) == by_distance(range(3000))
     deep = table.branch(CLOUD[0], 2500, nprobe=1)
     assert len(table.nearest(deep)) == 2500
     assert len(table.hybrid(deep, table.branch(CLOUD[0], 1), limit=3000)) == 2500
 
 
-@lite_only
-def test_rows_that_a_graph_cannot_reach(on_lite, create, flushed):
-    table = on_lite(
+@embedded_only
+def test_rows_that_a_graph_cannot_reach(on_engine, create, flushed):
+    table = on_engine(
         create([{"id": i, "v": [1, 1]} for i in range(1500)], flushed=flushed, index="HNSW")
     )
     branch = table.branch(ORIGIN, 1500)
@@ -131,30 +131,30 @@ def test_rows_that_a_graph_cannot_reach(on_lite, create, flushed):
         assert sqlstate(table.hybrid, branch, branch, limit=1500) == "0A000"
 
 
-@lite_only
-def test_a_graph_of_mostly_deleted_rows(on_lite, create, sdk):
+@embedded_only
+def test_a_graph_of_mostly_deleted_rows(on_engine, create, sdk):
     name = create(
         [{"id": i, "v": v} for i, v in enumerate(CLOUD.tolist())], flushed=True, index="HNSW"
     )
     sdk.delete(name, filter="id >= 10")
-    table = on_lite(name)
+    table = on_engine(name)
     branch = table.branch(CLOUD[0], 10)
     assert keys(table.nearest(branch)) == by_distance(range(10))
     assert sqlstate(table.hybrid, branch, branch, limit=10) == "0A000"
 
 
-def test_nearest_passes_the_window_through_ties(on_server, relay, create):
+def test_nearest_passes_the_window_through_ties(on_relay, relay, create):
     name = create([{"id": i, "v": [i // 40, 0]} for i in range(100)])
     relay.window = 16
-    table = on_server(name, window=16)
+    table = on_relay(name, window=16)
     rows = table.nearest(table.branch(ORIGIN, None))
     assert sorted(keys(rows)) == list(range(100))
     assert [score for _, score in rows] == [0] * 40 + [1] * 40 + [4] * 20
 
 
-@lite_only
-def test_a_field_without_an_index_takes_any_metric(on_lite, create, flushed):
-    table = on_lite(create([{"id": i, "v": [i, 1]} for i in range(5)], flushed=flushed, index=None))
+@embedded_only
+def test_a_field_without_an_index_takes_any_metric(on_engine, create, flushed):
+    table = on_engine(create([{"id": i, "v": [i, 1]} for i in range(5)], flushed=flushed, index=None))
     assert keys(table.nearest(table.branch([1, 0], 1, metric="IP"))) == [4]
     assert keys(table.nearest(table.branch([1, 0], 1, metric="L2"))) == [1]
 
@@ -163,8 +163,8 @@ def test_a_field_without_an_index_takes_any_metric(on_lite, create, flushed):
     ("ours", "theirs"),
     [(Rrf(20), RRFRanker(20)), (Weighted((0.7, 0.3), True), WeightedRanker(0.7, 0.3))],
 )
-def test_hybrid_is_the_request_of_pymilvus(on_server, relay, line, ours, theirs):
-    table = on_server(line)
+def test_hybrid_is_the_request_of_pymilvus(on_relay, relay, line, ours, theirs):
+    table = on_relay(line)
     dense = table.branch([5.2, 1], 20, compare(table["g"], "<", 3), ef=80)
     rows = table.hybrid(dense, table.branch("fox", 10), ranker=ours, limit=7, offset=2)
     search = {"metric_type": "L2", "params": {"ef": 80}}
@@ -202,8 +202,8 @@ def meaning(request):
     return scope, list(request.output_fields), entries(request.rank_params), branches
 
 
-def test_a_warm_hybrid_is_one_call_with_options_in_their_places(on_server, relay, line):
-    table = on_server(line)
+def test_a_warm_hybrid_is_one_call_with_options_in_their_places(on_relay, relay, line):
+    table = on_relay(line)
     table.count()
     relay.clear()
     table.hybrid(
@@ -253,18 +253,18 @@ def test_grouping(on_either, line, candidates, size, strict, groups, offset, exp
     assert keys(table.hybrid(near, near, limit=groups, offset=offset, group=grouping)) == expected
 
 
-def test_a_grouped_search_is_one_batch_however_long(on_lite, run, line, monkeypatch):
+def test_a_grouped_search_is_one_batch_however_long(on_engine, run, line, monkeypatch):
     monkeypatch.setattr("proxy.milvus.reads.reader.BATCH_ROWS", 2)
     monkeypatch.setattr("proxy.milvus.reads.scans.BATCH_ROWS", 2)
-    table = on_lite(line)
+    table = on_engine(line)
     near, grouping = table.branch(ORIGIN, 5), Grouping(table["g"], 1, None)
     request = Hybrid(table.source(), (near, near), Rrf(60), 5, 0, -1, grouping)
     [batch] = run(table.batches(request))
     assert batch.size == len(batch.scores) == len(set(batch.columns[0])) == 5
 
 
-def test_grouping_with_text(on_lite, create, flushed):
-    table = on_lite(create(LINE, flushed=flushed, g=DataType.INT64))
+def test_grouping_with_text(on_engine, create, flushed):
+    table = on_engine(create(LINE, flushed=flushed, g=DataType.INT64))
     branches, grouping = (
         (table.branch([99, 1], 2), table.branch("fox", 2)),
         Grouping(table["g"], 1, None),
@@ -272,10 +272,10 @@ def test_grouping_with_text(on_lite, create, flushed):
     assert dict(table.hybrid(*branches, limit=5, group=grouping)) == rrf([99, 96], [0])
 
 
-@lite_only
-def test_null_vectors_are_never_passed_off_as_zeros(on_lite, create, flushed):
+@embedded_only
+def test_null_vectors_are_never_passed_off_as_zeros(on_engine, create, flushed):
     nullable = {"datatype": DataType.FLOAT_VECTOR, "dim": 2, "nullable": True}
-    table = on_lite(
+    table = on_engine(
         create([{"id": 1, "v": [1, 1]}, {"id": 2, "v": None}], flushed=flushed, v=nullable)
     )
     near = table.branch(ORIGIN, 1)

@@ -83,7 +83,7 @@ def child(proxy, program):
 
 
 def kill_engine(proxy):
-    os.kill(child(proxy, "proxy.lite"), 9)
+    os.kill(child(proxy, "proxy.engine"), 9)
 
 
 def once_back(db, sql):

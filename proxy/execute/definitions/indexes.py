@@ -32,17 +32,16 @@ async def create(context: Context, command: CreateIndex) -> None:
         return
     names = _names(table, table_column(table, command.column))
     name = command.name or next(each for each in names if each not in taken)
-    can = await context.engine.capabilities()
 
     def change(old: Collection) -> Collection:
         column = table_column(old, command.column)
-        return old.having(replace(column, index=plan_index(command, name, column, can)))
+        return old.having(replace(column, index=plan_index(command, name, column)))
 
     context.pending.hold(Alter(context, table, change))
     index = table_column(with_held_changes(context, table), command.column).index
     if index and index.stands_for:
         context.notice(
-            f"this Milvus has no {index.stands_for.method} index that is safe for the column, "
+            f"this Milvus has no {index.stands_for.method} index for the column, "
             f'so "{name}" is built as {index.method}'
         )
 
@@ -80,12 +79,11 @@ async def _drop(context: Context, written: Table, found: list[tuple[Collection, 
             f"cannot drop index {name} because Milvus needs one on each vector column",
             hint="CREATE INDEX replaces it.",
         )
-    can = await context.engine.capabilities()
 
     def change(old: Collection) -> Collection:
         for field in old.fields:
             if field.name == column.name and index_name(old, field) == index_name(table, column):
-                return old.having(replace(field, index=default_index(old.name, field, can)))
+                return old.having(replace(field, index=default_index(old.name, field)))
         raise SqlError(State.UNDEFINED_OBJECT, f'index "{name}" does not exist')
 
     own_name = replace(written.name, text=table.name, quoted=True)

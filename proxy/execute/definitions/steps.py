@@ -138,7 +138,7 @@ class Drop(Definition):
         for alias in self._aliases:
             await admin.drop_alias(alias)
         table = await stored(context, self._name)
-        if table and table.real_name == self._name:  # Lite would follow an alias
+        if table and table.real_name == self._name:  # or the name has become an alias
             await admin.drop(self._name)
 
 

@@ -1,6 +1,5 @@
 """CREATE [OR REPLACE] VIEW."""
 
-import asyncio
 from collections import Counter
 
 from proxy.errors import SqlError, State
@@ -34,7 +33,7 @@ from sqlparse_ext.views import CreateView
 
 MAX_QUERY_BYTES = 128 << 10
 MAX_RECORD_BYTES = 512 << 10  # a server keeps it in one etcd value, of at most 1.5 MB
-_PAUSES = (0, 0.05, 0.25, 1)
+
 
 # Types that PostgreSQL allows in no view, and those whose OID differs between companions.
 _UNFIT_TYPES = """(SELECT min(oid) FROM pg_catalog.pg_type
@@ -61,17 +60,9 @@ class _Save(Definition):
                 await admin.create_view(self._view)
                 return
             except MilvusError:
-                if not await self._was_overtaken(context):
+                if not await self._is_there(context):  # unless another proxy was faster
                     raise
         await admin.replace_view(self._view)
-
-    async def _was_overtaken(self, context: Context) -> bool:
-        """Lite refuses the slower of two proxies before it can describe the faster one's view."""
-        for pause in _PAUSES:
-            await asyncio.sleep(pause)
-            if await self._is_there(context):
-                return True
-        return False
 
     async def _is_there(self, context: Context) -> bool:
         if present := await stored(context, self._view.name):

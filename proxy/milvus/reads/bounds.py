@@ -51,11 +51,6 @@ def ring_of(branch: Branch) -> Ring:
     return ring
 
 
-def without_bounds(branch: Branch) -> Branch:
-    options = {name: value for name, value in branch.options.items() if name not in _NAMES}
-    return replace(branch, options=options)
-
-
 def with_radius(branch: Branch) -> Branch:
     """Check the bounds, and complete them: a server ignores or refuses a lone range_filter."""
     if not has_bounds(branch):

@@ -4,10 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from proxy.milvus.reads.bounds import has_bounds
 from proxy.milvus.reads.guards import guards_of
 from proxy.milvus.reads.hybrid import check_hybrid
-from proxy.milvus.reads.ranking import is_approximate, widened
 from proxy.milvus.translate.expressions import render
 from proxy.milvus.translate.rerankers import parameters_of
 from proxy.model.capabilities import Capabilities
@@ -46,7 +44,7 @@ def outline(request: Read, capabilities: Capabilities, window: int) -> Node:
             check_hybrid(request, capabilities, window)
             node |= _hybrid(request, capabilities)
         case Nearest():
-            node |= _search(request.branch, capabilities, key, grouped=False)
+            node |= _search(request.branch, capabilities, key)
             node["Offset"] = request.offset or None
         case Scan():
             node |= _filter(request.filter, capabilities, key)
@@ -70,29 +68,21 @@ def _hybrid(request: Hybrid, capabilities: Capabilities) -> Node:
             "Group Size": grouping.size,
             "Strict Group Size": grouping.strict,
         }
-    unit, grouped = "Group " * bool(grouping), bool(grouping and not grouping.field.primary)
+    unit = "Group " * bool(grouping)
     return node | {
         f"{unit}Limit": request.limit,
         f"{unit}Offset": request.offset or None,
         "Round Decimal": request.round_decimal if request.round_decimal >= 0 else None,
         "Beside It": "each branch alone, to explain the scores" if request.explained else None,
         "Plans": [
-            {"Node Type": f"Branch {number}", **_search(each, capabilities, key, grouped=grouped)}
+            {"Node Type": f"Branch {number}", **_search(each, capabilities, key)}
             for number, each in enumerate(request.branches, 1)
         ],
     }
 
 
-def _search(branch: Branch, capabilities: Capabilities, key: Field, *, grouped: bool) -> Node:
+def _search(branch: Branch, capabilities: Capabilities, key: Field) -> Node:
     index = branch.field.index
-    habits = {
-        "plain searches first find the rows within the radius": has_bounds(branch)
-        and not capabilities.range_search,
-        "plain searches first find the best rows of each group": grouped
-        and not capabilities.groups_branches,
-        "the search is widened if the index misses rows": is_approximate(branch)
-        and not capabilities.widens_search,
-    }
     return {
         "Column": branch.field.name,
         "Metric": str(branch.metric),
@@ -100,9 +90,8 @@ def _search(branch: Branch, capabilities: Capabilities, key: Field, *, grouped: 
         "Query": _abbreviated(branch.query),
         **_filter(branch.filter, capabilities, key),
         "Time Zone": branch.timezone,
-        "Options": dict(widened(capabilities, branch).options),
+        "Options": dict(branch.options),
         "Limit": branch.limit,
-        "For This Engine": [habit for habit, applies in habits.items() if applies],
     }
 
 

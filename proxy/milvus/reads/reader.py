@@ -6,19 +6,16 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
-import numpy as np
-
 from proxy.errors import SchemaChanged, SqlError, State
-from proxy.milvus.protos import Message, common_pb, milvus_pb
+from proxy.milvus.protos import Message, add_pairs, common_pb, milvus_pb
 from proxy.milvus.translate.columns import Column, column_of, numbers, stored_name
 from proxy.milvus.translate.messages import Messages
 from proxy.milvus.transport import Fault, MilvusError, Transport
 from proxy.model.capabilities import Capabilities
 from proxy.model.requests import Batch, Branch, Source
-from proxy.model.schema import Field, Metric, Storage
+from proxy.model.schema import Field, Storage
 
 BATCH_ROWS = 2048
-_READS = ("Search", "HybridSearch", "Query")
 
 
 @dataclass(slots=True)
@@ -40,7 +37,7 @@ class Rows:
 
 @dataclass(frozen=True, slots=True)
 class Policy:
-    load_on_use: bool | None
+    load_on_use: bool
     consistency: int | None
     window: int
 
@@ -57,7 +54,7 @@ class Reader:
         self.window = policy.window
         self.collection = source.collection
         self.messages = Messages(source, capabilities, policy.consistency)
-        self.is_checked = False  # whether the engine has seen that the plan fits the collection
+        self.snapshot = 0  # what the calls of a longer read all see, once the first has said
 
     @property
     def reply_bytes(self) -> int:
@@ -73,19 +70,15 @@ class Reader:
         return await self._ask(method, request)
 
     async def search(self, branch: Branch, outputs: Sequence[Field] = ()) -> Rows:
-        """Search once. A nullable vector comes along where it may be NULL in disguise."""
-        checked = [branch.field] if self.may_find_nulls(branch) else []
-        asked = [*outputs, *checked]
-        rows = self.hits(await self.call("Search", self.messages.search(branch, asked)), asked)
-        rows.columns = rows.columns[: len(outputs)]
-        if not self.capabilities.true_scores:
-            rows.scores = _true_scores(rows.scores, branch.metric)
-        return rows
+        return self.hits(await self.call("Search", self.messages.search(branch, outputs)), outputs)
 
-    def may_find_nulls(self, branch: Branch) -> bool:
-        field = branch.field
-        disguised = field.nullable and not self.capabilities.null_vectors
-        return disguised and field.storage is not Storage.SPARSE_FLOAT_VECTOR
+    async def call_in_snapshot(self, method: str, request: Message, options: Message) -> Message:
+        """Milvus shows all the calls of an iterator one state. `options` are the request's."""
+        add_pairs(options, iterator=True)
+        request.guarantee_timestamp = self.snapshot or request.guarantee_timestamp
+        reply = await self.call(method, request)
+        self.snapshot = self.snapshot or reply.session_ts
+        return reply
 
     def hits(self, reply: Message, outputs: Sequence[Field]) -> Rows:
         results = reply.results
@@ -106,29 +99,22 @@ class Reader:
         self, data: Message, outputs: Sequence[Field], keys: Sequence[Any] | None
     ) -> list[Column | Sequence[Any]]:
         by_name = {each.field_name: each for each in data[:]}
-        null_vectors, columns = self.capabilities.null_vectors, []
+        columns = []
         for field in outputs:
             column: Column | Sequence[Any] | None = keys if field.primary else None
             if column is None:
-                stored = by_name.get(stored_name(field))
-                column = column_of(self.collection, field, stored, null_vectors=null_vectors)
+                column = column_of(self.collection, field, by_name.get(stored_name(field)))
             if keys and len(column) != len(keys):
                 raise SqlError(State.SYSTEM_ERROR, "Milvus sent columns of different lengths")
             columns.append(column)
         return columns
 
     async def _ask(self, method: str, request: Message) -> Message:
-        collection = self.collection
-        # Only until it has passed: a long scan is not to fail over a new index or comment.
-        checks = self.capabilities.checks_revisions and method in _READS and not self.is_checked
-        revision = collection.revision if checks else 0
-        reply = await self._transport.ask(method, request, collection.database, None, revision)
-        self.is_checked |= checks
-        return reply
+        return await self._transport.ask(method, request, self.collection.database)
 
     async def _load(self) -> None:
-        name, allowed = self.collection.name, self._load_on_use
-        if not (self.capabilities.loads_on_demand if allowed is None else allowed):
+        name = self.collection.name
+        if not self._load_on_use:
             raise SqlError(
                 State.OBJECT_NOT_IN_PREREQUISITE_STATE,
                 f'table "{name}" is not loaded in Milvus',
@@ -138,17 +124,3 @@ class Reader:
         progress = milvus_pb.GetLoadStateRequest(collection_name=name)
         while (await self._ask("GetLoadState", progress)).state == common_pb.LoadStateLoading:
             await asyncio.sleep(0.1)
-
-
-def _true_scores(scores: Sequence[float], metric: Metric) -> Sequence[float]:
-    if metric is Metric.BM25:
-        return [-score for score in scores]
-    if metric is not Metric.L2:
-        return scores
-    # Lite squares a float32 root, so 2 comes back as 1.9999999. Where a round number has that
-    # very root, it was the distance.
-    squares = np.array(scores[:], np.float32)
-    nearest_round = ((squares.view(np.uint32) + 8) & ~np.uint32(15)).view(np.float32)
-    same_root = np.sqrt(nearest_round) == np.sqrt(squares)
-    restored: list[float] = np.where(same_root, nearest_round, squares).tolist()
-    return restored

@@ -5,18 +5,24 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from proxy.milvus.protos import as_dict, milvus_pb
 from proxy.milvus.reads.reader import BATCH_ROWS, Reader, Rows
 from proxy.milvus.transport import Fault, MilvusError
-from proxy.model.filters import ALWAYS, NEVER, Compare, Filter, OneOf, all_of, compare, one_of
+from proxy.model.filters import (
+    ALWAYS,
+    NEVER,
+    AllOf,
+    Compare,
+    Filter,
+    OneOf,
+    all_of,
+    compare,
+    one_of,
+)
 from proxy.model.requests import Batch, Count, Scan
 from proxy.model.schema import Field, Storage
 
 PAGE_BYTES = 16 << 20
-MAX_PAGE_ROWS = 1 << 17
 FIRST_PAGE_ROWS = 1000  # at least; rows are seldom as wide as their schema allows
-# Where each page costs a pass over the table, smaller pages than this are better fetched by key.
-_WORTHWHILE_PAGE_ROWS = 50_000
 _UNDECLARED_BYTES = 1 << 16
 
 
@@ -48,52 +54,44 @@ class _PageSize:
 
 
 class Cursor:
-    """Pages through a filter in key order. On a server all pages see one snapshot."""
+    """Pages through a filter in key order. All pages see one snapshot."""
 
     def __init__(self, reader: Reader, where: Filter) -> None:
         self._reader, self._where = reader, where
         self._after = ALWAYS
-        self._snapshot = 0
         self.exhausted = False
 
     async def next(self, outputs: Sequence[Field], size: _PageSize, limit: int | None) -> Rows:
         reader = self._reader
-        cap = reader.window if reader.capabilities.has_window else MAX_PAGE_ROWS
         where = all_of(self._after, self._where)
         while True:
-            asked = min(size.rows, cap, limit or cap)
-            request = reader.messages.page(where, outputs, asked, self._snapshot)
+            asked = min(size.rows, reader.window, limit or reader.window)
+            request = reader.messages.page(where, outputs, asked)
             try:
-                reply = await reader.call("Query", request)
+                reply = await reader.call_in_snapshot("Query", request, request.query_params)
                 break
             except MilvusError as error:
                 size.shrink(error, asked)
         rows = reader.rows(reply, outputs)
         size.learn(reader.reply_bytes, len(rows))
         rows.keys = rows.keys[:limit]  # a server may send more than it was asked for
-        self._snapshot = self._snapshot or reply.session_ts
-        self.exhausted = len(rows) < (asked if reader.capabilities.fills_pages else 1)
+        self.exhausted = not rows  # a short page proves nothing
         if rows.keys:
             self._after = compare(reader.collection.key, ">", rows.keys[-1])
         return rows
 
-    async def keys(self, limit: int | None) -> Sequence[Any]:
-        size = _PageSize(max(BATCH_ROWS * 8, rows_per_call([self._reader.collection.key])))
-        return (await self.next((), size, limit)).keys
-
     async def skip(self, count: int) -> None:
+        size = _PageSize(max(BATCH_ROWS * 8, rows_per_call([self._reader.collection.key])))
         while count and not self.exhausted:
-            count -= len(await self.keys(count))
+            count -= len(await self.next((), size, count))
 
 
 async def scan(reader: Reader, request: Scan) -> AsyncGenerator[Batch, None]:
     outputs, left = request.source.outputs, request.limit
     if request.filter == NEVER or left == 0:
         return
-    if not reader.capabilities.seeks_keys and (keys := _named_keys(request.filter)):
-        if request.offset or left is not None:
-            keys = sorted(await _existing(reader, keys))[request.offset :][:left]
-        async for batch in fetch(reader, outputs, keys):
+    if (whole := await _in_one_call(reader, request)) is not None:
+        async for batch in paced(whole):
             yield batch
         return
     cursor = Cursor(reader, request.filter)
@@ -102,41 +100,47 @@ async def scan(reader: Reader, request: Scan) -> AsyncGenerator[Batch, None]:
     rows = None if cursor.exhausted else await cursor.next(outputs, size, left)
     while rows:
         left = None if left is None else left - len(rows)
-        by_key = not reader.capabilities.seeks_keys and size.rows < _WORTHWHILE_PAGE_ROWS
-        is_last = by_key or left == 0 or cursor.exhausted
         # Milvus finds the next page while this one is sent.
-        ahead = None if is_last else asyncio.create_task(cursor.next(outputs, size, left))
+        ahead = None if left == 0 else asyncio.create_task(cursor.next(outputs, size, left))
         try:
             async for batch in paced(rows):
                 yield batch
             rows = await ahead if ahead else None
         finally:
-            abandon(ahead)
-    while left != 0 and not cursor.exhausted:
-        async for batch in fetch(reader, outputs, await cursor.keys(left), size=size):
-            left = None if left is None else left - batch.size
-            yield batch
+            _abandon(ahead)
 
 
-def abandon(task: asyncio.Task[Any] | None) -> None:
+async def _in_one_call(reader: Reader, request: Scan) -> Rows | None:
+    """The rows, if a limit or a list of keys shows that they fit one page."""
+    outputs, bounds = request.source.outputs, [request.limit, _named_keys(request.filter)]
+    most = min(filter(None, bounds), default=reader.window + 1)
+    if most > rows_per_call(outputs) or most + request.offset > reader.window:
+        return None
+    try:
+        message = reader.messages.query(request.filter, outputs, most, request.offset)
+        return reader.rows(await reader.call("Query", message), outputs)
+    except MilvusError as error:
+        if error.fault is not Fault.TOO_LARGE:
+            raise
+        return None
+
+
+def _abandon(task: asyncio.Task[Any] | None) -> None:
     """End a task whose result is not needed any more, nor its failure."""
     if task and not task.cancel() and not task.cancelled():
         task.exception()
 
 
-def _named_keys(where: Filter) -> list[Any]:
-    """The keys of a filter that only lists keys, in order. Lite finds those at once."""
+def _named_keys(where: Filter) -> int | None:
+    """How many keys a filter lists, if it takes no others."""
     match where:
         case OneOf(Field(primary=True), values, False):
-            return sorted(values)
-        case Compare(Field(primary=True), "=", value):
-            return [value]
-    return []
-
-
-async def _existing(reader: Reader, keys: Sequence[Any]) -> list[Any]:
-    batches = fetch(reader, [reader.collection.key], keys)
-    return [key async for batch in batches for key in batch.columns[0]]
+            return len(values)
+        case Compare(Field(primary=True), "=", _):
+            return 1
+        case AllOf(parts):
+            return next(filter(None, map(_named_keys, parts)), None)
+    return None
 
 
 async def paced(rows: Rows, start: int = 0) -> AsyncGenerator[Batch, None]:
@@ -152,16 +156,19 @@ async def fetch(
     outputs: Sequence[Field],
     keys: Sequence[Any],
     scores: Sequence[float] = (),
-    size: _PageSize | None = None,
 ) -> AsyncGenerator[Batch, None]:
     """The rows of those keys that exist, in the order of `keys`."""
-    size = size or _PageSize(rows_per_call(outputs))
+    size = _PageSize(rows_per_call(outputs))
     start = 0
     while start < len(keys):
         wanted = keys[start : start + min(size.rows, BATCH_ROWS, reader.window)]
-        request = reader.messages.query(one_of(reader.collection.key, wanted), outputs)
+        where = one_of(reader.collection.key, wanted)
+        request = reader.messages.query(where, outputs, len(wanted))
         try:
-            reply = await reader.call("Query", request)
+            if reader.snapshot:
+                reply = await reader.call_in_snapshot("Query", request, request.query_params)
+            else:
+                reply = await reader.call("Query", request)
         except MilvusError as error:
             size.shrink(error, len(wanted))
             continue
@@ -184,20 +191,11 @@ def _in_order(rows: Rows, keys: Sequence[Any], scores: Sequence[float]) -> Batch
 
 
 async def count(reader: Reader, request: Count) -> AsyncGenerator[Batch, None]:
-    where, partitions = request.filter, request.source.partitions
+    yield Batch(1, [[await count_of(reader, request.filter)]])
+
+
+async def count_of(reader: Reader, where: Filter) -> int:
     if where == NEVER:
-        total = 0
-    elif partitions and where == ALWAYS and not reader.capabilities.counts_partitions:
-        total = sum([await _partition_rows(reader, name) for name in set(partitions)])
-    else:
-        reply = await reader.call("Query", reader.messages.count(where))
-        total = reply.fields_data[0].scalars.long_data.data[0]
-    yield Batch(1, [[total]])
-
-
-async def _partition_rows(reader: Reader, partition: str) -> int:
-    request = milvus_pb.GetPartitionStatisticsRequest(
-        collection_name=reader.collection.name, partition_name=partition
-    )
-    reply = await reader.call("GetPartitionStatistics", request)
-    return int(as_dict(reply.stats)["row_count"])
+        return 0
+    reply = await reader.call("Query", reader.messages.count(where))
+    return int(reply.fields_data[0].scalars.long_data.data[0])

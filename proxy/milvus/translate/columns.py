@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from proxy.errors import SchemaChanged, SqlError, State
+from proxy.errors import SchemaChanged
 from proxy.milvus.protos import Message
 from proxy.milvus.translate.describe import DATA_TYPES, timestamp
 from proxy.model.schema import DYNAMIC_FIELD, Collection, Field, Storage
@@ -65,12 +65,7 @@ def _sparse(raw: bytes, field: Field) -> Sparse | str:
 
 
 def _json(raw: bytes, _: Field) -> str:
-    try:
-        return jsonb_text(raw.decode() or "{}")
-    except SqlError:
-        if raw.startswith((b"{", b"[")):
-            raise
-        return jsonb_text(msgspec.json.encode(raw.decode()))  # Lite drops a string's quotes
+    return jsonb_text(raw.decode() or "{}")
 
 
 def _dynamic_key(raw: bytes, field: Field) -> str | None:
@@ -115,9 +110,7 @@ class Column:
         return [None if value is None else convert(value, self._field) for value in values]
 
 
-def column_of(
-    collection: Collection, field: Field, data: Message | None, *, null_vectors: bool
-) -> Column | Sequence[Any]:
+def column_of(collection: Collection, field: Field, data: Message | None) -> Column | Sequence[Any]:
     storage = Storage.JSON if field.dynamic else field.storage
     if data is None or data.type != DATA_TYPES[storage]:
         raise SchemaChanged(collection.name)
@@ -136,11 +129,4 @@ def column_of(
     if packed and vectors.dim != field.dimension:
         raise SchemaChanged(collection.name)
     rows = [packed[start : start + width] for start in range(0, len(packed), width)]
-    if field.nullable and not null_vectors and bytes(width) in rows:
-        raise SqlError(
-            State.FEATURE_NOT_SUPPORTED,
-            f'this Milvus cannot tell NULL from a vector of zeros, and column "{field.name}" '
-            "holds one of the two",
-            hint="Leave those rows out with a condition on another column, or give them a vector.",
-        )
     return Column(field, rows, valid)

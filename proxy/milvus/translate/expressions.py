@@ -1,10 +1,9 @@
 """Filters as Milvus's boolean expressions.
 
-The forms chosen here mean the same on Milvus Lite and on a server, with or without an index, and
-whether the engine's NOT has two truth values or three.
+The forms chosen here mean the same with or without an index, and whether a release's NOT has two
+truth values or three.
 """
 
-import json
 import math
 import sys
 from collections.abc import Iterable, Sequence
@@ -14,7 +13,7 @@ from typing import Any
 
 from proxy.errors import SqlError, State
 from proxy.milvus.translate.literals import write_literal, write_name
-from proxy.milvus.translate.patterns import rewrite_like, spelt_as
+from proxy.milvus.translate.patterns import rewrite_like
 from proxy.model.capabilities import Capabilities
 from proxy.model.filters import (
     ALWAYS,
@@ -40,7 +39,7 @@ from proxy.model.filters import (
 )
 from proxy.model.schema import Field, Storage
 
-MAX_DEPTH = 64  # Milvus Lite's parser overflows its stack at about 110 parentheses
+MAX_DEPTH = 64  # Milvus parses and evaluates a filter by recursion
 
 _SYMBOLS = {"=": "==", "<>": "!=", "<": "<", "<=": "<=", ">": ">", ">=": ">="}
 _LARGEST = {Storage.FLOAT: 3.4028234663852886e38, Storage.DOUBLE: sys.float_info.max}
@@ -55,18 +54,15 @@ class Expression:
 def render(rows: Filter, capabilities: Capabilities, key: Field) -> Expression:
     if rows is ALWAYS:
         return Expression("", {})
-    writer = _Writer(capabilities, rows, key)
+    writer = _Writer(capabilities, key)
     return Expression(writer.write(rows), writer.values)
 
 
 class _Writer:
-    def __init__(self, capabilities: Capabilities, whole: Filter, key: Field) -> None:
+    def __init__(self, capabilities: Capabilities, key: Field) -> None:
         self.values: dict[str, Any] = {}
         self._capabilities = capabilities
-        self._lenient = not capabilities.strict_filters
-        self._whole = whole
         self._key = key
-        self._row_wise: bool | None = None
 
     def write(self, rows: Filter, depth: int = 0) -> str:
         match rows:
@@ -93,15 +89,8 @@ class _Writer:
                 return _present(
                     field, f"array_length({write_name(field)}) {'>' if negated else '=='} 0"
                 )
-            case TextMatch(field, text, negated):
-                if not (self._capabilities.all_analyzers or _has_standard_analyzer(field)):
-                    raise SqlError(
-                        State.FEATURE_NOT_SUPPORTED,
-                        f'text_match would ignore the analyzer of "{field.name}" on this engine',
-                        hint="Use a BM25 search, LIKE, or a Milvus server.",
-                    )
-                call = f"text_match({write_name(field)}, {self._pattern(text)})"
-                return _negation(field, call) if negated else call
+            case TextMatch():
+                return self._match(rows)
         raise AssertionError(rows)
 
     def _group(self, group: AllOf | AnyOf, depth: int) -> str:
@@ -167,44 +156,38 @@ class _Writer:
         return _joined("and" if negated else "or", tests)
 
     def _path_one_of(self, path: Path, values: Sequence[Scalar], negated: bool) -> str:
-        if not negated:  # Lite takes no list after a path
-            return _joined("or", [self._path_test(path, "=", each) for each in values])
+        texts = [each for each in values if isinstance(each, str)]
+        if not negated:  # in a list, a server would not take 1.0 for 1
+            listed = [f"{write_name(path)} in {self._value(texts)}"] if texts[1:] else []
+            apart = [each for each in values if not (listed and isinstance(each, str))]
+            return _joined("or", [*listed, *(self._test(path, "=", each) for each in apart)])
         # Newer servers find a value of another JSON type neither equal nor unequal.
         name, tests = write_name(path), []
-        if strings := [self._test(path, "<>", each) for each in values if isinstance(each, str)]:
+        if strings := [self._test(path, "<>", each) for each in texts]:
             tests.append(_joined("or", [_joined("and", strings), *_not_a_string(name)]))
-        if others := [
-            self._path_test(path, "<>", each) for each in values if not isinstance(each, str)
-        ]:
+        if others := [self._test(path, "<>", each) for each in values if not isinstance(each, str)]:
             tests.append(_joined("or", [_joined("and", others), f'{name} >= ""']))
         return _present(path, _joined("and", tests))
 
-    def _path_test(self, path: Path, operator: Operator, value: Scalar) -> str:
-        test = self._test(path, operator, value)
-        if self._lenient and value in (0, 1) and (spelt := spelt_as(path, value)):
-            return f"({test} and {spelt})" if operator == "=" else f"({test} or not {spelt})"
-        return test
-
     def _like(self, like: Like) -> str:
-        if self._row_wise is None:
-            self._row_wise = _is_row_wise(self._whole)
-        subject, name = like.subject, write_name(like.subject)
+        name = write_name(like.subject)
+        tests = [
+            f"{name} {operator} {(self._pattern if operator == 'like' else self._value)(text)}"
+            for operator, text in rewrite_like(like.pattern)
+        ]
+        text = _joined("and", tests)
+        return _negation(like.subject, text) if like.negated else text
 
-        def test(operator: str, text: str) -> str:
-            if operator == "like":
-                return f"{name} like {self._pattern(text)}"
-            if operator == "unlike":
-                return f"not ({name} like {self._pattern(text)})"
-            return f"{name} {operator} {self._value(text)}"
-
-        choices = rewrite_like(like.pattern, self._row_wise, self._lenient)
-        text = _joined("or", [_joined("and", [test(*each) for each in way]) for way in choices])
-        return _negation(subject, text) if like.negated else text
-
-
-def _has_standard_analyzer(field: Field) -> bool:
-    settings = json.loads(field.analyzer or "{}")
-    return all(value in ("standard", ["lowercase"]) for value in settings.values())
+    def _match(self, match: TextMatch) -> str:
+        arguments = f"{write_name(match.field)}, {self._pattern(match.text)}"
+        if match.slop is None:
+            call = f"text_match({arguments})"
+        elif self._capabilities.phrase_match:
+            call = f"phrase_match({arguments}, {write_literal(match.slop)})"
+        else:
+            message = f"Milvus {self._capabilities.version} has no phrase_match"
+            raise SqlError(State.FEATURE_NOT_SUPPORTED, message, hint="Use Milvus 2.5.17 or later.")
+        return _negation(match.field, call) if match.negated else call
 
 
 def _joined(word: str, tests: Sequence[str]) -> str:
@@ -212,7 +195,7 @@ def _joined(word: str, tests: Sequence[str]) -> str:
 
 
 def _present(subject: Subject, test: str) -> str:
-    """Keep NULL out of a test that some engine lets it pass."""
+    """Keep NULL out of a test that some release lets it pass."""
     if isinstance(subject, Path) or subject.nullable:
         return f"({write_name(subject)} is not null and {test})"
     return test
@@ -249,19 +232,3 @@ def _compare_fields(comparison: CompareFields) -> str:
             ">=": f"({test} or {_is_nan(left)})",
         }[operator]
     return _present(left, _present(right, test))
-
-
-def _is_row_wise(rows: Filter) -> bool:
-    """Whether Milvus Lite may leave Arrow for its row interpreter, whose LIKE is another."""
-    pending = [rows]
-    while pending:
-        match pending.pop():
-            case AllOf(filters) | AnyOf(filters):
-                pending.extend(filters)
-            case Guarded(inner):
-                pending.append(inner)
-            case Contains() | IsEmpty() | TextMatch():
-                return True
-            case Compare(Path()) | OneOf(Path()) | IsNull(Path()) | Like(Path()):
-                return True
-    return False

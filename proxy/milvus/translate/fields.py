@@ -5,13 +5,11 @@ from datetime import UTC
 from typing import Any
 
 import numpy as np
-import orjson
 
 from proxy.milvus.protos import Message, field_head, schema_pb
 from proxy.milvus.translate.columns import SPARSE_ENTRY
 from proxy.milvus.translate.describe import DATA_TYPES
 from proxy.milvus.translate.messages import to_bfloat16
-from proxy.model.capabilities import Capabilities
 from proxy.model.schema import DYNAMIC_FIELD, Field, Storage
 from proxy.pgtypes import SPARSEVEC, Style
 
@@ -29,9 +27,7 @@ _SLOTS = {
 }
 
 
-def fill_field(
-    data: Message, field: Field, values: Sequence[Any], capabilities: Capabilities
-) -> None:
+def fill_field(data: Message, field: Field, values: Sequence[Any]) -> None:
     data.field_name, data.type = field.name, DATA_TYPES[field.storage]
     data.is_dynamic = field.name == DYNAMIC_FIELD
     if field.nullable or field.stored_default:
@@ -47,9 +43,6 @@ def fill_field(
         arrays.element_type = DATA_TYPES[field.element]
         for items in values:
             _fill_scalars(arrays.data.add(), field.element, items)
-    elif field.storage is Storage.JSON and not (capabilities.keeps_json or data.is_dynamic):
-        # Lite parses what it gets, but keeps the contents of a JSON string just as they are.
-        data.scalars.json_data.data.extend(map(orjson.dumps, values))
     else:
         _fill_scalars(data.scalars, field.storage, values)
 

@@ -8,7 +8,7 @@ from proxy.errors import NotNative
 from proxy.model.filters import Path, Scalar, Subject
 from proxy.model.schema import DYNAMIC_FIELD
 
-# The escapes that every engine reads. Anything else goes raw.
+# The escapes that every release reads. Anything else goes raw.
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _KEYWORDS = re.compile(

@@ -170,21 +170,23 @@ class Messages:
             parts.append(rest.SerializeToString())
         return b"".join(parts)
 
-    def page(self, where: Filter, outputs: Sequence[Field], limit: int, snapshot: int) -> Message:
-        """The first rows in key order, as of `snapshot` unless that is 0."""
-        request = self.query(where, outputs)
-        request.guarantee_timestamp = snapshot or request.guarantee_timestamp
+    def page(self, where: Filter, outputs: Sequence[Field], limit: int) -> Message:
+        """An iterator's next rows. A server may send fewer or more."""
+        request = self.query(where, outputs, limit)
         add_pairs(
             request.query_params,
-            limit=limit,
-            iterator=True,
             reduce_stop_for_best=True,
             collection_id=self._collection.identity or None,
         )
         return request
 
-    def query(self, where: Filter, outputs: Sequence[Field]) -> Message:
-        return self._query(where, self._names([self._key, *outputs]))
+    def query(
+        self, where: Filter, outputs: Sequence[Field], limit: int, offset: int = 0
+    ) -> Message:
+        """The first rows in key order."""
+        request = self._query(where, self._names([self._key, *outputs]))
+        add_pairs(request.query_params, limit=limit, offset=offset or None)
+        return request
 
     def count(self, where: Filter) -> Message:
         return self._query(where, ("count(*)",))
@@ -202,8 +204,7 @@ class Messages:
         return request
 
     def _names(self, outputs: Sequence[Field]) -> tuple[str, ...]:
-        # Asked for no field, Lite would send them all.
-        return tuple(dict.fromkeys(map(stored_name, outputs))) or (self._key.name,)
+        return tuple(dict.fromkeys(map(stored_name, outputs)))
 
     def _branch(self, branch: Branch) -> bytes:
         if branch.filter is not self._latest_filter:  # branches often share theirs

@@ -1,4 +1,4 @@
-"""The reranker of a hybrid search: what an engine can do of it, and how it is asked for."""
+"""The reranker of a hybrid search: what a release can do of it, and how it is asked for."""
 
 from typing import Any
 
@@ -8,7 +8,6 @@ from proxy.errors import SqlError, State
 from proxy.milvus.protos import Message, add_pairs, schema_pb
 from proxy.model.capabilities import Capabilities
 from proxy.model.requests import Decay, Hybrid, Model, Reranker, Rrf, Weighted
-from proxy.model.schema import Storage
 
 
 def parameters_of(reranker: Reranker) -> tuple[str, dict[str, Any]]:
@@ -43,32 +42,17 @@ def add_reranker(request: Message, reranker: Reranker) -> None:
 
 def check_reranker(request: Hybrid, capabilities: Capabilities) -> None:
     reranker = request.reranker
-    if isinstance(reranker, Decay | Model):
-        _check_function(reranker, capabilities)
+    if isinstance(reranker, Decay | Model) and not capabilities.rerank_functions:
+        raise _refusal(  # it would skip the function, and use rrf
+            f"Milvus {capabilities.version} has only the rerankers rrf and weighted",
+            "Use Milvus 2.6 or later.",
+        )
     raw_scores = isinstance(reranker, Weighted) and not reranker.norm_score
     if raw_scores and all(each.metric.is_distance for each in request.branches):
         raise _refusal(
             "norm_score = false cannot fuse distances: Milvus would count a row that a branch "
             "did not find as a perfect match there",
             "Leave norm_score on, or use the rrf reranker.",
-        )
-
-
-def _check_function(reranker: Decay | Model, capabilities: Capabilities) -> None:
-    if not capabilities.rerank_functions:  # it would skip the function, and use rrf
-        raise _refusal(
-            f"Milvus {capabilities.version} has only the rerankers rrf and weighted",
-            "Use Milvus 2.6 or later.",
-        )
-    if isinstance(reranker, Model) and not capabilities.rerank_providers:
-        raise _refusal(
-            'Milvus Lite has no configured providers for reranker "model"',
-            "Use a Milvus server that has the provider in its configuration.",
-        )
-    if not capabilities.decays_by_time and reranker.field.storage is Storage.TIMESTAMPTZ:
-        raise _refusal(
-            f'a separate Milvus Lite cannot decay by the timestamp "{reranker.field.name}"',
-            "Use the embedded engine or a Milvus server, or a bigint column of seconds.",
         )
 
 

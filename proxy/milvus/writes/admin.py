@@ -48,10 +48,7 @@ class Admin:
         await self._do("DropCollection", collection_name=table)
 
     async def rename(self, table: str, name: str) -> None:
-        loaded = await self._load_state(table) == common_pb.LoadStateLoaded
         await self._do("RenameCollection", oldName=table, newName=name, newDBName=self._database)
-        if loaded and await self._load_state(name) != common_pb.LoadStateLoaded:
-            await self.load(name)  # Lite releases what it renames
 
     async def truncate(self, table: Collection) -> None:
         name, key = table.real_name, table.key
@@ -118,11 +115,8 @@ class Admin:
         await self._do("CreatePartition", collection_name=table, partition_name=name)
 
     async def drop_partition(self, table: str, name: str) -> None:
-        try:  # a server drops no loaded partition; Lite releases none singly
-            await self._do("ReleasePartitions", collection_name=table, partition_names=[name])
-        except MilvusError as error:
-            if error.fault is not Fault.UNSUPPORTED:
-                raise
+        """Milvus drops no partition that is loaded."""
+        await self._do("ReleasePartitions", collection_name=table, partition_names=[name])
         await self._do("DropPartition", collection_name=table, partition_name=name)
 
     async def aliases(self, table: str) -> list[str]:
@@ -184,7 +178,7 @@ class Admin:
     async def _drop_index(self, table: str, column: str, name: str) -> None:
         for left in reversed(range(_RELEASES)):
             await self.release(table)
-            try:  # without the field's name, Lite drops every index
+            try:
                 await self._do(
                     "DropIndex", collection_name=table, field_name=column, index_name=name
                 )

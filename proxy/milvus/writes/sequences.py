@@ -27,7 +27,7 @@ from proxy.model.schema import Collection, Field
 PREFIX = "pgmilvus.sequence."
 FORMAT = "1"
 FIRST_RANGE, WIDEST_RANGE = 32, 16_384
-AUTO_ID_FLOOR = 10**12  # far above the keys that Lite makes up for other clients
+AUTO_ID_FLOOR = 10**12  # clear of the keys that Milvus gives to the rows of other clients
 _ATTEMPTS = 20
 _PARTING_SECONDS = 2.0
 

@@ -50,7 +50,7 @@ class Writer:
         config, names = self._config, [each.name for each in fields]
         level = "Strong" if newest else config.consistency
         consistency = common_pb.ConsistencyLevel.Value(level) if level else None
-        policy = Policy(config.load_on_use, consistency, config.window)
+        policy = Policy(config.loads_on_use, consistency, config.window)
         source = Source(self.table, partitions, tuple(fields))
         reader = Reader(self._engine.transport, self.capabilities, policy, source)
         parts = [Records.from_batch(names, batch) async for batch in fetch(reader, fields, keys)]
@@ -73,20 +73,15 @@ class Writer:
         places = await self.locate(keys)
         if moving := [key for key in keys if places.get(key, DEFAULT_PARTITION) != partition]:
             await self._remove(moving)
-        await self._put("Upsert" if self.capabilities.upserts else "Insert", rows, partition)
+        await self._put("Upsert", rows, partition)
 
     async def delete(self, keys: Sequence[Any]) -> None:
         await self._remove(keys)
         self.applied += len(keys)
 
     async def _remove(self, keys: Sequence[Any]) -> None:
-        """Only ever by key: by a condition, Lite would reach into every partition."""
         messages = Messages(Source(self.table, (), ()), self.capabilities, None)
-        flushes = not self.capabilities.keeps_deletions and await self._named_partitions()
         await self._send("Delete", messages.delete(one_of(self.table.key, keys)))
-        if flushes:
-            request = milvus_pb.FlushRequest(collection_names=[self.table.name])
-            await self._send("Flush", request)
 
     async def _named_partitions(self) -> list[str]:
         if self._partitions is None:
@@ -102,8 +97,8 @@ class Writer:
             num_rows=rows.size,
         )
         for field in stored_fields(self.table):
-            if not (field.auto_id and self.capabilities.makes_keys):
-                fill_field(request.fields_data.add(), field, rows[field.name], self.capabilities)
+            if self.capabilities.own_keys or not field.auto_id:
+                fill_field(request.fields_data.add(), field, rows[field.name])
         request = request.SerializeToString()  # measuring it would cost as much
         if rows.size > 1 and len(request) > MAX_REQUEST_BYTES:
             del request
@@ -115,7 +110,7 @@ class Writer:
 
     async def _send(self, method: str, request: Message) -> None:
         table, transport = self.table, self._engine.transport
-        tracked = self.capabilities.lags and await self._may_lag()
+        tracked = await self._may_lag()
         try:
             reply = await transport.call(method, request, table.database, WRITE_SECONDS)
         except MilvusError as error:

@@ -1,9 +1,7 @@
 """Which values a column takes: PostgreSQL's rules of assignment, then what Milvus can keep."""
 
-import json
 import math
 from collections.abc import Callable, Iterator, Sequence
-from decimal import Decimal
 from functools import partial
 from typing import Any
 
@@ -13,7 +11,7 @@ import orjson
 from proxy import pgtypes as pg
 from proxy.errors import SqlError, State
 from proxy.model.capabilities import Capabilities
-from proxy.model.schema import DYNAMIC_FIELD, VARCHAR_HEADER, Collection, Field, Storage
+from proxy.model.schema import VARCHAR_HEADER, Collection, Field, Storage
 from proxy.pgtypes import PgType, Style
 from proxy.plan.definitions.types import MAX_STRING_BYTES
 from proxy.plan.values.coercion import NUMBERS, STRINGS, wider
@@ -21,7 +19,7 @@ from proxy.plan.values.coercion import NUMBERS, STRINGS, wider
 Check = Callable[[Any], Any]  # gives the value as it is kept, or raises
 Conversion = Callable[[Any, Style], Any]
 
-MAX_JSON_BYTES = 65_536  # a server's limit; Lite is held to it so that data can move there
+MAX_JSON_BYTES = 65_536  # Milvus's limit
 _TEXTS = (*STRINGS, pg.BPCHAR, pg.NAME, pg.UNKNOWN)
 _STYLE = Style()
 
@@ -94,7 +92,7 @@ class Fitter:
     """Checks all the values of one column, so that Milvus will neither refuse nor bend any."""
 
     def __init__(self, table: Collection, field: Field, can: Capabilities) -> None:
-        self._table, self._field, self._can = table, field, can
+        self._table, self._field = table, field
         self._checks = list(_checks(field, can))
 
     def __call__(self, values: Sequence[Any]) -> Sequence[Any]:
@@ -105,7 +103,7 @@ class Fitter:
         return values
 
     def _null_refusal(self) -> SqlError | None:
-        field, is_vector = self._field, self._field.storage.is_vector
+        field = self._field
         if not field.nullable:
             return SqlError(
                 State.NOT_NULL_VIOLATION,
@@ -114,8 +112,6 @@ class Fitter:
             )
         if field.stored_default:
             return _unkept(field, "NULL", "Milvus would store the column's default instead.")
-        if is_vector and not self._can.null_vectors:
-            return _unkept(field, "NULL", "This Milvus would store a vector of zeros instead.")
         return None
 
 
@@ -129,15 +125,13 @@ def _checks(field: Field, can: Capabilities) -> Iterator[Check]:
     if field.element:
         yield partial(_array, field, list(_scalar_checks(field, field.element, can)))
     elif storage is Storage.SPARSE_FLOAT_VECTOR:
-        yield partial(_sparse, field, can)
+        yield partial(_sparse, field)
     elif storage is Storage.BINARY_VECTOR:
         yield partial(_bits, field)
     elif storage.is_vector:
         yield partial(_dense, field.dimension or 0, 2 if field.type is pg.HALFVEC else 4)
         if storage is Storage.INT8_VECTOR:
             yield _whole_bytes
-        if field.nullable and not can.null_vectors:
-            yield partial(_not_zeros, field)
     else:
         yield from _scalar_checks(field, storage, can)
 
@@ -145,27 +139,25 @@ def _checks(field: Field, can: Capabilities) -> Iterator[Check]:
 def _scalar_checks(field: Field, storage: Storage, can: Capabilities) -> Iterator[Check]:
     if storage is Storage.VARCHAR:
         declared = field.modifier - VARCHAR_HEADER if field.modifier >= 0 else None
-        yield partial(_string, declared, field.max_length or MAX_STRING_BYTES, can.lengths_in_bytes)
+        yield partial(_string, declared, field.max_length or MAX_STRING_BYTES)
     elif storage is Storage.INT8:
         yield _tiny
     elif storage is Storage.JSON:
         yield _json
-        if field.name == DYNAMIC_FIELD and not can.keeps_json:
-            yield partial(_doubles_only, field)
-    elif storage in (Storage.FLOAT, Storage.DOUBLE) and not can.special_floats:
+    elif storage in (Storage.FLOAT, Storage.DOUBLE) and not can.nonfinite:
         yield partial(_finite, field)
 
 
-def _string(declared: int | None, room: int, in_bytes: bool, text: str) -> str:
+def _string(declared: int | None, room: int, text: str) -> str:
     if declared is not None and len(text) > declared:
         if text[declared:].strip(" "):
             message = f"value too long for type character varying({declared})"
             raise SqlError(State.STRING_DATA_RIGHT_TRUNCATION, message)
         text = text[:declared]
-    if 4 * len(text) > room and len(text.encode() if in_bytes else text) > room:
+    if 4 * len(text) > room and len(text.encode()) > room:
         raise SqlError(
             State.STRING_DATA_RIGHT_TRUNCATION,
-            f"value too long: Milvus has room for {room} {'bytes' if in_bytes else 'characters'}",
+            f"value too long: Milvus has room for {room} bytes",
         )
     return text
 
@@ -186,15 +178,6 @@ def _json(text: str) -> str:
     if 4 * len(text) > MAX_JSON_BYTES and len(text.encode()) > MAX_JSON_BYTES:
         message = f"JSON value too long: Milvus has room for {MAX_JSON_BYTES} bytes"
         raise SqlError(State.PROGRAM_LIMIT_EXCEEDED, message)
-    return text
-
-
-def _doubles_only(field: Field, text: str) -> str:
-    def exact(number: str) -> None:
-        if Decimal(number) != Decimal(repr(float(number))):
-            raise _unkept(field, number[:40], "This Milvus rounds the numbers in dynamic keys.")
-
-    json.loads(text, parse_float=exact, parse_int=str)
     return text
 
 
@@ -224,12 +207,6 @@ def _whole_bytes(vector: bytes) -> bytes:
     return vector
 
 
-def _not_zeros(field: Field, vector: bytes) -> bytes:
-    if not vector.strip(b"\0"):
-        raise _unkept(field, "a vector of zeros", "This Milvus could not tell it from NULL.")
-    return vector
-
-
 def _bits(field: Field, bits: pg.Bits) -> pg.Bits:
     if bits.length != field.dimension:
         message = f"bit string length {bits.length} does not match type bit({field.dimension})"
@@ -237,12 +214,10 @@ def _bits(field: Field, bits: pg.Bits) -> pg.Bits:
     return bits
 
 
-def _sparse(field: Field, can: Capabilities, value: pg.Sparse | str) -> Any:
+def _sparse(field: Field, value: pg.Sparse | str) -> Any:
     vector = pg.SPARSEVEC.input(value, _STYLE) if isinstance(value, str) else value
     if min(vector.values, default=0) < 0:
         raise _unkept(field, "a negative weight", "Milvus's sparse vectors have none.")
-    if not (vector.values or can.empty_sparse):
-        raise _unkept(field, "an empty sparse vector", "This Milvus needs at least one entry.")
     if field.type is pg.SPARSEVEC:
         return pg.cast(vector, field.type, field.type, _STYLE, field.modifier)
     weights = map(str, np.array(vector.values, "f4"))

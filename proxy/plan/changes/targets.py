@@ -45,7 +45,7 @@ class Destination:
     @property
     def has_milvus_keys(self) -> bool:
         """Whether a row gets its key only as it arrives in Milvus."""
-        return self.collection.key.auto_id and self.can.makes_keys
+        return self.collection.key.auto_id and not self.can.own_keys
 
     def columns(self, names: Sequence[Name], repeated: str = State.DUPLICATE_COLUMN) -> list[Field]:
         chosen: dict[str, Field] = {}

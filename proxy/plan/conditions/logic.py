@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from proxy.errors import NotNative, SqlError, State
-from proxy.model.filters import ALWAYS, Filter, all_of, any_of
+from proxy.model.filters import ALWAYS, TEXT_MATCHES, Filter, all_of, any_of
 from proxy.pgtypes import BOOL
 from proxy.plan.binding import Bindings, ParameterTypes, Value, derive
 from proxy.plan.conditions.predicates import Predicate, Predicates
@@ -120,5 +120,5 @@ def _is_condition(expression: Expression) -> bool:
         case Operation(operator):
             return operator in Predicates.OPERATORS
         case Call(name):
-            return name == "text_match"
+            return name in TEXT_MATCHES
     return isinstance(expression, Logical | Not | Between | InList | Quantified | Is | DistinctFrom)

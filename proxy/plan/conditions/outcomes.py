@@ -131,6 +131,14 @@ def text_match(outcome: Outcome, field: Field, text: str | None) -> Filter:
     return is_null(field) if outcome is None else TextMatch(field, text, not outcome)
 
 
+def phrase_match(outcome: Outcome, field: Field, text: str | None, slop: int | None) -> Filter:
+    if text is None or slop is None:
+        return fixed(outcome, None)
+    if slop < 0:
+        raise SqlError(State.INVALID_PARAMETER_VALUE, "the slop of phrase_match cannot be negative")
+    return is_null(field) if outcome is None else TextMatch(field, text, not outcome, slop)
+
+
 def containment(
     quantifier: Literal["all", "any"], outcome: Outcome, field: Field, values: Sequence[Any] | None
 ) -> Filter:

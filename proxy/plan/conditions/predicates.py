@@ -84,6 +84,8 @@ class Predicates:
                 return self._sameness(left, right).negated(not negated)
             case Call("text_match", arguments):
                 return self._text_match(arguments)
+            case Call("phrase_match", arguments, position=position):
+                return self._phrase_match(arguments, position)
         return self._boolean(expression, clause)
 
     def _term(self, expression: Expression) -> Term | None:
@@ -251,6 +253,20 @@ class Predicates:
             State.UNDEFINED_FUNCTION,
             "text_match takes a varchar column and a text",
             hint="For example: text_match(title, 'vitamin fracture').",
+        )
+
+    def _phrase_match(self, arguments: Sequence[Expression], position: int) -> Predicate:
+        if len(arguments) in (2, 3) and (term := self._term(arguments[0])):
+            text = self._value(arguments[1], pg.TEXT)
+            given = [self._value(each, pg.INT4) for each in arguments[2:]]
+            slop = given[0] if given else constant(0, pg.INT4, position)
+            is_text = term.field.storage is Storage.VARCHAR and text.type in STRINGS
+            if is_text and slop.type in (pg.INT2, pg.INT4):
+                return Predicate(outcomes.phrase_match, [term.subject, text, slop])
+        raise SqlError(
+            State.UNDEFINED_FUNCTION,
+            "phrase_match takes a varchar column, a text and perhaps an integer",
+            hint="For example: phrase_match(title, 'vitamin d', 1).",
         )
 
 

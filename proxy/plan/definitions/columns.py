@@ -4,13 +4,12 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-import orjson
-
 from proxy import pgtypes as pg
 from proxy.errors import NotNative, SqlError, State, suggest
 from proxy.model.capabilities import Capabilities
 from proxy.model.schema import Field, Function, Storage
 from proxy.plan.binding import Bindings, ParameterTypes
+from proxy.plan.definitions.analyzers import default_analyzer, read_analyzer
 from proxy.plan.definitions.names import checked_name
 from proxy.plan.definitions.refusals import cannot_keep, invalid_definition
 from proxy.plan.definitions.types import typed_field
@@ -29,7 +28,6 @@ _DEFAULT_CALLS = {
 _CALL_TYPES = {"now": (pg.TIMESTAMPTZ,), "gen_random_uuid": (pg.UUID, *STRINGS)}
 _DEFAULTS = "A default is a constant, now() for timestamptz, or gen_random_uuid()."
 _BM25_FORM = "Write sparsevec GENERATED ALWAYS AS (bm25(column [, 'analyzer'])) STORED."
-_PLAIN_TOKENIZERS = ("standard", "jieba")
 
 
 def plan_column(column: ColumnDefinition, can: Capabilities, bindings: Bindings) -> Field:
@@ -110,9 +108,9 @@ def generate(fields: Fields, name: str, expression: Expression, can: Capabilitie
     """Make a column of the table one that Milvus computes."""
     match expression:
         case Call("bm25", (Column((), source),)):
-            analyzer = {}
+            settings = default_analyzer(can)
         case Call("bm25", (Column((), source), Constant(ConstantKind.STRING) as written)):
-            analyzer = _analyzer(written, can)
+            settings = read_analyzer(written)
         case _:
             message = "Milvus cannot compute this column"
             hint = f"{_BM25_FORM} For a vector, embed() takes the place of bm25()."
@@ -124,47 +122,8 @@ def generate(fields: Fields, name: str, expression: Expression, can: Capabilitie
     if text.type not in STRINGS:
         message = f'bm25() takes text, but column "{text.name}" is of type {text.type.label}'
         raise SqlError(State.DATATYPE_MISMATCH, message, position=source.position)
-    settings = orjson.dumps(analyzer, option=orjson.OPT_SORT_KEYS).decode()
     if text.analyzer not in (None, settings):
         raise cannot_keep(f'Milvus keeps one analyzer for column "{text.name}"', source.position)
     fields[text.name] = replace(text, analyzer=settings)
     function = Function("BM25", text.name)
     fields[name] = replace(field, function=function, nullable=False, readable=False)
-
-
-def _analyzer(written: Constant, can: Capabilities) -> dict[str, Any]:
-    """Milvus's analyzer_params: given in JSON, or by the name of a built-in analyzer."""
-    settings: dict[str, Any] = {"type": written.text}
-    if written.text.lstrip().startswith("{"):
-        try:
-            settings = orjson.loads(written.text)
-        except orjson.JSONDecodeError as error:
-            message = f"the analyzer is not valid JSON: {error}"
-            raise SqlError(
-                State.INVALID_PARAMETER_VALUE, message, position=written.position
-            ) from None
-    if not (can.all_analyzers or _is_plain(settings)):
-        raise cannot_keep(
-            "this Milvus would not apply all of this analyzer",
-            written.position,
-            'It has the tokenizers "standard" and "jieba", and the filters "lowercase" and '
-            '{"type": "stop", "stop_words": [...]}.',
-        )
-    return settings
-
-
-def _is_plain(settings: dict[str, Any]) -> bool:
-    filters = settings.get("filter", [])
-    return (
-        set(settings) <= {"type", "tokenizer", "filter"}
-        and all(settings.get(key, "standard") in _PLAIN_TOKENIZERS for key in ("type", "tokenizer"))
-        and isinstance(filters, list)
-        and all(map(_is_plain_filter, filters))
-    )
-
-
-def _is_plain_filter(step: object) -> bool:
-    match step:
-        case {"type": "stop", "stop_words": list(words)}:  # _english_ names a whole list
-            return all(isinstance(word, str) and not word.startswith("_") for word in words)
-    return step == "lowercase"

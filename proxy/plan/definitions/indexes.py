@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from proxy.errors import SqlError, State, suggest
-from proxy.model.capabilities import Capabilities
 from proxy.model.schema import Collection, Field, Index, Metric, Storage
 from proxy.plan.definitions.options import read_options
 from proxy.plan.definitions.refusals import cannot_keep
@@ -91,19 +90,16 @@ def index_name(table: Collection, column: Field) -> str | None:
     return f"{table.real_name}_{column.name}_idx" if is_unnamed else column.index.name
 
 
-def default_index(table: str, column: Field, can: Capabilities) -> Index | None:
+def default_index(table: str, column: Field) -> Index | None:
     """What makes a vector column searchable until CREATE INDEX replaces it."""
     if not (metrics := family_of(column).metrics):
         return None
-    asked = Index(f"{table}_{column.name}_default", "AUTOINDEX", metrics[0].value)
-    return replace(_buildable(asked, column, can), automatic=True, stands_for=None)
+    return Index(f"{table}_{column.name}_default", "AUTOINDEX", metrics[0].value, automatic=True)
 
 
-def plan_index(command: CreateIndex, name: str, column: Field, can: Capabilities) -> Index:
+def plan_index(command: CreateIndex, name: str, column: Field) -> Index:
     family, position = family_of(column), command.column.position
-    if column.storage in (Storage.JSON, Storage.UNKNOWN) or (
-        column.storage is Storage.ARRAY and not can.all_indexes
-    ):
+    if column.storage in (Storage.JSON, Storage.UNKNOWN):
         message = f"an index on a column of type {column.type.label} is not supported"
         raise cannot_keep(message, position, "Conditions on the column work without one.")
     method = _method(command, column, family)
@@ -124,7 +120,7 @@ def plan_index(command: CreateIndex, name: str, column: Field, can: Capabilities
             position,
             "Drop that index first, or keep the vectors in a second column for a second metric.",
         )
-    return _buildable(Index(name, method, metric, options), column, can)
+    return _buildable(Index(name, method, metric, options), column)
 
 
 def _method(command: CreateIndex, column: Field, family: Family) -> str:
@@ -156,16 +152,11 @@ def _metric(command: CreateIndex, column: Field, family: Family, named: str | No
     return family.metrics[0].value if family.metrics else None
 
 
-def _buildable(asked: Index, column: Field, can: Capabilities) -> Index:
-    """The index itself or, where the engine has none such that is safe, what stands in for it."""
+def _buildable(asked: Index, column: Field) -> Index:
+    """The index itself or, for pgvector's hnsw over what is no dense vector, Milvus's nearest."""
     family, method = family_of(column), asked.method
-    if family in (_WEIGHTS, _WORDS):
-        if method == "HNSW" or not can.all_indexes:
-            method = "SPARSE_INVERTED_INDEX"
-    elif not can.all_indexes:
-        method = "FLAT" if family is _DENSE else "INVERTED"
-    elif family is _BITS and method == "HNSW":
-        method = "AUTOINDEX"
+    if method == "HNSW" and family is not _DENSE:
+        method = "AUTOINDEX" if family is _BITS else "SPARSE_INVERTED_INDEX"
     if method == asked.method:
         return asked
     kept = {key: value for key, value in asked.options.items() if key in OPTIONS.get(method, ())}

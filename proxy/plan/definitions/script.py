@@ -8,6 +8,7 @@ from pglast.keywords import COL_NAME_KEYWORDS, RESERVED_KEYWORDS, TYPE_FUNC_NAME
 from proxy import pgtypes as pg
 from proxy.model.names import identifier
 from proxy.model.schema import VARCHAR_HEADER, Collection, Field, Index, Storage
+from proxy.plan.definitions.analyzers import ANY_SCRIPT, STANDARD
 from proxy.plan.definitions.indexes import OPTIONS, family_of, index_name
 from proxy.plan.definitions.types import TYPES
 
@@ -52,7 +53,8 @@ def _column(table: Collection, field: Field) -> Iterator[str]:
         yield f"GENERATED ALWAYS AS (embed({text}, {_literal(made.model)})) STORED"
     if field.function and field.is_bm25:
         source = next(each for each in table.fields if each.name == field.function.source)
-        analyzer = "" if source.analyzer in (None, "{}") else f", {_literal(source.analyzer or '')}"
+        written = "standard" if source.analyzer in (None, STANDARD) else source.analyzer or ""
+        analyzer = "" if written == ANY_SCRIPT else f", {_literal(written)}"
         yield f"GENERATED ALWAYS AS (bm25({_identifier(source.name)}{analyzer})) STORED"
     elif field.primary:
         if table.key_name:
@@ -110,8 +112,9 @@ def _unwritten(table: Collection) -> Iterator[str]:
             yield f"the column {field.name}, of a type that SQL does not have"
         if field.function and not field.is_bm25:
             yield f"the {field.function.kind} function that computes {field.name}"
-        if field.analyzer not in (None, "{}") and field.name not in ranked:
-            yield f"the analyzer of {field.name}, {field.analyzer}"
+        if field.analyzer not in (None, ANY_SCRIPT) and field.name not in ranked:
+            named = "standard" if field.analyzer == STANDARD else field.analyzer
+            yield f"the analyzer of {field.name}, {named}"
 
 
 def _left_out(what: str) -> str:

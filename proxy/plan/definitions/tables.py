@@ -7,6 +7,7 @@ from proxy.errors import SqlError, State
 from proxy.model.capabilities import Capabilities
 from proxy.model.schema import DYNAMIC_FIELD, Collection, Field, Storage
 from proxy.plan.binding import Bindings
+from proxy.plan.definitions.analyzers import default_analyzer
 from proxy.plan.definitions.columns import Fields, find_column, generate, plan_column
 from proxy.plan.definitions.embedded import embedded
 from proxy.plan.definitions.indexes import default_index
@@ -54,8 +55,8 @@ def plan_table(
             generate(fields, column.name.text, column.generated, can)
     _set_keys(fields, command)
     for matched in options.get("enable_match", "").replace(",", " ").split():
-        _enable_match(fields, Name(matched, False, position))
-    finished = [_finished(name, each, can) for each in fields.values()]
+        _enable_match(fields, Name(matched, False, position), can)
+    finished = [_finished(name, each) for each in fields.values()]
     if options.get("enable_dynamic_field"):
         finished.append(Field(DYNAMIC_FIELD, 0, pg.JSONB, Storage.JSON))
     return Collection(database, name, name, "", _numbered(finished), key_name=command.key_name)
@@ -125,18 +126,20 @@ def _as_key(fields: Fields, name: Name, kind: str) -> Field:
     return field
 
 
-def _enable_match(fields: Fields, name: Name) -> None:
+def _enable_match(fields: Fields, name: Name, can: Capabilities) -> None:
     field = find_column(fields, name)
     if field.type not in STRINGS:
         raise invalid_definition(f'enable_match names "{field.name}", not text', name.position)
-    fields[field.name] = replace(field, text_match=True, analyzer=field.analyzer or "{}")
+    fields[field.name] = replace(
+        field, text_match=True, analyzer=field.analyzer or default_analyzer(can)
+    )
 
 
-def _finished(table: str, field: Field, can: Capabilities) -> Field:
+def _finished(table: str, field: Field) -> Field:
     # Milvus would put a default in the place of an explicit NULL, so it gets none that could.
     may_hold = field.storage in _HOLD_DEFAULTS and not (field.nullable or field.primary)
     stored = may_hold and field.default is not None
-    return replace(field, stored_default=stored, index=default_index(table, field, can))
+    return replace(field, stored_default=stored, index=default_index(table, field))
 
 
 def _numbered(fields: list[Field]) -> tuple[Field, ...]:

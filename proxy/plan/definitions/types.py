@@ -64,12 +64,6 @@ _INSTEAD = {
     "varbit": "Use bit(n).",
     "tsvector": "Use sparsevec GENERATED ALWAYS AS (bm25(column)) STORED.",
 }
-_COMPACT = (
-    Storage.FLOAT16_VECTOR,
-    Storage.BFLOAT16_VECTOR,
-    Storage.INT8_VECTOR,
-    Storage.BINARY_VECTOR,
-)
 _NOT_IN_ARRAYS = (pg.JSONB, pg.TIMESTAMPTZ, pg.UUID)
 
 
@@ -89,7 +83,7 @@ def typed_field(name: str, written: TypeName, can: Capabilities) -> Field:
     if storage.is_vector:
         field = _vector(field, written, can)
     elif storage is Storage.VARCHAR:
-        field = replace(field, max_length=_max_length(field, written, can))
+        field = replace(field, max_length=_max_length(field, written))
     elif storage is Storage.TIMESTAMPTZ and modifier not in (-1, 6):
         message = "Milvus keeps timestamps to the microsecond"
         raise cannot_keep(message, written.position, "Leave the precision out.")
@@ -108,10 +102,7 @@ def _unknown(written: TypeName) -> SqlError:
 
 def _vector(field: Field, written: TypeName, can: Capabilities) -> Field:
     name, position = written.name, written.position
-    field = replace(field, nullable=can.null_vectors and can.optional_vectors)
-    if field.storage in _COMPACT and not can.compact_vectors:
-        hint = "Use vector(n), or a Milvus server."
-        raise cannot_keep(f"this Milvus cannot store the type {name}", position, hint)
+    field = replace(field, nullable=can.null_vectors)
     if not written.modifiers:
         if field.storage is Storage.SPARSE_FLOAT_VECTOR:
             return replace(field, type=pg.JSONB)
@@ -123,16 +114,14 @@ def _vector(field: Field, written: TypeName, can: Capabilities) -> Field:
     return replace(field, dimension=field.modifier)
 
 
-def _max_length(field: Field, written: TypeName, can: Capabilities) -> int:
+def _max_length(field: Field, written: TypeName) -> int:
     if not written.modifiers:
         return _UUID_LENGTH if field.type is pg.UUID else MAX_STRING_BYTES
     (characters,) = written.modifiers
     if characters > MAX_STRING_BYTES:
         message = f"Milvus keeps strings of at most {MAX_STRING_BYTES} bytes"
         raise cannot_keep(message, written.position, "Use text.")
-    if can.lengths_in_bytes:
-        return min(characters * _BYTES_PER_CHARACTER, MAX_STRING_BYTES)
-    return characters
+    return min(characters * _BYTES_PER_CHARACTER, MAX_STRING_BYTES)
 
 
 def _array(item: Field, written: TypeName) -> Field:

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 
 from proxy.errors import NotNative, SqlError, is_declined
-from proxy.model.filters import NEVER, Filter, all_of, one_of
+from proxy.model.filters import NEVER, TEXT_MATCHES, Filter, all_of, one_of
 from proxy.pgtypes import JSONB, UUID, PgType
 from proxy.plan.arguments import Late
 from proxy.plan.binding import Bindings
@@ -133,7 +133,7 @@ class Pushdown:
         except SqlError:  # PostgreSQL has the last word on what is wrong with it
             return False
         condition = _declining(condition, place := _place(conjunct))
-        by_text = any(each.name == "text_match" for each in parts(expression, Call))
+        by_text = any(each.name in TEXT_MATCHES for each in parts(expression, Call))
         if not by_text:
             self.given.add(place)
             if any(each.field.type is JSONB for each in found.values()):

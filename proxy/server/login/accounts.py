@@ -116,7 +116,7 @@ class Accounts:
         if len(self._uses) >= config.limits.accounts:
             self._close(self._unused())
         milvus, coordinator = config.milvus, self._services.coordinator
-        options = milvus.load_on_use, milvus.consistency, milvus.window
+        options = milvus.loads_on_use, milvus.consistency, milvus.window
         engine = _CoordinatedEngine(coordinator, self.endpoint(rights.token), *options)
         plans: Cache[Any, Any] = Cache(config.limits.cached_statements)
         use = self._uses[name] = _Use(Account(name, engine, plans, rights.databases))

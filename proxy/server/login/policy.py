@@ -95,7 +95,7 @@ def _check_login(config: Config, *, has_users: bool) -> None:
         if has_users:
             raise StartupError('with login = "milvus", Milvus has the users: remove those here')
         if milvus.is_embedded:
-            raise StartupError('login = "milvus" needs a server: Milvus Lite checks no password')
+            raise StartupError('login = "milvus" needs a Milvus that checks passwords')
     elif not has_users and not _is_loopback(config.host):
         raise StartupError(
             f"refusing to listen on {config.host!r}: without a login, only loopback is served. "

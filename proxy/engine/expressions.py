@@ -1,0 +1,104 @@
+"""Milvus's filter language: Lite's parser, with what a server's has besides.
+
+That is templates, `phrase_match`, a list after a JSON path, and `$meta` wherever a field may stand.
+"""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import orjson
+
+from proxy.engine import lite
+from proxy.engine.calls import Message, Refusal
+from proxy.engine.lite import Token, TokenKind, ast
+
+Node: TypeAlias = Any
+
+_STRING_OR_TEMPLATE = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|\{\s*(\w+)\s*\}""")
+_LONGEST_KEPT = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Template:
+    """Stands in a tree as the value of a string literal. Its own value never meets the parser."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class PhraseMatch:
+    field: Node
+    query: Node
+    slop: Node
+
+
+class _Parser(lite.Parser):  # type: ignore[misc]
+    def parse_primary(self) -> Node:
+        token = self._peek()
+        if token.kind is not TokenKind.IDENT or token.text.lower() != "phrase_match":
+            return super().parse_primary()
+        self._consume()
+        self._expect(TokenKind.LPAREN)
+        field = ast.FieldRef(self._expect(TokenKind.IDENT).text, token.pos)
+        self._expect(TokenKind.COMMA)
+        query, slop = super().parse_primary(), ast.IntLit(0, token.pos)
+        if self._peek().kind is TokenKind.COMMA:
+            self._consume()
+            slop = super().parse_primary()
+        self._expect(TokenKind.RPAREN)
+        return PhraseMatch(field, query, slop)
+
+    def _parse_in_tail(self, left: Node, negate: bool) -> Node:
+        position = self._consume().pos
+        is_list = self._peek().kind is TokenKind.LBRACKET
+        values = self.parse_list_literal() if is_list else self.parse_primary()
+        return ast.InOp(left, values, negate, position)
+
+    def _expect(self, kind: Any) -> Any:
+        if (token := self._peek()).kind is not kind:
+            raise Refusal(f"cannot parse expression: expected {kind.value}, not {token.text!r}")
+        return self._consume()
+
+
+def parse(text: str, timezone: str) -> Node:
+    return (_parse_cached if len(text) <= _LONGEST_KEPT else _parse)(text, timezone)
+
+
+def _parse(text: str, timezone: str) -> Node:
+    tokens, start = [], 0
+    try:
+        for match in _STRING_OR_TEMPLATE.finditer(text):
+            if match[1]:
+                tokens += lite.tokenize(text[start : match.start()])[:-1]
+                tokens.append(Token(TokenKind.STRING, match[0], match.start(), Template(match[1])))
+                start = match.end()
+        tokens += lite.tokenize(text[start:])
+        for place, token in enumerate(tokens):
+            if token.kind is TokenKind.META:
+                tokens[place] = Token(TokenKind.IDENT, token.text, token.pos)
+        return _Parser(tokens, text, timezone).parse()
+    except lite.FilterError as error:
+        raise Refusal(f"cannot parse expression: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise Refusal("cannot parse expression: it is nested too deeply") from None
+
+
+_parse_cached = lru_cache(512)(_parse)
+
+
+def template_value(template: Message) -> Any:
+    slot = template.WhichOneof("val")
+    if slot == "array_val":
+        return _listed(template.array_val)
+    if slot in (None, "bytes_val"):
+        raise Refusal("a template has no value that a filter can use")
+    return getattr(template, slot)
+
+
+def _listed(array: Message) -> list[Any]:
+    slot = array.WhichOneof("data")
+    items = getattr(array, slot).data[:] if slot else []
+    convert = {"array_data": _listed, "json_data": orjson.loads}.get(slot)
+    return list(map(convert, items)) if convert else items

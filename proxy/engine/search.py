@@ -1,0 +1,361 @@
+"""Search and HybridSearch: each branch finds its candidates here, and Lite's code fuses them."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pymilvus.grpc_gen import common_pb2, milvus_pb2
+from pymilvus.grpc_gen import schema_pb2 as types
+
+from proxy.engine import lite, scores
+from proxy.engine.calls import (
+    Message,
+    Refusal,
+    as_dict,
+    heartbeat,
+    is_on,
+    unsupported,
+    whole_number,
+)
+from proxy.engine.catalog import Database
+from proxy.engine.collection import Collection
+from proxy.engine.columns import Outputs, encode, fill_keys, floats_of, sparse_column
+from proxy.engine.definitions import handler, metrics_of
+from proxy.engine.filters import Filter, json_column
+from proxy.engine.query import refuse_later_options, snapshot_for
+from proxy.engine.schema import DYNAMIC, SPARSE, Field, Schema
+from proxy.engine.segments import ROW_BITS, Segment, Snapshot
+from proxy.engine.terms import ENTRY
+
+_INTEGERS = (types.Int8, types.Int16, types.Int32, types.Int64)
+_GROUPABLE = (*_INTEGERS, types.Bool, types.VarChar, types.Timestamptz)
+_DECAYABLE = (*_INTEGERS, types.Float, types.Double, types.Timestamptz)
+_ADDRESS, _GROUP = "$address", "$group"  # columns for Lite's fusion; no field has such a name
+_NONE = np.zeros(0, np.int64)
+
+
+class Hits(NamedTuple):
+    addresses: np.ndarray
+    scores: np.ndarray
+
+    def take(self, places: Any) -> "Hits":
+        return Hits(self.addresses[places], self.scores[places])
+
+
+@dataclass(frozen=True, slots=True)
+class _Grouping:
+    name: str
+    size: int
+    strict: bool
+
+    @classmethod
+    def of(cls, schema: Schema, options: dict[str, str]) -> "_Grouping | None":
+        if not (name := options.get("group_by_field")):
+            return None
+        if options.get("rank_group_scorer", "max") != "max" or "[" in name:
+            raise unsupported("grouping by a JSON path, or scoring a group other than by its best")
+        is_dynamic = name not in schema.fields and DYNAMIC in schema.fields
+        if not is_dynamic and schema.field(name).type not in _GROUPABLE:
+            raise Refusal(f"unsupported data type for group by: field {name}")
+        size = whole_number(options, "group_size", 1, 1)
+        return cls(name, size, is_on(options.get("strict_group_size")))
+
+    def labels(self, snapshot: Snapshot, addresses: np.ndarray) -> list[Any]:
+        def column(segment: Segment) -> pa.Array:
+            if self.name in snapshot.schema.fields:
+                return segment.rows[self.name]
+            values = json_column(segment, DYNAMIC, (self.name,)).values
+            return segment.derived((_GROUP, self.name), lambda: pa.array(map(repr, values)))
+
+        return snapshot.values_at(addresses, column)
+
+
+class _Branch:
+    """One SearchRequest, alone or in a hybrid search."""
+
+    def __init__(
+        self,
+        found: Collection,
+        snapshot: Snapshot,
+        request: Message,
+        partitions: Sequence[str],
+        timezone: str,
+    ) -> None:
+        self._snapshot, schema = snapshot, snapshot.schema
+        self.options = options = as_dict(request.search_params)
+        refuse_later_options(options)
+        if request.function_chains or request.HasField("highlighter") or request.HasField("ids"):
+            raise unsupported("function chains, highlighting, or a search by keys")
+        self._field = field = _searched_field(schema, options.get("anns_field", ""))
+        index = next((e for e in found.record.indexes.values() if e.field == field.name), None)
+        self._index_options = index.options if index else {}
+        tuning = json.loads(options.get("params") or "{}") | options
+        metrics = (index.metric,) if index else metrics_of(schema, field)
+        self.metric = str(tuning.get("metric_type") or metrics[0]).upper()
+        if self.metric not in metrics:
+            raise Refusal(f"metric type not match: [expected={metrics[0]}][actual={self.metric}]")
+        self._sign = 1 if self.metric in scores.DISTANCES else -1
+        self._ring = _ring(tuning, self._sign)
+        self.limit = whole_number(options, "topk", 0, 1)
+        placeholders = common_pb2.PlaceholderGroup.FromString(
+            request.placeholder_group
+        ).placeholders
+        if len(placeholders) != 1 or not placeholders[0].values:
+            raise Refusal("a search needs a query")
+        self._kind, self.queries = placeholders[0].type, placeholders[0].values
+        timezone = found.timezone(options.get("timezone") or timezone)
+        self._where = Filter(schema, request.dsl, request.expr_template_values, timezone)
+        self._partitions = partitions
+        self._kept: list[np.ndarray] | None = None
+
+    def best(self, query: bytes, count: int, grouping: _Grouping | None) -> Hits:
+        """So many rows, or the rows of so many groups. Ties go to the lower key."""
+        addresses, found = [_NONE], [np.zeros(0, np.float32)]
+        with np.errstate(all="ignore"):
+            for number, (rows, values) in enumerate(self._scored(query)):
+                addresses.append(rows + (number << ROW_BITS))
+                found.append(values)
+            hits = Hits(np.concatenate(addresses), np.concatenate(found, dtype=np.float32))
+        if self._ring:
+            distances = self._sign * hits.scores
+            hits = hits.take((distances >= self._ring[0]) & (distances < self._ring[1]))
+        return self._grouped(hits, count, grouping) if grouping else self._top(hits, count)
+
+    def _chosen(self) -> list[np.ndarray]:
+        """The rows of each segment that pass. They are kept only if a further query needs them."""
+        if (chosen := self._kept) is None:
+            chosen = []
+            for part in self._snapshot.parts:
+                live = _with_vector(part.segment, self._field, part.within(self._partitions))
+                chosen.append(self._where.select(part.segment, live))
+            self._where.finish()
+            self._kept = chosen if len(self.queries) > 1 else None
+        return chosen
+
+    def _scored(self, query: bytes) -> scores.Scored:
+        snapshot, schema, field = self._snapshot, self._snapshot.schema, self._field
+        is_text = self._kind == common_pb2.VarChar and field.name in schema.functions
+        if not is_text and (self._kind != field.type or field.name in schema.bm25):
+            raise Refusal(f"the query's type does not fit field {field.name}")
+        if field.name in schema.bm25:
+            terms = schema.vocabulary(schema.bm25[field.name]).query(query.decode())
+            k1 = float(self._index_options.get("bm25_k1", scores.K1))
+            b = float(self._index_options.get("bm25_b", scores.B))
+            return scores.bm25(snapshot, field.name, terms, self._chosen(), k1, b)
+        if field.type == SPARSE:
+            sparse_column(field, [query])
+            weights = dict(np.frombuffer(query, ENTRY).tolist())
+            return scores.inner_products(snapshot, field.name, weights, self._chosen())
+        if is_text:
+            vector = schema.embedders[field.name].embed_query(query.decode())
+            query = np.array(vector, "<f4").tobytes()
+        if len(vectors := floats_of(field, query)) != 1:
+            raise Refusal(f"vector dimension mismatch in field {field.name}")
+        return scores.dense(snapshot, field.name, self.metric, vectors[0], self._chosen())
+
+    def _top(self, hits: Hits, count: int) -> Hits:
+        distances = self._sign * hits.scores  # NaN sorts last
+        if count < len(distances):
+            places = (~(distances > np.partition(distances, count - 1)[count - 1])).nonzero()[0]
+            hits, distances = hits.take(places), distances[places]
+        by_key = self._snapshot.keys_at(hits.addresses).argsort()
+        return hits.take(by_key[distances[by_key].argsort(kind="stable")[:count]])
+
+    def _grouped(self, hits: Hits, groups: int, grouping: _Grouping) -> Hits:
+        """Go down the ranking until all groups are found or, if strict, until they are full."""
+        depth = 4 * groups * grouping.size
+        while True:
+            heartbeat()
+            best, taken, kept = self._top(hits, depth), Counter[Any](), []
+            for place, label in enumerate(grouping.labels(self._snapshot, best.addresses)):
+                if taken[label] < grouping.size and (label in taken or len(taken) < groups):
+                    taken[label] += 1
+                    kept.append(place)
+                is_full = len(kept) == groups * grouping.size
+                if len(taken) == groups and (is_full or not grouping.strict):
+                    return best.take(kept)
+            if depth >= len(hits.scores):
+                return best.take(np.array(kept, np.int64))
+            depth *= 8
+
+
+def _searched_field(schema: Schema, name: str) -> Field:
+    vectors = [each for each in schema.fields.values() if each.is_vector]
+    if not name and len(vectors) > 1:
+        raise Refusal("multiple anns_fields exist, please specify a anns_field in search_params")
+    if (field := schema.field(name) if name else vectors[0]) not in vectors:
+        raise Refusal(f"field {name} is not a vector field")
+    return field
+
+
+def _with_vector(segment: Segment, field: Field, live: np.ndarray) -> np.ndarray:
+    if not (field.nullable and (column := segment.rows[field.name]).null_count):
+        return live
+    mask: np.ndarray = live & column.is_valid().to_numpy(zero_copy_only=False)
+    return mask
+
+
+def _ring(tuning: dict[str, Any], sign: int) -> tuple[np.float32, np.float32] | None:
+    """near <= sign * score < far."""
+    if "radius" not in tuning:
+        if "range_filter" in tuning:
+            raise Refusal("range_filter needs a radius")
+        return None
+    with np.errstate(over="ignore"):
+        near = sign * np.float32(tuning.get("range_filter", -sign * np.inf))
+        far = sign * np.float32(tuning["radius"])
+    if not near < far:
+        raise Refusal(f"range_filter must be {'less' if sign > 0 else 'greater'} than radius")
+    return near, far
+
+
+class _Fusion:
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        request: Message,
+        options: dict[str, str],
+        metrics: list[str],
+        limit: int,
+    ) -> None:
+        self._snapshot, self._grouping = snapshot, _Grouping.of(snapshot.schema, options)
+        self._inputs, params = _reranker(request, options)
+        if params.get("reranker") not in ("rrf", "weighted", "decay"):
+            raise unsupported(f"the reranker {params.get('reranker')}")
+        for name in self._inputs:
+            if snapshot.schema.field(name).type not in _DECAYABLE:
+                raise Refusal(f"decay input field {name} must be numeric")
+        window = {"limit": limit, "offset": whole_number(options, "offset", 0)}
+        if self._grouping:
+            window |= {"group_by_field": _GROUP, "group_size": self._grouping.size}  # type: ignore[dict-item]
+        function = SimpleNamespace(params=params, input_field_names=self._inputs)
+        try:
+            self._chain = lite.fusion_chain(function, window, metrics)
+        except (KeyError, TypeError) as error:
+            raise Refusal(f"invalid parameters of the reranker: {error}") from None
+
+    def fuse(self, branches: list[Hits]) -> Hits:
+        frames = [lite.DataFrame([self._rows(hits)]) for hits in branches]
+        fused = self._chain.execute(*frames).chunk(0)
+        addresses = np.array([row[_ADDRESS] for row in fused], np.int64)
+        return Hits(addresses, np.array([row[lite.SCORE_FIELD] for row in fused], np.float32))
+
+    def _rows(self, hits: Hits) -> list[dict[str, Any]]:
+        heartbeat()
+        snapshot, addresses = self._snapshot, hits.addresses
+        keys = snapshot.keys_at(addresses).tolist()
+        rows = [
+            {lite.ID_FIELD: key, lite.SCORE_FIELD: score, _ADDRESS: address}
+            for key, score, address in zip(
+                keys, hits.scores.tolist(), addresses.tolist(), strict=True
+            )
+        ]
+        for name, values in self._further_columns(addresses):
+            for row, value in zip(rows, values, strict=True):
+                row[name] = value
+        return rows
+
+    def _further_columns(self, addresses: np.ndarray) -> Iterator[tuple[str, list[Any]]]:
+        if self._grouping:
+            yield _GROUP, self._grouping.labels(self._snapshot, addresses)
+        for name in self._inputs:
+            column = self._snapshot.take(addresses, [name])[name]
+            is_time = pa.types.is_timestamp(column.type)  # which decays by the microsecond
+            yield name, (column.view(pa.int64()) if is_time else column).tolist()
+
+
+def _reranker(request: Message, options: dict[str, str]) -> tuple[list[str], dict[str, Any]]:
+    """The fields that it reads, and its parameters."""
+    functions = request.function_score.functions
+    if not functions:
+        given = json.loads(options.get("params") or "{}")
+        return [], {"norm_score": True, **given, "reranker": options.get("strategy", "rrf")}
+    if len(functions) > 1:
+        raise unsupported("several rerankers in one search")
+    params: dict[str, Any] = as_dict(functions[0].params)
+    for key, text in params.items():
+        with suppress(ValueError):
+            params[key] = json.loads(text.lower())
+    return list(functions[0].input_field_names), params
+
+
+@handler
+def search(database: Database, request: Message) -> Message:
+    found = database.collection(request.collection_name)
+    partitions, options = found.searched(request.partition_names), as_dict(request.search_params)
+    paged = is_on(options.get("iterator"))
+    snapshot, version = snapshot_for(found, request, paged=paged)
+    branch = _Branch(found, snapshot, request, partitions, "")
+    grouping, offset = _Grouping.of(snapshot.schema, options), whole_number(options, "offset", 0)
+    results = [branch.best(each, branch.limit + offset, grouping) for each in branch.queries]
+    if request.function_score.functions:
+        fusion = _Fusion(snapshot, request, options, [branch.metric], branch.limit)
+        results = [fusion.fuse([hits]) for hits in results]
+    elif grouping:
+        results = [_by_group(snapshot, hits, grouping, offset) for hits in results]
+    else:
+        results = [hits.take(slice(offset, None)) for hits in results]
+    reply = _reply(found, snapshot, request, options, results)
+    if paged:
+        reply.session_ts = version or found.scans.begin(snapshot)
+    return reply
+
+
+def _by_group(snapshot: Snapshot, hits: Hits, grouping: _Grouping, offset: int) -> Hits:
+    """The rows of a group together, without the first groups."""
+    groups: dict[Any, list[int]] = {}
+    for place, label in enumerate(grouping.labels(snapshot, hits.addresses)):
+        groups.setdefault(label, []).append(place)
+    return hits.take(np.array([n for each in [*groups.values()][offset:] for n in each], np.int64))
+
+
+@handler
+def hybrid_search(database: Database, request: Message) -> Message:
+    found, options = database.collection(request.collection_name), as_dict(request.rank_params)
+    refuse_later_options(options)
+    if request.function_chains or any(each.function_score.functions for each in request.requests):
+        raise unsupported("function chains, or a reranker in a branch")
+    partitions, snapshot = found.searched(request.partition_names), found.snapshot()
+    timezone, grouping = options.get("timezone", ""), _Grouping.of(snapshot.schema, options)
+    branches = [_Branch(found, snapshot, each, partitions, timezone) for each in request.requests]
+    if len({len(each.queries) for each in branches}) != 1:
+        raise Refusal("a hybrid search needs branches, with the same number of queries in each")
+    metrics, limit = [each.metric for each in branches], whole_number(options, "limit", 0, 1)
+    fusion = _Fusion(snapshot, request, options, metrics, limit)
+    results = [
+        fusion.fuse([each.best(each.queries[number], each.limit, grouping) for each in branches])
+        for number in range(len(branches[0].queries))
+    ]
+    return _reply(found, snapshot, request, options, results)
+
+
+def _reply(
+    found: Collection,
+    snapshot: Snapshot,
+    request: Message,
+    options: dict[str, str],
+    results: list[Hits],
+) -> Message:
+    schema, decimals = snapshot.schema, whole_number(options, "round_decimal", -1, -1)
+    if decimals > 6:
+        raise Refusal("round_decimal should be -1, or from 0 to 6")
+    outputs, sizes = Outputs(schema, request.output_fields), [len(e.scores) for e in results]
+    addresses, values = map(np.concatenate, zip(*results, strict=True))
+    reply = milvus_pb2.SearchResults(collection_name=found.name)
+    data = reply.results
+    data.num_queries, data.top_k, data.primary_field_name = len(sizes), max(sizes), schema.key.name
+    data.topks.extend(sizes)
+    data.scores.extend((values if decimals < 0 else values.astype(float).round(decimals)).tolist())
+    data.output_fields.extend(outputs.names)
+    fill_keys(data.ids, schema.key, snapshot.keys_at(addresses).tolist())
+    outputs.fill(data.fields_data, snapshot, addresses)
+    if grouped := schema.fields.get(options.get("group_by_field", "")):
+        column = snapshot.take(addresses, [grouped.name])[0]
+        encode(data.group_by_field_value, grouped, column)
+    return reply
