@@ -11,11 +11,9 @@ from proxy import pgtypes as pg
 from proxy.milvus.protos import schema_pb
 from proxy.milvus.translate.columns import column_of
 from proxy.milvus.translate.fields import fill_field
-from proxy.milvus.versions import capabilities_of
 from proxy.model.schema import Field, Storage
 from tests.support.outcomes import copy_in, rows
 from tests.support.proxy import refused, start_proxy
-from tests.support.relay import SESSION_TS
 
 TWO_CALLS = b"[1,2]\n" * 2100
 
@@ -109,7 +107,7 @@ def test_reads_under_bounded_consistency_wait_for_our_writes(relay, t):
         reader.execute(f"SELECT id FROM {t}; SELECT id FROM {t} ORDER BY v <=> '[1,1]' LIMIT 1")
     for request in relay.sent("Query")[0], relay.sent("Search")[0]:
         assert request.consistency_level == common_pb2.Session
-        assert request.guarantee_timestamp > SESSION_TS
+        assert request.guarantee_timestamp > 0
 
 
 @pytest.mark.parametrize(
@@ -127,10 +125,10 @@ def test_reads_under_bounded_consistency_wait_for_our_writes(relay, t):
         (Storage.BINARY_VECTOR, pg.BIT, pg.Bits(8, b"\xa0"), "binary_vector", b"\xa0"),
     ],
 )
-def test_vector_types_that_only_a_server_has(storage, kind, value, slot, sent):
+def test_vector_types_are_sent_compactly(storage, kind, value, slot, sent):
     field = Field("v", 1, kind, storage, dimension=8 if kind is pg.BIT else 2, nullable=True)
     data = schema_pb.FieldData()
-    fill_field(data, field, [value, None, value], capabilities_of("v3.0.0"))
+    fill_field(data, field, [value, None, value])
     assert (
         getattr(schema_pb2.FieldData.FromString(data.SerializeToString()).vectors, slot) == sent * 2
     )

@@ -77,13 +77,13 @@ def test_dynamic_keys_are_set_kept_and_removed(either_proxy, sdk, make):
 
 
 @embedded_only
-def test_auto_id_on_engine_never_meets_the_keys_that_lite_makes(db, sdk, make):
+def test_auto_id_on_the_engine_never_meets_the_keys_that_it_makes(db, sdk, make):
     t = make(auto_id=True)
     sdk.insert(t, [{"v": [0, 1]}])
     [(key,)] = rows(db, f"INSERT INTO {t} (v) VALUES ('[1,1]') RETURNING id")
     sdk.insert(t, [{"v": [0, 1]}] * 5)
     db.execute(f"UPDATE {t} SET v = '[2,2]' WHERE id = {key}")
-    assert rows(db, f"SELECT id FROM {t} WHERE id > 99") == [(key,)]
+    assert rows(db, f"SELECT id FROM {t} WHERE id < 1e15::bigint") == [(key,)]
     assert rows(db, f"SELECT count(*) FROM {t}") == [(7,)]
     with refused("428C9"):
         db.execute(f"INSERT INTO {t} VALUES (8, '[1,1]')")
@@ -112,10 +112,10 @@ def test_null_never_becomes_the_default(db, make):
 @embedded_only
 def test_null_never_becomes_a_vector_of_zeros(db, sdk, make):
     t = make(null_vectors=True)
-    for vector in "NULL", "'[0,0]'":
-        with refused("0A000", "zeros"):
-            db.execute(f"INSERT INTO {t} VALUES (1, {vector})")
-    sdk.insert(t, [{"id": 1, "v": None}, {"id": 2, "v": [1, 1]}])
+    db.execute(f"INSERT INTO {t} VALUES (1, NULL), (2, '[0,0]')")
+    assert rows(db, f"SELECT id, v FROM {t}") == [(1, None), (2, "[0,0]")]
+    assert rows(db, f"SELECT id FROM {t} WHERE v IS NULL") == [(1,)]
+    assert rows(db, f"SELECT id FROM {t} ORDER BY v <-> '[0,0]' LIMIT 5") == [(2,)]
     db.execute(f"UPDATE {t} SET v = '[1,2]'")
     assert rows(db, f"SELECT v FROM {t}") == [("[1,2]",)] * 2
 

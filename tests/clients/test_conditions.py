@@ -1,4 +1,4 @@
-"""WHERE selects the rows that PostgreSQL selects: on Lite, and in the forms sent to a server."""
+"""WHERE selects the rows that PostgreSQL selects."""
 
 from datetime import UTC, datetime
 
@@ -92,7 +92,7 @@ def test_trap(client, oracle, trap):
 
 @embedded_only
 @pytest.mark.parametrize("value", ["1", "0", "true", "false"])
-def test_lite_tells_json_booleans_from_numbers(db, oracle, value):
+def test_milvus_tells_json_booleans_from_numbers(db, oracle, value):
     for condition in "j->>'é' = '{}'", "j->>'é' <> '{}'", "j->'é' = '{}'":
         assert check(db, oracle, condition.format(value))
 
@@ -174,7 +174,6 @@ def test_a_mistake_gets_postgresqls_error_and_caret(db, oracle, condition):
         ("(j->'f')::int = 1", "cannot cast"),
         ("n = d", "cannot compare"),
         ("lower(s) = 'a'", "cannot evaluate"),
-        pytest.param(r"s LIKE '%\_%' AND tags @> '{a}'", "escaped", marks=embedded_only),
     ],
 )
 def test_what_milvus_cannot_do_exactly_is_refused(db, oracle, condition, saying):

@@ -77,7 +77,7 @@ def test_psycopg_round_trip(conn, mark):
 
 
 @pytest.mark.parametrize("binary", [False, True])
-def test_psycopg_types_that_lite_cannot_store(conn, binary):
+def test_psycopg_compact_vectors_as_values(conn, binary):
     half, bits = HalfVector([1.5, -2]), Bit("10100000")
     mark = "%b" if binary else "%t"
     sql = f"SELECT {mark}::halfvec, {mark}::bit(8) <~> '10010000'"

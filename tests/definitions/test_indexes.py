@@ -94,7 +94,7 @@ def test_every_index_finds_every_row_after_a_restart_of_the_embedded_engine(tmp_
         db.execute("FLUSH TABLE t")
         for name, (_, method, operators) in indexed.items():
             db.execute(f"CREATE INDEX ON t USING {method} ({name} {operators})")
-        assert any('"t_v_hnsw_idx" is built as FLAT' in each for each in heard)
+        assert any('"t_s_hnsw_idx" is built as SPARSE_INVERTED' in each for each in heard)
         script = db.execute("SHOW CREATE TABLE t").fetchall()
     with start_proxy(tmp_path / "data") as proxy, proxy.connect() as db:
         assert db.execute("SHOW CREATE TABLE t").fetchall() == script

@@ -1,4 +1,4 @@
-"""Tables that Lite cannot hold, from SQL to Milvus's messages and back."""
+"""Tables of every vector type, from SQL to Milvus's messages and back."""
 
 from dataclasses import replace
 

@@ -20,7 +20,7 @@ def index_sent(relay):
     return sent["index_type"], sent["metric_type"], json.loads(sent["params"])
 
 
-def test_types_and_analyzers_that_lite_lacks(server, relay):
+def test_types_and_analyzers_reach_the_server(server, relay):
     relay.fail("CreateCollection", 1100, "seen")
     with refused("22023", "seen"):
         server.execute(
@@ -79,14 +79,15 @@ def test_add_column_asks_for_a_nullable_field_with_its_default(server, relay):
 
 
 @embedded_only
-def test_lite_cannot_add_a_column(db):
-    db.execute(ITEMS)
-    with refused("0A000", "cannot add a column"):
-        db.execute("ALTER TABLE items ADD COLUMN n int")
+def test_the_rows_that_are_there_get_an_added_column(db):
+    db.execute("CREATE TABLE grown (id int PRIMARY KEY); INSERT INTO grown VALUES (1)")
+    db.execute("ALTER TABLE grown ADD COLUMN n int DEFAULT 5; ALTER TABLE grown ADD COLUMN s text")
+    db.execute("INSERT INTO grown VALUES (2, 6, 'x')")
+    assert db.execute("TABLE grown").fetchall() == [(1, 5, None), (2, 6, "x")]
 
 
 @embedded_only
-def test_a_server_before_3_truncates_by_deleting(server, relay, witness):
+def test_a_server_before_2_6_11_truncates_by_deleting(server, relay, witness):
     server.execute(ITEMS)
     witness.insert("items", [{"id": key, "v": [1, 2]} for key in (-(2**63), 0, 5)])
     server.execute("TRUNCATE items")

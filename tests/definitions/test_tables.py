@@ -158,17 +158,11 @@ def test_a_table_needs_no_vector_column(db, witness):
         ("AS SELECT 1", "0A000", "INSERT ... SELECT"),
         ("(KEY, a int[] DEFAULT '{NULL}')", "0A000", "NULL in an array"),
         ("PARTITION OF u FOR VALUES IN (1)", "0A000", "CREATE PARTITION"),
-        *(
-            pytest.param(rest, "0A000", saying, marks=embedded_only)
-            for rest, saying in [
-                ("(KEY, v halfvec(2))", "a Milvus server"),
-                ("(KEY, v bit(8))", "a Milvus server"),
-                ("(KEY, v vector(2) NULL)", "NULL vector"),
-                (
-                    "(KEY, b text, s sparsevec GENERATED ALWAYS AS (bm25(b, 'english')) STORED)",
-                    "analyzer",
-                ),
-            ]
+        pytest.param(
+            "(KEY, b text, s sparsevec GENERATED ALWAYS AS (bm25(b, 'klingon')) STORED)",
+            "0A000",
+            "analyzer",
+            marks=embedded_only,
         ),
     ],
 )

@@ -138,16 +138,17 @@ def test_a_dump_loads_again(db, notes):
 @pytest.mark.parametrize(("body", "sqlstate"), [("", "22023"), ("\\N", "23502")])
 def test_copy_says_where_a_text_is_missing(db, name, body, sqlstate):
     db.execute(f"""CREATE TABLE {name} (
-        id int PRIMARY KEY, body text, v vector(4) GENERATED ALWAYS AS (embed(body)) STORED)""")
+        id int PRIMARY KEY, body text,
+        v vector(4) NOT NULL GENERATED ALWAYS AS (embed(body)) STORED)""")
     with refused(sqlstate) as caught:
         load(db, name, f"1\tants\n2\t{body}\n")
     assert caught.value.diag.context == f"COPY {name}, line 2, column body"
 
 
-def test_a_null_part_is_named_and_can_be_coalesced(db, notes):
+def test_a_null_part_gives_no_vector_and_can_be_coalesced(db, notes):
     insert = f"INSERT INTO {notes} (id, title, body) VALUES (4, NULL, 'dogs'), (5, 'of', 'eels')"
-    with refused("23502", 'column "title"'):
-        db.execute(insert)
+    db.execute(insert)
+    assert db.execute(f"SELECT id FROM {notes} WHERE dense IS NULL").fetchall() == [(4,)]
     (script,) = db.execute(f"SHOW CREATE TABLE {notes}").fetchone()
     script = script.replace("embed(title", "embed(COALESCE(title, '')")
     db.execute(f"DROP TABLE {notes}; {script}")

@@ -48,7 +48,7 @@ def test_ranks_and_scores_are_those_of_the_sdk(either, sdk, table):
         [hits] = sdk.search(table, [query], where, limit, anns_field=field)
         ours = sorted((row[1 + index], row[0], row[5 + index]) for row in rows if row[1 + index])
         assert ours == [
-            (rank, hit["id"], pytest.approx(abs(hit["distance"]), rel=1e-5))
+            (rank, hit["id"], pytest.approx(hit["distance"], rel=1e-5))
             for rank, hit in enumerate(hits, 1)
         ]
         assert all((row[1 + index] is None) == (row[5 + index] is None) for row in rows)

@@ -28,7 +28,7 @@ def function(field, **params):
 
 
 def sent_function(relayed, relay, options, arguments=None):
-    """The call is stopped at the relay: behind it is Lite, which has neither feature."""
+    """The call is stopped at the relay: the embedded engine behind it has no model."""
     relay.fail("HybridSearch", 65535, "stopped here")
     with pytest.raises(Exception, match="stopped here"):
         relayed.execute(SEARCH.format(options), arguments)
@@ -48,7 +48,7 @@ def sent_function(relayed, relay, options, arguments=None):
 def test_decay_ranks_as_the_sdk_does(either, sdk, params):
     options = ", ".join(f"{name} = %({name})s" for name in params)
     rows = either.execute(SEARCH.format(f"reranker = 'decay', field = year, {options}"), params)
-    norm_score = str(params.get("norm_score", True)).lower()  # Lite takes "False" for true
+    norm_score = str(params.get("norm_score", True)).lower()
     ranker = function("year", reranker="decay", **params | {"norm_score": norm_score})
     branches = [branch("dense", QUERY, 30), branch("sparse", "vitamin", 30)]
     assert rows.fetchall() == sdk_hits(sdk, branches, ranker, 10, output_fields=["id"])
@@ -124,10 +124,9 @@ def test_a_model_has_no_shares(relayed):
 
 
 @embedded_only
-@pytest.mark.parametrize("options", [MODEL, f"{SEEN}, origin = now(), scale = '1 day'"])
-def test_lite_refuses_what_it_cannot_do(db, papers, options):
-    with refused("0A000", "Milvus Lite"):
-        db.execute(SEARCH.format(options))
+def test_the_embedded_engine_has_no_model(db, papers):
+    with refused("0A000", "the reranker model"):
+        db.execute(SEARCH.format(MODEL))
 
 
 def test_the_embedded_engine_decays_by_time_as_by_seconds(tmp_path):

@@ -1,4 +1,4 @@
-"""Lite breaks ties alike in every search. A server need not, so these are made up."""
+"""The embedded engine breaks ties alike in every search. A server need not."""
 
 import asyncio
 import random

@@ -136,7 +136,7 @@ def create(sdk):
         sdk.create_collection(name, schema=schema, consistency_level="Strong")
         if indexes:
             sdk.create_index(name, indexes, sync=False)
-            sdk.load_collection(name)
+        sdk.load_collection(name)
         sdk.insert(name, rows)
         if flushed:  # loading builds the index at once; a flush alone does so in the background
             sdk.release_collection(name)

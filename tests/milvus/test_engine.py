@@ -11,9 +11,8 @@ import pytest
 
 from proxy.errors import SchemaChanged, SqlError, StartupError
 from proxy.milvus import Endpoint, Engine, catalog, transport
-from proxy.model.filters import ALWAYS, NEVER
+from proxy.model.filters import ALWAYS
 from proxy.model.requests import Count
-from tests.support.engine import embedded_only
 from tests.support.relay import Relay
 
 ROWS = [{"id": i, "v": [i, 1]} for i in range(5)]
@@ -55,43 +54,23 @@ def test_the_next_search_notices_a_recreated_collection(on_either, run, create, 
     assert run(table.engine.collection("default", table.name)) != table.collection
 
 
-@embedded_only
-def test_a_read_that_needs_no_call_notices_it_too(on_engine, create):
-    table = on_engine(create(ROWS))
-    create([{"id": 1, "v": [1, 2, 3]}], name=table.name)
-    with pytest.raises(SchemaChanged):
-        table.scan(NEVER)
-
-
-def test_a_swapped_alias(on_engine, on_relay, run, sdk, create, points, monkeypatch):
+def test_a_swapped_alias(on_engine, run, sdk, create, points, monkeypatch):
     monkeypatch.setattr(catalog, "LIFETIME_SECONDS", 0.1)
-    monkeypatch.setattr(catalog, "_LIFETIME_PER_COST", 0)
     other = create(ROWS[:2])
     sdk.create_alias(points, "engine_alias")
     try:
-        lite, server = on_engine("engine_alias"), on_relay("engine_alias")
-        assert {points, "engine_alias"} <= set(run(lite.engine.collection_names("default")))
+        table = on_engine("engine_alias")
+        assert {points, "engine_alias"} <= set(run(table.engine.collection_names("default")))
         sdk.alter_alias(other, "engine_alias")
-        if not run(lite.engine.capabilities()).checks_requests:
-            with pytest.raises(SchemaChanged):
-                lite.count()
         run(asyncio.sleep(0.1))
-        assert run(server.engine.collection("default", "engine_alias")).real_name == other
+        assert run(table.engine.collection("default", "engine_alias")).real_name == other
     finally:
         sdk.drop_alias("engine_alias")
 
 
-@pytest.mark.parametrize(
-    ("engine", "setting", "loads"),
-    [
-        pytest.param("on_engine", None, True, marks=embedded_only),
-        ("on_engine", False, False),
-        ("on_relay", None, False),
-        ("on_relay", True, True),
-    ],
-)
-def test_loading_on_use(request, sdk, create, engine, setting, loads):
-    table = request.getfixturevalue(engine)(create(ROWS), load_on_use=setting)
+@pytest.mark.parametrize("loads", [False, True])
+def test_loading_on_use(on_engine, sdk, create, loads):
+    table = on_engine(create(ROWS), load_on_use=loads)
     sdk.release_collection(table.name)
     if loads:
         assert len(table.scan()) == 5

@@ -37,7 +37,7 @@ def test_any_text_is_written_as_one_token_that_reads_back():
             "title == {v0} and id in {v1}",
             {"v0": '"', "v1": [1, 2]},
         ),
-        ("milvus_lite-3.2.2", compare(TITLE, "=", '"'), r'title == "\""', {}),
+        ("2.4.9", compare(TITLE, "=", '"'), r'title == "\""', {}),
         ("2.6.0", Like(TITLE, "%a%", False), 'title like "%a%"', {}),
         ("3.1.0", Like(TITLE, "%a%", False), "title like {v0}", {"v0": "%a%"}),
         ("2.6.0", compare(AT, "<", NOON), 'at < ISO "2024-07-01T10:00:00Z"', {}),

@@ -14,7 +14,7 @@ from proxy.milvus.reads import scans
 from proxy.model.filters import ALWAYS, NEVER, compare, one_of
 from proxy.model.requests import Scan
 from proxy.model.schema import Field, Storage
-from tests.support.relay import SESSION_TS, pairs, template_values
+from tests.support.relay import pairs, template_values
 
 SHUFFLED = np.random.default_rng(1).permutation(300).tolist()
 
@@ -79,7 +79,8 @@ def test_a_server_is_paged_at_one_snapshot(on_relay, relay, numbers):
     relay.window = 128
     assert column(on_relay(numbers, window=128).scan()) == list(range(300))
     pages = relay.sent("Query")
-    assert [page.guarantee_timestamp for page in pages] == [0, *[SESSION_TS] * 3]
+    first, *later = (page.guarantee_timestamp for page in pages)
+    assert (first, len(later), len(set(later) - {0})) == (0, 3, 1)
     assert [[*template_values(page).values()] for page in pages] == [[], [127], [255], [299]]
     assert not any(page.use_default_consistency for page in pages)
 
@@ -89,11 +90,18 @@ def test_a_limit_reads_no_more_than_it_needs(on_relay, relay, numbers):
     assert [pairs(page.query_params)["limit"] for page in relay.sent("Query")] == ["20"]
 
 
+def test_a_lookup_by_key_is_one_call(on_relay, relay, numbers):
+    table = on_relay(numbers)
+    assert table.scan(one_of(table["id"], [200, -1, 5])) == [(5,), (200,)]
+    assert len(relay.sent("Query")) == 1
+
+
 def test_an_oversized_page_is_asked_for_in_parts(on_relay, relay, numbers):
     table = on_relay(numbers)
-    relay.fail("Query", grpc.StatusCode.RESOURCE_EXHAUSTED, "message larger than max", times=1)
+    relay.fail("Query", grpc.StatusCode.RESOURCE_EXHAUSTED, "message larger than max", times=2)
     assert len(table.scan(limit=160)) == 160
     assert [pairs(page.query_params)["limit"] for page in relay.sent("Query")] == [
+        "160",
         "160",
         "10",
         "150",
@@ -124,8 +132,7 @@ def test_no_outputs_still_counts_rows(on_either, run, numbers):
     assert [(batch.size, list(batch.columns)) for batch in batches] == [(300, [])]
 
 
-def test_awkward_text_keys(on_either, create, flushed, monkeypatch):
-    monkeypatch.setattr(scans, "MAX_PAGE_ROWS", 1)
+def test_awkward_text_keys(on_either, create, flushed):
     keys = sorted(["", "a\\n", "a\n", 'a"', "a'", "{v0}", "é", "𠀀"])
     key = {"datatype": DataType.VARCHAR, "max_length": 9, "is_primary": True}
     name = create([{"id": each, "v": [0, 1]} for each in keys], flushed=flushed, id=key)

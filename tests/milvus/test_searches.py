@@ -10,7 +10,7 @@ from pymilvus import AnnSearchRequest, DataType, MilvusClient, RRFRanker, Weight
 
 from proxy.errors import SqlError
 from proxy.model.filters import NEVER, compare
-from proxy.model.requests import Grouping, Hybrid, Rrf, Weighted
+from proxy.model.requests import Grouping, Hybrid, Nearest, Rrf, Weighted
 from tests.support.engine import embedded_only
 from tests.support.relay import pairs, template_values
 
@@ -66,7 +66,7 @@ def test_nearest_has_exact_squared_distances(on_engine, line):
 def test_bm25_scores_are_positive(on_either, line, sdk):
     table = on_either(line)
     expected = sdk.search(line, ["fox"], anns_field="words", limit=5)[0]
-    assert table.nearest(table.branch("fox", 5)) == [(h.id, abs(h.distance)) for h in expected]
+    assert table.nearest(table.branch("fox", 5)) == [(h.id, h.distance) for h in expected]
 
 
 @pytest.mark.parametrize(
@@ -120,15 +120,28 @@ def test_a_large_limit_loses_no_rows(on_engine, cloud):
     assert len(table.hybrid(deep, table.branch(CLOUD[0], 1), limit=3000)) == 2500
 
 
-@embedded_only
-def test_rows_that_a_graph_cannot_reach(on_engine, create, flushed):
-    table = on_engine(
-        create([{"id": i, "v": [1, 1]} for i in range(1500)], flushed=flushed, index="HNSW")
-    )
-    branch = table.branch(ORIGIN, 1500)
-    assert sorted(keys(table.nearest(branch))) == list(range(1500))
-    if flushed:
-        assert sqlstate(table.hybrid, branch, branch, limit=1500) == "0A000"
+@pytest.mark.parametrize("limit", [20, None])
+def test_rows_that_an_index_overlooks_are_ranked_without_it(on_relay, relay, cloud, limit):
+    table = on_relay(cloud)
+    relay.reach = 3
+    found = table.nearest(table.branch(CLOUD[0], limit, compare(table["tag"], "<", 5)))
+    assert keys(found) == by_distance(i for i in range(3000) if i % 500 < 5)[:limit]
+
+
+def test_a_search_of_many_calls_sees_one_state(on_engine, run, create, sdk, monkeypatch):
+    monkeypatch.setattr("proxy.milvus.reads.scans.BATCH_ROWS", 10)
+    name = create([{"id": i, "v": [i, 0], "n": 0} for i in range(40)], n=DataType.INT64)
+    table = on_engine(name, window=16)
+
+    async def read_beside_writes():
+        seen, request = [], Nearest(table.source(["id", "n"]), table.branch(ORIGIN, None), 0)
+        async for batch in table.engine.read(request):
+            seen += zip(*batch.columns, strict=True)
+            sdk.upsert(name, [{"id": 38, "v": [0, 0], "n": 1}])
+            sdk.delete(name, ids=[39])
+        return seen
+
+    assert run(read_beside_writes()) == [(i, 0) for i in range(40)]
 
 
 @embedded_only
@@ -140,7 +153,7 @@ def test_a_graph_of_mostly_deleted_rows(on_engine, create, sdk):
     table = on_engine(name)
     branch = table.branch(CLOUD[0], 10)
     assert keys(table.nearest(branch)) == by_distance(range(10))
-    assert sqlstate(table.hybrid, branch, branch, limit=10) == "0A000"
+    assert keys(table.hybrid(branch, branch, limit=10)) == by_distance(range(10))
 
 
 def test_nearest_passes_the_window_through_ties(on_relay, relay, create):
@@ -154,7 +167,9 @@ def test_nearest_passes_the_window_through_ties(on_relay, relay, create):
 
 @embedded_only
 def test_a_field_without_an_index_takes_any_metric(on_engine, create, flushed):
-    table = on_engine(create([{"id": i, "v": [i, 1]} for i in range(5)], flushed=flushed, index=None))
+    table = on_engine(
+        create([{"id": i, "v": [i, 1]} for i in range(5)], flushed=flushed, index=None)
+    )
     assert keys(table.nearest(table.branch([1, 0], 1, metric="IP"))) == [4]
     assert keys(table.nearest(table.branch([1, 0], 1, metric="L2"))) == [1]
 
@@ -278,9 +293,7 @@ def test_null_vectors_are_never_passed_off_as_zeros(on_engine, create, flushed):
     table = on_engine(
         create([{"id": 1, "v": [1, 1]}, {"id": 2, "v": None}], flushed=flushed, v=nullable)
     )
-    near = table.branch(ORIGIN, 1)
-    assert sqlstate(table.scan, outputs=["v"]) == "0A000"
-    assert sqlstate(table.nearest, near) == "0A000"
-    assert sqlstate(table.hybrid, near, near) == "0A000"
-    assert table.nearest(table.branch([1, 1], 1)) == [(1, 0)]
-    assert table.scan() == [(1,), (2,)]
+    near = table.branch(ORIGIN, 2)
+    assert table.scan(outputs=["v"]) == [(np.ones(2, "<f4").tobytes(),), (None,)]
+    assert table.nearest(near) == [(1, 2)]
+    assert keys(table.hybrid(near, near)) == [1]

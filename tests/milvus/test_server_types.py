@@ -48,7 +48,7 @@ def test_vectors_both_ways(kind, slot, stored, pg_type, value, query):
         type=kind, valid_data=[False, True], vectors={"dim": 8, slot: stored}
     )
     assert (field.type.name, field.modifier) == (pg_type, 8)
-    assert column_of(table, field, data, null_vectors=True)[:] == [None, value]
+    assert column_of(table, field, data)[:] == [None, value]
     sent = query_sent(table, query)
     assert (common_pb.PlaceholderType.Name(sent.type), list(sent.values)) == (kind, [stored])
 

@@ -1,4 +1,4 @@
-"""Logins that Milvus judges. Lite checks no password, so a relay in front of it does."""
+"""Logins that Milvus judges. The engine checks no password, so a relay in front of it does."""
 
 import subprocess
 from base64 import b64decode

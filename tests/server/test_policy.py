@@ -26,7 +26,7 @@ REFUSALS = [
     ("", {"password": "s3cret", "host": "0.0.0.0"}, "tls.folder"),
     ("", {"tls.cert_file": "config.toml"}, "together"),
     ("", {"tls.cert_file": "config.toml", "tls.key_file": "config.toml"}, "PEM"),
-    ("", {"login": "milvus", "tls.folder": "tls"}, "Lite"),
+    ("", {"login": "milvus", "tls.folder": "tls"}, "checks passwords"),
     ("", {**SERVER, "login": "milvus"}, "TLS is required"),
     ("", {**SERVER, "login": "milvus", "tls.required": False}, "cannot be false"),
     (user("a"), {**SERVER, "login": "milvus"}, "remove"),

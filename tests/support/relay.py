@@ -68,6 +68,7 @@ class Relay:
         self.requests.clear()
         self.metadata = {}  # of the latest call
         self.window = 16384
+        self.reach = None  # the most rows that a Search finds, as with a graph that falls short
         self.held = threading.Event()  # a delayed call has arrived
         self.cancelled = threading.Event()  # the client gave up on a delayed call
         self._delays, self._failures, self._lost = {}, {}, set()
@@ -135,6 +136,8 @@ class Relay:
             rows = int(options.get("topk") or options.get("limit", 0))
             if rows + int(options.get("offset", 0)) > self.window:
                 raise Refusal(1100, f"(offset+limit) should be in range [1, {self.window}]")
+        if method == "Search" and self.reach:
+            next(e for e in request.search_params if e.key == "topk").value = str(self.reach)
         metadata = [pair for pair in context.invocation_metadata() if pair[0] == "dbname"]
         if TOKEN:
             metadata.append(("authorization", b64encode(TOKEN.encode()).decode()))

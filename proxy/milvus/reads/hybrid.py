@@ -91,7 +91,10 @@ async def _alone(reader: Reader, branch: Branch, grouping: Grouping | None) -> C
         return _scored(await reader.search(branch))
     message = reader.messages.search(branch, ())
     add_grouping(message.search_params, grouping)
-    return _scored(reader.hits(await reader.call("Search", message), ()))
+    found = _scored(reader.hits(await reader.call("Search", message), ()))
+    # Alone, the rows come group by group. They are fused in the order of their scores.
+    sign = 1 if branch.metric.is_distance else -1
+    return dict(sorted(found.items(), key=lambda hit: (sign * hit[1], hit[0])))
 
 
 def _scored(rows: Rows) -> Candidates:

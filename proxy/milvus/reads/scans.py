@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from proxy.milvus.reads.reader import BATCH_ROWS, Reader, Rows
+from proxy.milvus.translate.literals import can_be_named
 from proxy.milvus.transport import Fault, MilvusError
 from proxy.model.filters import (
     ALWAYS,
@@ -75,7 +76,7 @@ class Cursor:
         rows = reader.rows(reply, outputs)
         size.learn(reader.reply_bytes, len(rows))
         rows.keys = rows.keys[:limit]  # a server may send more than it was asked for
-        self.exhausted = not rows  # a short page proves nothing
+        self.exhausted = not rows  # a page may be short where a server holds keys twice
         if rows.keys:
             self._after = compare(reader.collection.key, ">", rows.keys[-1])
         return rows
@@ -91,7 +92,7 @@ async def scan(reader: Reader, request: Scan) -> AsyncGenerator[Batch, None]:
     if request.filter == NEVER or left == 0:
         return
     if (whole := await _in_one_call(reader, request)) is not None:
-        async for batch in paced(whole):
+        async for batch in paced(whole, request.offset):
             yield batch
         return
     cursor = Cursor(reader, request.filter)
@@ -111,18 +112,32 @@ async def scan(reader: Reader, request: Scan) -> AsyncGenerator[Batch, None]:
 
 
 async def _in_one_call(reader: Reader, request: Scan) -> Rows | None:
-    """The rows, if a limit or a list of keys shows that they fit one page."""
-    outputs, bounds = request.source.outputs, [request.limit, _named_keys(request.filter)]
-    most = min(filter(None, bounds), default=reader.window + 1)
-    if most > rows_per_call(outputs) or most + request.offset > reader.window:
+    """The rows from the first on, if a list of keys or a limit shows that they fit one page."""
+    outputs, listed = request.source.outputs, _named_keys(request.filter)
+    page = min(rows_per_call(outputs), reader.window)
+    end = None if request.limit is None else request.offset + request.limit
+    limit: int | None
+    if listed and listed <= page:
+        limit = None
+    elif end and end <= page:
+        limit = end
+    elif can_be_named(reader.collection.key.name):
         return None
+    else:
+        limit = reader.window  # no filter could say where a second page starts
     try:
-        message = reader.messages.query(request.filter, outputs, most, request.offset)
-        return reader.rows(await reader.call("Query", message), outputs)
+        reply = await reader.call("Query", reader.messages.query(request.filter, outputs, limit))
     except MilvusError as error:
         if error.fault is not Fault.TOO_LARGE:
             raise
         return None
+    rows = reader.rows(reply, outputs)
+    # A server that holds a key twice counts both against the limit, and sends one.
+    may_lack = limit is not None and len(rows) > 0 and len(rows) != end
+    if may_lack and await count_of(reader, request.filter) > len(rows):
+        return None
+    rows.keys = rows.keys[:end]
+    return rows
 
 
 def _abandon(task: asyncio.Task[Any] | None) -> None:
@@ -163,7 +178,7 @@ async def fetch(
     while start < len(keys):
         wanted = keys[start : start + min(size.rows, BATCH_ROWS, reader.window)]
         where = one_of(reader.collection.key, wanted)
-        request = reader.messages.query(where, outputs, len(wanted))
+        request = reader.messages.query(where, outputs)
         try:
             if reader.snapshot:
                 reply = await reader.call_in_snapshot("Query", request, request.query_params)

@@ -43,8 +43,13 @@ def _subscripts(keys: tuple[str | int, ...]) -> str:
 
 
 @lru_cache(maxsize=4096)
+def can_be_named(name: str) -> bool:
+    is_plain = _IDENTIFIER.fullmatch(name) and not _KEYWORDS.fullmatch(name)
+    return bool(is_plain) or name == DYNAMIC_FIELD
+
+
 def _checked(name: str) -> str:
-    if name != DYNAMIC_FIELD and (_KEYWORDS.fullmatch(name) or not _IDENTIFIER.fullmatch(name)):
+    if not can_be_named(name):
         raise NotNative(
             f'Milvus cannot filter on a field named "{name}"',
             hint="Its filter language reserves the name, and has no quoting. Rename the field.",

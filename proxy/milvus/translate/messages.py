@@ -180,12 +180,10 @@ class Messages:
         )
         return request
 
-    def query(
-        self, where: Filter, outputs: Sequence[Field], limit: int, offset: int = 0
-    ) -> Message:
-        """The first rows in key order."""
+    def query(self, where: Filter, outputs: Sequence[Field], limit: int | None = None) -> Message:
+        """Rows in key order."""
         request = self._query(where, self._names([self._key, *outputs]))
-        add_pairs(request.query_params, limit=limit, offset=offset or None)
+        add_pairs(request.query_params, limit=limit)
         return request
 
     def count(self, where: Filter) -> Message:

@@ -1,15 +1,12 @@
-"""What the embedded engine does better than Milvus Lite as it comes."""
-
-from contextlib import closing
+"""Indexes that the SDK asked for lose no row, and dynamic keys keep their JSON types."""
 
 import numpy as np
 import pytest
-from pymilvus import DataType, MilvusClient
+from pymilvus import DataType
 
-from proxy.errors import StartupError
-from proxy.milvus import EmbeddedMilvus
-from tests.support.engine import embedded_only, running_lite
-from tests.support.proxy import refused, start_proxy
+from tests.support.engine import embedded_only
+
+pytestmark = embedded_only
 
 VECTORS = np.random.default_rng(3).normal(size=(5000, 8)).astype(np.float32)
 INDEXES = ["AUTOINDEX", "HNSW_SQ", "IVF_FLAT"]
@@ -26,18 +23,17 @@ def create(sdk, index):
     sdk.flush(index.lower())
 
 
-@pytest.fixture(scope="module")
-def db(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("corrections")
-    with running_lite(folder) as uri, closing(MilvusClient(uri)) as sdk:
-        for index in INDEXES:
-            create(sdk, index)
-        sdk.create_collection("mixed", dimension=2)
-        values = [(True, 1.0, "e" * 5000), (1, True, "eee#"), (False, 2.5, "")]
-        rows = [dict(zip("ift", each, strict=True)) for each in values]
-        sdk.insert("mixed", [{"id": n, "vector": [1, 0], **row} for n, row in enumerate(rows)])
-    with start_proxy(folder) as proxy, proxy.connect() as connection:
-        yield connection
+@pytest.fixture(scope="module", autouse=True)
+def collections(sdk):
+    for index in INDEXES:
+        create(sdk, index)
+    sdk.create_collection("mixed", dimension=2)
+    values = [(True, 1.0, "e" * 5000), (1, True, "eee#"), (False, 2.5, "")]
+    rows = [dict(zip("ift", each, strict=True)) for each in values]
+    sdk.insert("mixed", [{"id": n, "vector": [1, 0], **row} for n, row in enumerate(rows)])
+    yield
+    for name in (*INDEXES, "mixed"):
+        sdk.drop_collection(name.lower())
 
 
 def keys(db, sql):
@@ -83,21 +79,3 @@ def test_true_is_no_number_to_the_engine_or_the_companion(db, condition, expecte
 )
 def test_conditions_on_dynamic_keys(db, condition, expected):
     assert keys(db, f"SELECT id FROM mixed WHERE {condition}") == expected
-
-
-@embedded_only
-def test_text_match_is_refused_where_the_analyzer_would_be_ignored(proxy, sdk):
-    schema = sdk.create_schema()
-    schema.add_field("id", DataType.INT64, is_primary=True)
-    schema.add_field("v", DataType.FLOAT_VECTOR, dim=2)
-    analyzer = {"enable_analyzer": True, "analyzer_params": {"type": "english"}}
-    schema.add_field("t", DataType.VARCHAR, max_length=99, enable_match=True, **analyzer)
-    sdk.create_collection("stemmed", schema=schema)
-    with proxy.connect() as connection, refused("0A000", "analyzer"):
-        connection.execute("SELECT id FROM stemmed WHERE text_match(t, 'running')")
-
-
-@pytest.mark.parametrize("slip", ["", "localhost:19530", "127.0.0.1:19530"])
-def test_an_address_is_not_taken_for_a_folder(slip):
-    with pytest.raises(StartupError, match="http://"):
-        EmbeddedMilvus(slip)
