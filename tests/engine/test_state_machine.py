@@ -13,10 +13,10 @@ from dataclasses import dataclass, replace
 
 import pytest
 from pymilvus import AnnSearchRequest, DataType, RRFRanker
-from tests.support.engine import embedded_only, running_engine
 
 from tests.engine import calls, model
 from tests.engine.calls import connect, field, text, vector
+from tests.support.engine import embedded_only, running_engine
 
 pytestmark = embedded_only
 
