@@ -4,6 +4,7 @@ It prints `ready` and its port, or why it cannot start, and serves until its sta
 That happens however its parent ends, so the engine never outlives it.
 """
 
+import gc
 import os
 import shutil
 import signal
@@ -59,6 +60,7 @@ def main(folder: Path, address: str) -> None:
     except Exception as error:
         print(error, flush=True)
         sys.exit(1)
+    gc.freeze()  # or each full collection would go through all that the libraries have made
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
         print("ready", port, flush=True)

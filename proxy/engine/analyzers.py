@@ -5,6 +5,7 @@ and ICU4C stands in for ICU4X. Settings that would not be applied whole are refu
 """
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -22,6 +23,8 @@ Settings = Mapping[str, Any]
 _Step = Callable[[str], list[str]]  # a filter gives the token back, changed or not, or nothing
 
 _ROOT_LOCALE = Locale("")
+_PLAIN_WORD = re.compile(r"([A-Za-z0-9]+)([.,;:!?]?)")
+_LOOK_AROUND = re.compile(r"(?<!\\)\(\?<?[=!]")
 _TOKENS_KEPT = 100_000
 _BUILT_IN: dict[str, tuple[str, list[Any]]] = {
     "standard": ("standard", ["lowercase"]),
@@ -64,7 +67,11 @@ class Analyzer:
     def analyze(self, text: str) -> tuple[Tokens, int]:
         """The terms with their positions, and the position that follows the text."""
         tokens, end = self._tokenizer.split(text)
-        return [(term, at) for token, at in tokens if (term := self._term(token))], end
+        terms = []
+        for token, position in tokens:
+            if term := self._term(token):
+                terms.append((term, position))
+        return terms, end
 
     def _filtered(self, token: str) -> str | None:
         for step in self._steps:
@@ -160,8 +167,9 @@ def _numbering(tokenizer: Tokenizer) -> _Tokenizer:
 
 
 def _icu(text: str) -> tuple[Tokens, int]:
-    if text.isascii() and text.isalnum():  # most words, and a breaker is costly to make
-        return [(text, 0)], len(text)
+    if plain := _PLAIN_WORD.fullmatch(text):  # most are, and a breaker is costly to make
+        word, mark = plain.groups()
+        return [(word, 0), (mark, len(word))] if mark else [(word, 0)], len(text)
     tokens, position = [], 0
     for token in WordBreaker(text, _ROOT_LOCALE):
         tokens.append((token, position))
@@ -208,7 +216,9 @@ def _whole(pattern: str) -> list[_Step]:
 
 
 def _containing(pattern: str) -> list[_Step]:
-    _whole(f"(?:{pattern})")  # so that a mistake is reported in the user's own terms
+    if _LOOK_AROUND.search(pattern):
+        raise unsupported("look-around in a regex filter")
+    TextAnalyzerBuilder(Tokenizer.regex(pattern))  # so that a mistake is shown in the user's words
     return _whole(f"(?s:.*)(?:{pattern})(?s:.*)")
 
 

@@ -88,7 +88,8 @@ class Scans:
             if current.seq + _FIRST_VERSION == version:
                 self._touch(current).scans += 1
                 return current
-        raise Refusal("snapshot too old: the collection has changed since the scan began")
+        reason = "snapshot too old: the collection has changed since the scan began"
+        raise Refusal(reason, Code.UNEXPECTED)
 
     def end(self, version: int) -> None:
         with self._lock:

@@ -22,7 +22,7 @@ from proxy.engine.calls import Message, Refusal, heartbeat, unsupported
 from proxy.engine.expressions import Node, PhraseMatch, Template, parse, template_value
 from proxy.engine.lite import ast
 from proxy.engine.schema import DYNAMIC, Schema
-from proxy.engine.segments import Segment, no_rows
+from proxy.engine.segments import Segment
 from proxy.engine.terms import rows_with_phrase
 
 Rows = slice | np.ndarray
@@ -152,7 +152,7 @@ class Filter:
     def finish(self) -> None:
         """Report a mistake in the filter even if no row has met it."""
         if not self._is_checked:
-            self._evaluate(Segment(no_rows(self.schema), np.zeros(0)), slice(0, 0), 0)
+            self._evaluate(Segment(self.schema.no_rows, np.zeros(0)), slice(0, 0), 0)
 
     def constant(self, node: Node) -> Any:
         if isinstance(node, ast.ListLit):

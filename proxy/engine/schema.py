@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import Any
 
 import msgspec
+import pyarrow as pa
 from google.protobuf.json_format import MessageToDict, ParseDict
 from pymilvus.grpc_gen import schema_pb2 as types
 
@@ -87,6 +88,7 @@ class Schema:
         self.message = message
         self.stored = stored  # Lite's CollectionSchema
         self.arrow = lite.build_wal_data_schema(stored)
+        self.no_rows = pa.RecordBatch.from_pylist([], self.arrow)
         self.fields = {each.name: _field(each) for each in message.fields}
         if message.enable_dynamic_field:
             self.fields[DYNAMIC] = Field(DYNAMIC, types.JSON, default="{}")

@@ -1,8 +1,8 @@
 """A collection's rows in memory: immutable segments, and snapshots of which rows are live.
 
 Each write adds a segment and marks the rows that it replaces as dead, in a copy of their segment's
-mask. Small segments are merged once they add up to the next larger one, so a row is copied only a
-few times and a collection has few segments. A key is live in at most one of them.
+mask. A segment is merged with the smaller ones once they outweigh it, so a row is copied only a few
+times and a collection has few segments. A key is live in at most one of them.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -20,7 +20,8 @@ T = TypeVar("T")
 
 MAX_ROWS, MAX_BYTES = 1 << 16, 96 << 20  # of a segment; its postings number rows in 16 bits
 ROW_BITS = 16  # a row's address is its segment's place in the snapshot, and then these bits
-_ALWAYS_MERGED_ROWS = 32
+_TINY_ROWS = 32  # merging these costs less than searching them apart
+_BULK_ROWS = 1000  # these merge four at a time, which halves the copying in a load
 _DERIVED_KEPT = 64
 
 
@@ -131,7 +132,7 @@ class Snapshot:
         groups = list(_by_segment(addresses))
         taken = [self.parts[n].segment.rows.select(names).take(rows) for n, _, rows in groups]
         if len(taken) < 2:
-            return taken[0] if taken else no_rows(self.schema).select(names)
+            return taken[0] if taken else self.schema.no_rows.select(names)
         order = np.concatenate([places for _, places, _ in groups]).argsort()
         return pa.concat_batches(taken).take(order)
 
@@ -167,9 +168,11 @@ class Snapshot:
         parts.sort(key=lambda part: part.size)
         count = smaller = 0
         for place, weight in enumerate(accumulate(part.weight for part in parts)):
-            if place and weight <= 1 and parts[place].size <= max(smaller, _ALWAYS_MERGED_ROWS):
+            size = parts[place].size
+            needed = 0 if size <= _TINY_ROWS else size if size < _BULK_ROWS else 2.5 * size
+            if place and weight <= 1 and smaller >= needed:
                 count = place + 1
-            smaller += parts[place].size
+            smaller += size
         if count:
             parts[:count] = [self._merged(parts[:count])]
         return tuple(sorted(parts, key=lambda part: part.segment.first))
@@ -185,14 +188,10 @@ class Snapshot:
             order = order[np.r_[keys[order[1:]] != keys[order[:-1]], True]]
             rows, keys = rows.take(order), keys[order]
         part = Part(Segment(rows, keys), np.ones(len(keys), bool), len(keys))
-        if part.weight > 0.5:  # it will not be merged again, so no search need wait for this
+        if part.weight > 0.3:  # it will hardly be merged again, so no search need wait for this
             for name in self.schema.bm25:
                 part.segment.postings(self.schema, name)
         return part
-
-
-def no_rows(schema: Schema) -> pa.RecordBatch:
-    return pa.RecordBatch.from_pylist([], schema.arrow)
 
 
 def _by_segment(addresses: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:

@@ -13,6 +13,7 @@ import threading
 from array import array
 from collections import Counter
 from collections.abc import Sequence
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +29,8 @@ ENTRY = np.dtype([("term", "<u4"), ("weight", "<f4")])
 _STEP = np.dtype([("term", "<i4"), ("advance", "<i4")])  # a term, or -1, and the way to the next
 _pack_step = struct.Struct("<ii").pack
 _PIECES_KEPT, _LONGEST_PIECE_KEPT = 250_000, 40
-_BYTES_AT_ONCE = 1 << 20
+_BYTES_AT_ONCE = 4 << 20
+_HASHED_TOGETHER = 100
 
 
 class Occurrences(NamedTuple):
@@ -41,14 +43,29 @@ def unpacked(column: pa.Array, entry: np.dtype = ENTRY) -> tuple[np.ndarray, np.
     """The entries of a binary column, and where each row starts among them. Nothing is copied."""
     _, offsets, data = column.buffers()
     starts = np.frombuffer(offsets, "<i4", len(column) + 1, column.offset * 4)
-    first, count = int(starts[0]), int(starts[-1] - starts[0]) // entry.itemsize
-    return np.frombuffer(data or b"", entry, count, first), (starts - first) // entry.itemsize
+    first, size = int(starts[0]), int(starts[-1] - starts[0]) // entry.itemsize
+    return np.frombuffer(data or b"", entry, size, first), (starts - first) // entry.itemsize
 
 
 def _packed(entries: np.ndarray, starts: np.ndarray) -> pa.Array:
     offsets = (starts * ENTRY.itemsize).astype("<i4")
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(entries.view("u1"))]
     return pa.Array.from_buffers(pa.binary(), len(starts) - 1, buffers)
+
+
+def _hashes(terms: list[str]) -> list[int]:
+    """Lite's hash of each term, which is FNV-1a. Many are hashed together, a byte at a time."""
+    if len(terms) < _HASHED_TOGETHER:
+        return list(map(lite.term_hash, terms))
+    data, starts = unpacked(pa.array(terms, pa.string()), np.dtype("u1"))
+    hashes, left = np.full(len(terms), 2166136261, np.uint32), np.arange(len(terms))
+    for place in count():
+        if len(left := left[starts[left] + place < starts[left + 1]]) < _HASHED_TOGETHER:
+            break
+        hashes[left] = (hashes[left] ^ data[starts[left] + place]) * np.uint32(16777619)
+    hashes[left] = [lite.term_hash(terms[number]) for number in left]
+    numbers: list[int] = hashes.tolist()
+    return numbers
 
 
 class Vocabulary:
@@ -58,7 +75,8 @@ class Vocabulary:
         self._analyzer = analyzer
         self._lock = threading.Lock()
         self._numbers: dict[str, int] = {}
-        self._hashes = array("I")
+        self._hashes = array("I")  # by number
+        self._unhashed: list[str] = []
         self._pieces: dict[str, bytes] = {}
 
     def tokens(self, text: str) -> Tokens:
@@ -84,6 +102,8 @@ class Vocabulary:
         entries, starts = unpacked(vectors)
         entries = entries.copy()
         with self._lock:  # an array cannot grow while numpy looks at it
+            self._hashes.extend(_hashes(self._unhashed))
+            self._unhashed.clear()
             entries["term"] = np.frombuffer(self._hashes, "I")[entries["term"]]
         return _packed(entries, starts)
 
@@ -95,8 +115,9 @@ class Vocabulary:
             pieces, firsts = split.values, split.offsets.to_numpy()
         distinct = pieces.dictionary_encode()
         with self._lock:
-            known = self._pieces.get
-            analysed = [known(each) or self._steps(each) for each in distinct.dictionary.tolist()]
+            strings = distinct.dictionary.to_numpy(zero_copy_only=False).tolist()
+            known = map(self._pieces.get, strings)
+            analysed = [steps or self._steps(e) for e, steps in zip(strings, known, strict=True)]
         steps, starts = unpacked(pa.array(analysed, pa.binary()).take(distinct.indices), _STEP)
         rows = np.repeat(np.arange(len(texts)), np.diff(starts[firsts]))
         positions = np.cumsum(steps["advance"]) - steps["advance"]
@@ -112,15 +133,17 @@ class Vocabulary:
 
     def _steps(self, piece: str) -> bytes:
         tokens, end = self._analyzer.analyze(piece)
-        steps, number, at = [], -1, 0
+        numbers, steps, number, at = self._numbers, [], -1, 0
         for term, position in tokens:
             if number >= 0 or position:
                 steps.append(_pack_step(number, position - at))
-            number, at = self._numbers.setdefault(term, len(self._numbers)), position
-            if number == len(self._hashes):
-                self._hashes.append(lite.term_hash(term))
-        steps.append(_pack_step(number, end + self._analyzer.space_width - at))
-        packed = b"".join(steps)
+            number, at = numbers.get(term, -1), position
+            if number < 0:
+                number = numbers[term] = len(numbers)
+                self._unhashed.append(term)
+        packed = _pack_step(number, end + self._analyzer.space_width - at)
+        if steps:
+            packed = b"".join([*steps, packed])
         if len(piece) <= _LONGEST_PIECE_KEPT:
             if len(self._pieces) >= _PIECES_KEPT:
                 self._pieces.clear()

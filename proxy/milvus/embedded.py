@@ -23,6 +23,9 @@ _MISTAKEN_PATH = re.compile(r"[^/]*:\d+|\.")  # host:port, or none: it would ope
 _DEFAULTS = {
     "GRPC_VERBOSITY": "NONE",  # it shares our terminal
     "OMP_NUM_THREADS": "1",  # each call has a thread already, and idle helpers would spin
+    # One heap for all threads and for Arrow, so that what a merge frees is used again.
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+    "MALLOC_ARENA_MAX": "1",
 }
 
 log = logging.getLogger(__name__)

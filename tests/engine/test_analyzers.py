@@ -196,11 +196,6 @@ TOKENS = {
         "a|four|éé",
     ),
     "regex": (custom("standard", {"type": "regex", "expr": "^a|s$"}), "tests at cat", "tests|at"),
-    "regex with a look-ahead": (
-        custom("standard", {"type": "regex", "expr": "^(?!test)"}),
-        "tests attest",
-        "attest",
-    ),
     "regex with classes": (
         custom("whitespace", {"type": "regex", "expr": r"[\p{L}\p{N}]"}),
         "-é- ... 7 +",
@@ -233,6 +228,7 @@ UNSUPPORTED = {
     "a filter that only a server has": custom(
         "standard", {"type": "decompounder", "word_list": ["a"]}
     ),
+    "a look-ahead": custom("standard", {"type": "regex", "expr": "^(?!test)"}),
     "an unknown key": {"tokenizer": "standard", "filters": ["lowercase"]},
     "filters beside a built-in": {"type": "english", "filter": ["asciifolding"]},
     "a tokenizer beside a built-in": {"type": "english", "tokenizer": "whitespace"},
@@ -298,11 +294,10 @@ def test_each_field_matches_by_its_own_analyzer_and_null_never_matches(sdk, name
 
 
 @pytest.mark.parametrize("function", ["text_match", "phrase_match"])
-def test_a_field_without_an_analyzer_cannot_be_matched(sdk, name, function):
+def test_a_field_without_an_analyzer_is_matched_by_the_standard_one(sdk, name, function):
     create(sdk, name, label=field(DataType.VARCHAR, max_length=9), v=vector())
     sdk.insert(name, [{"id": 1, "label": "a b", "v": [0, 0]}])
-    with failing(1100):
-        keys(sdk, name, f"{function}(label, 'a b')")
+    assert keys(sdk, name, f"{function}(label, 'A b')") == [1]
 
 
 def test_matches_follow_writes(sdk, name):

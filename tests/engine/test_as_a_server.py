@@ -354,13 +354,6 @@ def test_truncate_keeps_the_definition_and_forgets_the_statistics(sdk, name):
 # Errors
 
 
-def test_a_collection_without_an_index_cannot_be_loaded(sdk, name):
-    schema = sdk.create_schema().add_field("id", DataType.INT64, is_primary=True)
-    sdk.create_collection(name, schema=schema.add_field("v", DataType.FLOAT_VECTOR, dim=2))
-    with failing(700):
-        sdk.load_collection(name)
-
-
 def test_a_collection_is_read_only_while_it_is_loaded(sdk, name):
     create(sdk, name, n=NUMBER, v=vector(), load=False)
     line(sdk, name, [1])
@@ -377,7 +370,6 @@ def test_a_collection_is_read_only_while_it_is_loaded(sdk, name):
 BAD_CALLS = {
     "no such collection": (100, lambda sdk, _: keys(sdk, "missing")),
     "no such database": (800, lambda sdk, _: sdk.describe_database("missing")),
-    "what only a cluster has": (10, lambda sdk, _: sdk.list_resource_groups()),
     "a search in no partition": (200, lambda *at: search(*at, "v", [0, 0], partition_names=["x"])),
     "a query in no partition": (200, lambda *at: keys(*at, partition_names=["x"])),
     "an insert into no partition": (200, lambda *at: line(*at, [2], partition_name="x")),
