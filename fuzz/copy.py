@@ -8,10 +8,10 @@ from struct import pack
 
 from fuzz.values import pick, refusals
 from proxy import pgtypes as pg
-from proxy.model.schema import Field, Storage
-from proxy.plan.copying.binary import BinaryReader
-from proxy.plan.copying.options import read_options
-from proxy.plan.copying.textual import TextReader
+from proxy.catalog.schema import Field, Storage
+from proxy.dml.copy_formats.binary import BinaryReader
+from proxy.dml.copy_formats.options import read_options
+from proxy.dml.copy_formats.textual import TextReader
 from sqlparse_ext.statements import CopyOption
 
 FIELDS = [

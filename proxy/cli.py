@@ -17,8 +17,8 @@ from proxy.config import Config, LogConfig, load_config
 from proxy.demo import run_demo
 from proxy.errors import StartupError
 from proxy.milvus import EmbeddedMilvus
+from proxy.server.auth.scram import SALT_BYTES, Verifier
 from proxy.server.lifecycle import running, stop_requests
-from proxy.server.login.scram import SALT_BYTES, Verifier
 from proxy.server.ops.check import run_checks
 from proxy.server.ops.logs import configure_logs
 

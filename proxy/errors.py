@@ -172,3 +172,12 @@ def suggest(word: str, candidates: Iterable[str]) -> str | None:
     """A hint that names the candidate nearest to a misspelt word."""
     nearest = get_close_matches(word, list(candidates), n=1, cutoff=0.5)
     return f'Did you mean "{nearest[0]}"?' if nearest else None
+
+
+def cannot_keep(message: str, position: int | None, hint: str | None = None) -> SqlError:
+    """Unlike NotNative, this is final: no other route could keep it either."""
+    return SqlError(State.FEATURE_NOT_SUPPORTED, message, position=position, hint=hint)
+
+
+def invalid_definition(message: str, position: int, hint: str | None = None) -> SqlError:
+    return SqlError(State.INVALID_TABLE_DEFINITION, message, position=position, hint=hint)

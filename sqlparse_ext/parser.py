@@ -6,11 +6,11 @@ from collections.abc import Callable
 from itertools import islice, takewhile
 from typing import Any
 
-from sqlparse_ext import read_changes, read_definitions, read_session
+from sqlparse_ext import parse_ddl, parse_dml, parse_session
 from sqlparse_ext.errors import INVALID_CURSOR_DEFINITION, SYNTAX_ERROR, ParseError
-from sqlparse_ext.read_explain import read_explain
-from sqlparse_ext.read_expressions import read_type
-from sqlparse_ext.read_queries import read_nested, read_query
+from sqlparse_ext.parse_explain import read_explain
+from sqlparse_ext.parse_expressions import read_type
+from sqlparse_ext.parse_query import read_nested, read_query
 from sqlparse_ext.reader import Reader, unwrap
 from sqlparse_ext.source import Node
 from sqlparse_ext.statements import (
@@ -139,19 +139,19 @@ def _unsupported(reader: Reader, fields: Node) -> Command:
 
 
 _READERS: dict[str, Callable[[Reader, Node], Command]] = {
-    **read_changes.READERS,
-    **read_definitions.READERS,
-    "ClosePortalStmt": read_session.read_close,
-    "DeallocateStmt": read_session.read_deallocate,
+    **parse_dml.READERS,
+    **parse_ddl.READERS,
+    "ClosePortalStmt": parse_session.read_close,
+    "DeallocateStmt": parse_session.read_deallocate,
     "DeclareCursorStmt": _declare,
-    "DiscardStmt": read_session.read_discard,
-    "ExecuteStmt": read_session.read_execute,
+    "DiscardStmt": parse_session.read_discard,
+    "ExecuteStmt": parse_session.read_execute,
     "ExplainStmt": read_explain,
-    "FetchStmt": read_session.read_fetch,
+    "FetchStmt": parse_session.read_fetch,
     "PrepareStmt": _prepare,
     "SelectStmt": read_query,
-    "TransactionStmt": read_session.read_transaction,
-    "UnlistenStmt": read_session.read_unlisten,
-    "VariableSetStmt": read_session.read_set,
-    "VariableShowStmt": read_session.read_show,
+    "TransactionStmt": parse_session.read_transaction,
+    "UnlistenStmt": parse_session.read_unlisten,
+    "VariableSetStmt": parse_session.read_set,
+    "VariableShowStmt": parse_session.read_show,
 }

@@ -16,9 +16,9 @@ from sqlparse_ext.outline import (
     Outline,
     Window,
 )
+from sqlparse_ext.parse_expressions import read_expression
+from sqlparse_ext.parse_query import read_query, read_table
 from sqlparse_ext.read_comparisons import read_comparison
-from sqlparse_ext.read_expressions import read_expression
-from sqlparse_ext.read_queries import read_query, read_table
 from sqlparse_ext.reader import Reader, strings, unwrap
 from sqlparse_ext.source import Node
 from sqlparse_ext.statements import SortKey, Span, Target

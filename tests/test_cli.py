@@ -1,6 +1,6 @@
 import subprocess
 
-from proxy.server.login.scram import Verifier
+from proxy.server.auth.scram import Verifier
 from tests.support.proxy import PGMILVUS, start_proxy
 
 

@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name
 
 from proxy.config import load_config
 from proxy.errors import StartupError
-from proxy.server.login.policy import load_policy
+from proxy.server.auth.policy import load_policy
 
 ROOT = Path(__file__).parent.parent
 DOCKERFILE = (ROOT / "Dockerfile").read_text()

@@ -5,14 +5,14 @@ from collections.abc import AsyncIterable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-from proxy.companion import messages, vectors
+from proxy.companion import link, vectors
 from proxy.companion.link import Batch, Link, lost
 from proxy.wire.backend import COPY_DONE, ResultColumn, copy_data
 
-_SAVE = messages.query("SAVEPOINT pgmilvus_describe")
-_RESTORE = messages.query("ROLLBACK TO pgmilvus_describe; RELEASE pgmilvus_describe")
-_ROLLBACK = messages.query("ROLLBACK")
-_DISCARD = messages.query("DISCARD ALL")
+_SAVE = link.query("SAVEPOINT pgmilvus_describe")
+_RESTORE = link.query("ROLLBACK TO pgmilvus_describe; RELEASE pgmilvus_describe")
+_ROLLBACK = link.query("ROLLBACK")
+_DISCARD = link.query("DISCARD ALL")
 _COPY_HEADER = copy_data(b"PGCOPY\n\xff\r\n\0" + bytes(8))
 
 
@@ -23,7 +23,7 @@ class Backend(Link):
     async def connect(cls, socket: Path, parameters: Mapping[str, str]) -> Self:
         backend = cls(*await asyncio.open_unix_connection(str(socket)))
         try:
-            backend._send(messages.startup(parameters))
+            backend._send(link.startup(parameters))
             await backend._read_batch()
         except BaseException:
             backend.close()
@@ -37,7 +37,7 @@ class Backend(Link):
 
         It leaves no trace in a transaction: no failed state, and no lock to hold up a mirror.
         """
-        request = messages.parse(sql, parameter_oids) + messages.DESCRIBE_STATEMENT + messages.SYNC
+        request = link.parse(sql, parameter_oids) + link.DESCRIBE_STATEMENT + link.SYNC
         if self.status == b"T":
             self._send(_SAVE + request + _RESTORE, cycles=3)
         else:
@@ -59,8 +59,8 @@ class Backend(Link):
             arguments, binary_arguments = vectors.convert_arguments(
                 parameter_oids, arguments, binary_arguments
             )
-        bind = messages.bind(arguments, binary_arguments, binary_results)
-        self._send(messages.parse(sql, parameter_oids) + bind + messages.EXECUTE + messages.SYNC)
+        bind = link.bind(arguments, binary_arguments, binary_results)
+        self._send(link.parse(sql, parameter_oids) + bind + link.EXECUTE + link.SYNC)
         return await self._receive()
 
     async def fetch(self) -> Batch:
@@ -69,16 +69,16 @@ class Backend(Link):
 
     async def execute(self, sql: str) -> str:
         """Run statements, drop their rows, and give the last command tag."""
-        self._send(messages.query(sql))
+        self._send(link.query(sql))
         return await self.finish()
 
     async def rows(self, sql: str) -> list[list[str | None]]:
         """A whole result as text. Only for small queries of the proxy's own."""
-        self._send(messages.query(sql))
+        self._send(link.query(sql))
         batches = [await self._receive()]
         while self._owed:
             batches.append(await self._receive())
-        rows = messages.read_rows(b"".join(each.data for each in batches))
+        rows = link.read_rows(b"".join(each.data for each in batches))
         return [[None if value is None else value.decode() for value in row] for row in rows]
 
     async def copy_in(self, target: str, oids: Sequence[int], chunks: AsyncIterable[bytes]) -> str:
@@ -87,13 +87,13 @@ class Backend(Link):
         `oids` are the columns' types. Each chunk holds whole rows, without header or trailer.
         If the chunks raise, no row is kept.
         """
-        request = messages.query(f"COPY {target} FROM STDIN (FORMAT binary)")
+        request = link.query(f"COPY {target} FROM STDIN (FORMAT binary)")
         self._send(request + _COPY_HEADER, copying=True)
         return await self.end_copy(vectors.convert_rows(oids, chunk) async for chunk in chunks)
 
     async def begin_copy(self, sql: str) -> bytes:
         """Start a COPY FROM STDIN, and give its CopyInResponse. `end_copy` has to follow."""
-        self._send(messages.query(sql), copying=True)
+        self._send(link.query(sql), copying=True)
         self._invitation = b""
         try:
             await self._receive()
@@ -108,7 +108,7 @@ class Backend(Link):
             await self._write(COPY_DONE)
         except BaseException:
             if self.is_open and not self._writer.is_closing():
-                self._writer.write(messages.COPY_FAIL)
+                self._writer.write(link.COPY_FAIL)
             await self.cancel()
             raise
         return await self.finish()

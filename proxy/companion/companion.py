@@ -6,16 +6,21 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from proxy.catalog.schema import Collection
 from proxy.companion.backend import Backend
-from proxy.companion.folder import Folder
 from proxy.companion.limits import Limits
 from proxy.companion.link import lost
 from proxy.companion.mirror import Mirror
 from proxy.companion.pool import Login, Pool
-from proxy.companion.programs import OLDEST_VERSION, find_programs, install_command, version_of
+from proxy.companion.programs import (
+    OLDEST_VERSION,
+    Folder,
+    find_programs,
+    install_command,
+    version_of,
+)
 from proxy.companion.server import Server
 from proxy.errors import SqlError, State
-from proxy.model.schema import Collection
 
 
 class Space(NamedTuple):

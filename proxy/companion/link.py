@@ -1,17 +1,109 @@
-"""One connection to the companion: sends requests, and reads replies a batch at a time."""
+"""One connection to the companion: the client's half of the protocol, read a batch at a time."""
 
 import asyncio
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from struct import Struct
+from struct import Struct, pack
 
-from proxy.companion import messages
 from proxy.errors import SqlError, State
-from proxy.wire.backend import ResultColumn, message
+from proxy.wire import BodyReader
+from proxy.wire.backend import ResultColumn, message, string
+
+SYNC = message(b"S")
+DESCRIBE_STATEMENT = message(b"D", b"S\0")
+EXECUTE = message(b"E", bytes(5))
+COPY_FAIL = message(b"f", string("the proxy sends no more rows"))
+
+_NULL = pack("!i", -1)
+
+
+def startup(parameters: Mapping[str, str]) -> bytes:
+    pairs = b"".join(string(name) + string(value) for name, value in parameters.items())
+    return message(b"", pack("!hh", 3, 0) + pairs + b"\0")
+
+
+def query(sql: str) -> bytes:
+    return message(b"Q", string(sql))
+
+
+def parse(sql: str, oids: Sequence[int] = ()) -> bytes:
+    return message(b"P", b"\0" + string(sql) + pack(f"!H{len(oids)}I", len(oids), *oids))
+
+
+def bind(
+    arguments: Sequence[bytes | None] = (),
+    binary_arguments: Sequence[bool] = (),
+    binary_results: Sequence[bool] = (),
+) -> bytes:
+    head = b"\0\0" + _formats(binary_arguments)
+    return message(b"B", head + row(arguments) + _formats(binary_results))
+
+
+def row(values: Sequence[bytes | None]) -> bytes:
+    """Counted values, as Bind and binary COPY have them."""
+    sized = [_NULL if each is None else len(each).to_bytes(4) + each for each in values]
+    return b"".join([len(values).to_bytes(2), *sized])
+
+
+def read_oids(body: bytes) -> tuple[int, ...]:
+    reader = BodyReader("ParameterDescription", body)
+    return tuple(reader.uint32() for _ in range(reader.uint16()))
+
+
+def read_columns(body: bytes) -> tuple[ResultColumn, ...]:
+    reader = BodyReader("RowDescription", body)
+    return tuple(_read_column(reader) for _ in range(reader.uint16()))
+
+
+def read_rows(data: bytes) -> list[list[bytes | None]]:
+    """The values in a run of DataRow messages."""
+    reader, rows, left = BodyReader("DataRow", data), [], len(data)
+    while left:
+        reader.take(1)
+        left -= reader.int32() + 1
+        rows.append([reader.value() for _ in range(reader.uint16())])
+    return rows
+
+
+def read_report(body: bytes) -> tuple[SqlError, str]:
+    """An ErrorResponse or NoticeResponse, and its severity."""
+    fields = {each[0]: each[1:] for each in body.decode(errors="replace").split("\0") if each}
+    if fields.get("R") == "ExecOpenScanRelation":  # see `relations.mark_empty`
+        return unrouted(), fields["V"]
+    # Context from inside our own functions would only show their names and text.
+    is_ours = any(each in fields.get("W", "") for each in ("pgmilvus_", "PL/pgSQL function"))
+    report = SqlError(
+        fields["C"],
+        fields["M"],
+        position=int(fields["P"]) - 1 if "P" in fields else None,
+        hint=fields.get("H"),
+        detail=fields.get("D"),
+        where=None if is_ours else fields.get("W"),
+    )
+    return report, fields.get("V", "FATAL")
+
+
+def unrouted() -> SqlError:
+    return SqlError(
+        State.FEATURE_NOT_SUPPORTED,
+        "a collection cannot be read in this way",
+        hint="Name it in the FROM clause of a SELECT.",
+    )
+
+
+def _formats(binary: Sequence[bool]) -> bytes:
+    return pack(f"!H{len(binary)}h", len(binary), *binary)
+
+
+def _read_column(reader: BodyReader) -> ResultColumn:
+    name, table_oid, number = reader.string(), reader.uint32(), reader.int16()
+    type_oid, size, modifier, _ = reader.uint32(), reader.int16(), reader.int32(), reader.int16()
+    return ResultColumn(name, type_oid, size, modifier, table_oid, number)
+
 
 BATCH_BYTES = 256 * 1024
 MAX_ROW_BYTES = 256 * 1024 * 1024
@@ -161,20 +253,20 @@ class Link:
             case b"C":
                 self._note_tag(body[:-1].decode())
             case b"T":
-                batch.columns = messages.read_columns(body)
+                batch.columns = read_columns(body)
             case b"t":
-                batch.parameter_oids = messages.read_oids(body)
+                batch.parameter_oids = read_oids(body)
             case b"E":
-                self._note_error(*messages.read_report(body))
+                self._note_error(*read_report(body))
             case b"N":
-                notice, severity = messages.read_report(body)
+                notice, severity = read_report(body)
                 # Class 57 is the farewell of a server that is going down.
                 if self.on_notice and not notice.sqlstate.startswith("57"):
                     self.on_notice(notice, severity)
             case b"K":
                 self.pid = int.from_bytes(body[:4])
             case b"H" if not self._copying:
-                self._error = messages.unrouted()  # COPY reads a table without the executor
+                self._error = unrouted()  # COPY reads a table without the executor
             case b"G" if self._invitation is not None:
                 self._invitation = message(code, body)
             case b"G" if not self._copying:

@@ -1,19 +1,18 @@
-"""Keeps one server's databases and relations in step with what Milvus has."""
+"""Keeps the companion's catalog in step with Milvus, and previews uncommitted definitions in it."""
 
 import asyncio
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from proxy.companion import preview, relations
+from proxy.catalog.schema import Collection, identifier
+from proxy.catalog.views import columns_of
+from proxy.companion import relations
 from proxy.companion.backend import Backend
 from proxy.companion.quoting import clip, literal
 from proxy.companion.relations import Relation
 from proxy.companion.server import HOME_DATABASE, Server
 from proxy.errors import SqlError, State
-from proxy.model.names import identifier
-from proxy.model.schema import Collection
-from proxy.model.views import columns_of
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +62,7 @@ class Mirror:
             wanted = await asyncio.to_thread(relations.design, collections, self._types)
             async with self._lock:
                 present = dict(self._databases.get(database, _Database()).relations)
-            await preview.show(admin, backend, present, wanted)
+            await show(admin, backend, present, wanted)
 
     async def _forget_if_lost(self) -> None:
         await self.server.wait_until_up()
@@ -183,3 +182,38 @@ async def _apply_one(
 
 def _views_of(table: Relation, present: Mapping[str, Relation]) -> list[str]:
     return [name for name, each in present.items() if (each.query or "").endswith(table.path)]
+
+
+_SCRIPTS = "information_schema.pgmilvus_previews"
+
+
+async def show(
+    admin: Backend,
+    backend: Backend,
+    present: Mapping[str, Relation],
+    wanted: Mapping[str, Relation],
+) -> None:
+    """Change the mirrors in the backend's open transaction, which has to be rolled back."""
+    if script := ";".join(_changes(present, wanted)):
+        [[pid]] = await backend.rows("SELECT pg_catalog.pg_backend_pid()")
+        forget = f"DELETE FROM {_SCRIPTS} WHERE pid = {int(str(pid))}"
+        try:
+            await admin.execute(
+                f"{forget}; INSERT INTO {_SCRIPTS} VALUES ({pid}, {literal(script)})"
+            )
+            await backend.execute("CALL pg_catalog.pgmilvus_preview()")
+        finally:
+            await admin.execute(forget)
+
+
+def _changes(present: Mapping[str, Relation], wanted: Mapping[str, Relation]) -> Iterator[str]:
+    gone = {name: old for name, old in present.items() if wanted.get(name) != old}
+    paths = tuple(each.path for each in gone.values())
+    yield from map(relations.drop, gone.values())
+    for name, new in sorted(wanted.items(), key=lambda pair: pair[1].kind):
+        if present.get(name) != new or (new.query or "").endswith(paths):  # or an alias of one
+            yield relations.drop(new)  # it may have been mirrored meanwhile
+            yield relations.draft(new)
+            yield from relations.publish(new, relations.usual_oid(name), is_preview=True)
+            yield from relations.change(None, new)
+            yield from [] if new.query else [relations.mark_empty(new, -1)]

@@ -4,10 +4,9 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from proxy.catalog.schema import Collection, Field, identifier
+from proxy.catalog.views import View, is_view, view_of
 from proxy.companion.quoting import claim, literal
-from proxy.model.names import identifier
-from proxy.model.schema import Collection, Field
-from proxy.model.views import View, is_view, view_of
 from proxy.pgtypes.base import Style
 
 TypeNames = Mapping[tuple[int, int], str]  # by OID and modifier
@@ -18,7 +17,7 @@ _OIDS = range(1 << 30, 1 << 31)  # far above PostgreSQL's own, and positive as a
 
 
 @dataclass(frozen=True, slots=True)
-class Column:
+class MirrorColumn:
     name: str  # quoted, like every name below
     type: str
     nullable: bool
@@ -40,7 +39,7 @@ class Index:
 @dataclass(frozen=True, slots=True)
 class Relation:
     name: str
-    columns: tuple[Column, ...]
+    columns: tuple[MirrorColumn, ...]
     comment: str
     indexes: tuple[Index, ...] = ()
     query: str | None = None  # of a view
@@ -142,7 +141,7 @@ def _draft_name(relation: Relation) -> str:
 
 def _view(name: str, view: View, types: TypeNames) -> Relation:
     columns = tuple(
-        Column(identifier(each.name), types[each.type_oid, each.modifier], True, "", "")
+        MirrorColumn(identifier(each.name), types[each.type_oid, each.modifier], True, "", "")
         for each in view.columns
     )
     nulls = ", ".join(f"NULL::{each.type} AS {each.name}" for each in columns)
@@ -150,8 +149,8 @@ def _view(name: str, view: View, types: TypeNames) -> Relation:
     return Relation(name, columns, "", query=query, text=view.text)
 
 
-def _column(name: str, field: Field, table: Collection, types: TypeNames) -> Column:
-    return Column(
+def _column(name: str, field: Field, table: Collection, types: TypeNames) -> MirrorColumn:
+    return MirrorColumn(
         name,
         types[field.type.oid, field.modifier],
         (field.nullable or not field.readable) and not field.primary,
@@ -225,7 +224,7 @@ def _change_table(old: Relation | None, new: Relation) -> Iterator[str]:
             yield from _create_index(new.path, index)
 
 
-def _definition(column: Column) -> str:
+def _definition(column: MirrorColumn) -> str:
     default = column.default and f"DEFAULT {column.default}"
     if column.generated:
         default = f"GENERATED ALWAYS AS ({column.generated}) STORED"

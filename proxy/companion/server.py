@@ -10,12 +10,12 @@ from contextlib import asynccontextmanager
 from importlib.resources import files
 from weakref import WeakSet
 
+from proxy.catalog.schema import identifier
 from proxy.companion.backend import Backend
-from proxy.companion.folder import Folder
 from proxy.companion.limits import Limits
+from proxy.companion.programs import Folder
 from proxy.companion.quoting import clip, literal
 from proxy.errors import SqlError, State
-from proxy.model.names import identifier
 
 log = logging.getLogger(__name__)
 

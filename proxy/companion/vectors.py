@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from proxy.companion import messages
+from proxy.companion import link
 from proxy.pgtypes import HALFVEC, SPARSEVEC, VECTOR, PgType, Style, array_of
-from proxy.wire import Reader
+from proxy.wire import BodyReader
 
 _SCALARS = {each.oid: each for each in (VECTOR, HALFVEC, SPARSEVEC)}
 _TYPES = _SCALARS | {each.oid: each for each in map(array_of, _SCALARS.values())}
@@ -26,13 +26,13 @@ def convert_rows(oids: Sequence[int], chunk: bytes) -> bytes:
     """The same rows of binary COPY, with vectors as canonical text."""
     if _SCALARS.keys().isdisjoint(oids):
         return chunk
-    reader, rows, left = Reader("CopyData", chunk), [], len(chunk)
+    reader, rows, left = BodyReader("CopyData", chunk), [], len(chunk)
     while left:
         values = [reader.value() for _ in range(reader.uint16())]
         left -= 2 + sum(4 + len(value or b"") for value in values)
         pairs = zip(oids, values, strict=True)
         rows.append([_as_text(_SCALARS[oid], v) if oid in _SCALARS else v for oid, v in pairs])
-    return b"".join(map(messages.row, rows))
+    return b"".join(map(link.row, rows))
 
 
 def _as_text(kind: PgType, value: bytes | None) -> bytes | None:

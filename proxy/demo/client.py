@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 from proxy.errors import StartupError
-from proxy.wire import Reader
+from proxy.wire import BodyReader
 from proxy.wire.backend import message, string
 
 Table = list[list[str]]  # the header, then the rows
@@ -40,7 +40,7 @@ async def _answer(reader: asyncio.StreamReader) -> Table:
     table: Table = []
     while True:
         head = await reader.readexactly(5)
-        body = Reader("backend", await reader.readexactly(int.from_bytes(head[1:]) - 4))
+        body = BodyReader("backend", await reader.readexactly(int.from_bytes(head[1:]) - 4))
         match head[:1]:
             case b"T":
                 columns = [(body.string(), body.take(_COLUMN_DETAILS)) for _ in range(body.int16())]

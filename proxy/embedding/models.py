@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from importlib import import_module
 from importlib.util import find_spec
 
+from proxy.catalog.schema import Field
 from proxy.config import Config, ModelConfig
 from proxy.embedding.model import Model, failure
 from proxy.errors import SqlError, StartupError, State, suggest
-from proxy.model.schema import Field
 
 _EXTRA = ("aiohttp", "huggingface_hub", "onnxruntime", "tokenizers")
 _INSTALL = "pip install '.[embed]'"

@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
+from proxy.catalog.schema import Collection, Index
 from proxy.errors import SchemaChanged, SqlError
 from proxy.milvus.protos import Message, milvus_pb
-from proxy.milvus.translate.describe import collection_of, indexes_of
+from proxy.milvus.translate.schemas import collection_of, indexes_of
 from proxy.milvus.transport import Fault, MilvusError, Transport
-from proxy.model.schema import Collection, Index
 
 LIFETIME_SECONDS = 1.0
 TIMEOUT_SECONDS = 60.0

@@ -6,6 +6,9 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+from proxy.catalog.capabilities import Capabilities
+from proxy.catalog.schema import Collection
+from proxy.conditions.filters import NEVER
 from proxy.errors import SchemaChanged, SqlError, StartupError, State, suggest
 from proxy.milvus.catalog import TIMEOUT_SECONDS, Catalog
 from proxy.milvus.endpoint import Endpoint
@@ -13,16 +16,13 @@ from proxy.milvus.protos import common_pb, milvus_pb
 from proxy.milvus.reads.guards import check_guards, guards_of
 from proxy.milvus.reads.hybrid import hybrid
 from proxy.milvus.reads.ranking import nearest
-from proxy.milvus.reads.reader import Policy, Reader
+from proxy.milvus.reads.reader import CollectionReader, Policy
 from proxy.milvus.reads.scans import count, scan
+from proxy.milvus.requests import Batch, Count, Hybrid, Nearest, Read, Scan, Source
 from proxy.milvus.transport import Fault, MilvusError, Transport
 from proxy.milvus.versions import capabilities_of
-from proxy.model.capabilities import Capabilities
-from proxy.model.filters import NEVER
-from proxy.model.requests import Batch, Count, Hybrid, Nearest, Read, Scan, Source
-from proxy.model.schema import Collection
 
-_READS: dict[type, Callable[[Reader, Any], AsyncGenerator[Batch, None]]] = {
+_READS: dict[type, Callable[[CollectionReader, Any], AsyncGenerator[Batch, None]]] = {
     Hybrid: hybrid,
     Nearest: nearest,
     Scan: scan,
@@ -73,7 +73,7 @@ class Engine:
         """The rows, in batches that are never empty. SchemaChanged comes before any, or never."""
         capabilities = self._capabilities or await self.capabilities()
         collection = request.source.collection
-        reader = Reader(self.transport, capabilities, self._policy, request.source)
+        reader = CollectionReader(self.transport, capabilities, self._policy, request.source)
         batches, started = _READS[type(request)](reader, request), False
         if isinstance(request, Hybrid) and request.grouping:
             batches = _as_one(batches)
@@ -97,13 +97,15 @@ class Engine:
         await self.transport.close()
 
     async def _first(
-        self, batches: AsyncGenerator[Batch, None], request: Read, reader: Reader
+        self, batches: AsyncGenerator[Batch, None], request: Read, reader: CollectionReader
     ) -> Batch | None:
         """The first batch, once it is known to answer the request that was planned."""
         source = request.source
         try:
             if guards := guards_of(request):
-                reader_of = partial(Reader, self.transport, reader.capabilities, self._policy)
+                reader_of = partial(
+                    CollectionReader, self.transport, reader.capabilities, self._policy
+                )
                 await check_guards(reader_of, request, guards)
             first = await anext(batches, None)
             if source.partitions and _asks_nothing(request):

@@ -7,7 +7,7 @@ of that collection name a timestamp that the server must have caught up with.
 import time
 from typing import Protocol
 
-from proxy.model.schema import Collection
+from proxy.catalog.schema import Collection
 
 _BOUNDED_LAG_SECONDS = 5.0  # Milvus's common.gracefulTime
 _REMEMBERED_SECONDS = 60.0

@@ -2,8 +2,8 @@
 
 import re
 
+from proxy.catalog.capabilities import Capabilities
 from proxy.errors import SqlError, State
-from proxy.model.capabilities import Capabilities
 
 
 class StockLite(SqlError):

@@ -3,11 +3,13 @@
 import re
 import struct
 from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
 from fractions import Fraction
 
 from proxy.errors import SqlError, State
 from proxy.pgtypes.base import SPACE, Interval, PgType, Style, quoted, unpack
 
+_EPOCH = datetime.fromtimestamp(0, UTC)
 _SECOND = 1_000_000
 _MINUTE = 60 * _SECOND
 _HOUR = 60 * _MINUTE
@@ -147,3 +149,10 @@ def _send(value: Interval) -> bytes:
 
 
 INTERVAL = PgType(1186, "interval", "interval", 16, _read, _write, _receive, _send)
+
+
+def microseconds(time: datetime | Interval) -> int:
+    """As Milvus counts a timestamp. A month is 30 days, as when PostgreSQL compares intervals."""
+    if isinstance(time, datetime):
+        return (time - _EPOCH) // timedelta(microseconds=1)
+    return (time.months * 30 + time.days) * _DAY + time.microseconds

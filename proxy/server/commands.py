@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from proxy.companion.quoting import literal
 from proxy.errors import SqlError, State
-from proxy.execute.prepared import Columns, Formats, Prepared, Result, Rows, Values
-from proxy.execute.relational import ask, discard_temporary
+from proxy.expressions.bindings import Argument
 from proxy.pgtypes import TEXT
-from proxy.plan.arguments import Argument
+from proxy.relational import ask, discard_temporary
 from proxy.server.cursors import prepare_declare, prepare_fetch
-from proxy.server.named import prepare_execute, prepare_prepare
+from proxy.server.prepared_statements import prepare_execute, prepare_prepare
 from proxy.session.context import Context
-from proxy.session.parameters import PARAMETERS, is_own
+from proxy.session.prepared import Columns, Formats, Prepared, Result, Rows, Values
+from proxy.session.settings import PARAMETERS, is_own
 from proxy.session.transaction import Status
 from proxy.wire.backend import ResultColumn
 from sqlparse_ext import statements as sql

@@ -6,13 +6,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from proxy import relational
 from proxy.errors import SqlError, State
-from proxy.execute import relational
-from proxy.execute.prepared import Formats, Prepared, Result, Scrollable
-from proxy.execute.relational.session_views import OpenCursors
-from proxy.plan.arguments import Argument
-from proxy.server.portals import Parsed, Portal
+from proxy.expressions.bindings import Argument
+from proxy.relational.session_views import OpenCursors
 from proxy.session.context import Context
+from proxy.session.portals import Parsed, Portal
+from proxy.session.prepared import Formats, Prepared, Result, Scrollable
 from sqlparse_ext.statements import Declare, Fetch, Statement
 
 if TYPE_CHECKING:

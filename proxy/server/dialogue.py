@@ -6,15 +6,14 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from proxy.errors import FatalError, SqlError, State
-from proxy.execute.prepared import Columns, Formats, Prepared, Result, spread
 from proxy.pgtypes import DataRows
-from proxy.server.alarm import Alarm
-from proxy.server.interrupt import Interrupt
-from proxy.server.ops.meter import Meter
-from proxy.server.portals import Parsed, Portal
+from proxy.server.interrupt import Alarm, Interrupt
+from proxy.server.ops.metrics import Meter
 from proxy.server.session import Session, check_described
 from proxy.server.stream import Stream
-from proxy.session.parameters import milliseconds
+from proxy.session.portals import Parsed, Portal
+from proxy.session.prepared import Columns, Formats, Prepared, Result, spread
+from proxy.session.settings import milliseconds
 from proxy.wire import backend, frontend
 
 _IDLE_SETTING = "idle_in_transaction_session_timeout"

@@ -5,7 +5,7 @@ import os
 from proxy.config import Config, ModelConfig
 from proxy.embedding import Models, require_extra
 from proxy.errors import StartupError
-from proxy.server.login.policy import read_secret
+from proxy.server.auth.policy import read_secret
 
 
 def make_models(config: Config) -> Models:

@@ -15,14 +15,14 @@ from proxy.config import Config
 from proxy.errors import SqlError, StartupError
 from proxy.milvus import EmbeddedMilvus, Engine
 from proxy.milvus.versions import StockLite
+from proxy.server.auth.gate import CHECKS_NO_PASSWORD, accepts_anyone
+from proxy.server.auth.policy import load_policy, milvus_endpoint
 from proxy.server.embedding import make_models
-from proxy.server.login.pass_through import CHECKS_NO_PASSWORD, accepts_anyone
-from proxy.server.login.policy import load_policy, milvus_endpoint
 from proxy.server.ops.endpoints import Endpoints
 from proxy.server.workers.sockets import listen, raise_descriptor_limit
 from proxy.server.workers.supervisor import supervising
 from proxy.server.workers.worker import Adopt, Setup, serving
-from proxy.session.coordination.board import Board
+from proxy.session.shared_memory import SharedMemory
 
 _RELOADED = ("user", "password", "password_file", "users", "tls")
 _FIRST_ANSWER_SECONDS = 1.0
@@ -60,14 +60,14 @@ async def running(
         port = sockets[0][0].getsockname()[1]
         uri = await stack.enter_async_context(milvus_running(config))
         setup = Setup(config, milvus_endpoint(config.milvus, uri), policy)
-        board = Board.create(config.workers)
-        endpoints = Endpoints(config, setup.endpoint, board)
+        memory = SharedMemory.create(config.workers)
+        endpoints = Endpoints(config, setup.endpoint, memory)
         stack.push_async_callback(endpoints.stop)
         ops_port = await endpoints.start()
         adopt = await stack.enter_async_context(
-            supervising(setup, board, sockets)
+            supervising(setup, memory, sockets)
             if config.workers > 1
-            else serving(setup, board, sockets[0])
+            else serving(setup, memory, sockets[0])
         )
         if reread:
             stack.callback(asyncio.create_task(_reload(hangups, reread, setup, adopt)).cancel)

@@ -9,12 +9,11 @@ from contextlib import AsyncExitStack
 from datetime import UTC, datetime
 
 from proxy.errors import FatalError, SqlError, State
+from proxy.server.auth.accounts import Accounts, KnownDatabases
+from proxy.server.auth.gate import Gate, login_settings
+from proxy.server.auth.policy import Rights
 from proxy.server.dialogue import Dialogue
-from proxy.server.login.accounts import Accounts, KnownDatabases
-from proxy.server.login.gate import Gate
-from proxy.server.login.policy import Rights
-from proxy.server.login.startup import login_settings
-from proxy.server.ops.meter import Meter
+from proxy.server.ops.metrics import Meter
 from proxy.server.parsing.parser import Parser
 from proxy.server.registry import Entry, Registry
 from proxy.server.session import Session

@@ -12,8 +12,8 @@ from proxy.server.dialogue import Dialogue
 from proxy.server.stream import Stream
 from proxy.server.workers.calls import call
 from proxy.session.context import Context
-from proxy.session.coordination.board import CONNECTIONS, SESSIONS_BEGUN, Board
 from proxy.session.services import Activity
+from proxy.session.shared_memory import CONNECTIONS, SESSIONS_BEGUN, SharedMemory
 from proxy.session.transaction import Status
 
 _IDLE_STATES = {
@@ -54,31 +54,31 @@ class Entry:
 class Registry:
     """A pid, divided by the number of workers, leaves the number of the worker that has it."""
 
-    def __init__(self, board: Board, addresses: list[Path]) -> None:
+    def __init__(self, memory: SharedMemory, addresses: list[Path]) -> None:
         self.entries: dict[int, Entry] = {}
-        self._board = board
+        self._memory = memory
         self._addresses = addresses
 
     def admit(self, limit: int) -> int:
         """Take a place, and give its pid."""
-        board = self._board
-        board.own[CONNECTIONS] += 1  # first, so that two workers cannot both take the last place
-        if sum(board.column(CONNECTIONS)) > limit:
-            board.own[CONNECTIONS] -= 1
+        memory = self._memory
+        memory.own[CONNECTIONS] += 1  # first, so that two workers cannot both take the last place
+        if sum(memory.column(CONNECTIONS)) > limit:
+            memory.own[CONNECTIONS] -= 1
             raise FatalError(
                 State.TOO_MANY_CONNECTIONS,
                 "sorry, too many clients already",
                 hint="Close some connections, or raise limits.connections.",
             )
         while True:
-            board.own[SESSIONS_BEGUN] += 1
-            serial = board.own[SESSIONS_BEGUN] % (2**31 // board.workers)
-            if (pid := serial * board.workers + board.worker) and pid not in self.entries:
+            memory.own[SESSIONS_BEGUN] += 1
+            serial = memory.own[SESSIONS_BEGUN] % (2**31 // memory.workers)
+            if (pid := serial * memory.workers + memory.worker) and pid not in self.entries:
                 return pid
 
     def leave(self, pid: int) -> None:
         self.entries.pop(pid, None)
-        self._board.own[CONNECTIONS] -= 1
+        self._memory.own[CONNECTIONS] -= 1
 
     async def cancel(self, pid: int, key: bytes) -> None:
         await self._ask(pid, "_cancel", pid, key)
@@ -87,11 +87,11 @@ class Registry:
         """Others' connections show only if they have the same rights: they name databases."""
         contexts = [entry.context for entry in self.entries.values()]
         request = "_activity", user, {each.account.name for each in contexts if each.user == user}
-        lists = await asyncio.gather(*[self._ask(n, *request) for n in range(self._board.workers)])
+        lists = await asyncio.gather(*[self._ask(n, *request) for n in range(self._memory.workers)])
         return [activity for each in lists for activity in each or ()]
 
     async def occupants(self, database: str) -> list[int]:
-        workers = range(self._board.workers)
+        workers = range(self._memory.workers)
         lists = await asyncio.gather(*[self._ask(n, "_occupants", database) for n in workers])
         return [pid for each in lists for pid in each or ()]
 
@@ -105,8 +105,8 @@ class Registry:
         return getattr(self, method)(*arguments)
 
     async def _ask(self, pid: int, method: str, *arguments: object) -> Any:
-        worker = pid % self._board.workers
-        if worker == self._board.worker:
+        worker = pid % self._memory.workers
+        if worker == self._memory.worker:
             return self.answer(method, *arguments)
         return await call(self._addresses[worker], method, *arguments)
 

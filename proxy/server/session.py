@@ -3,16 +3,16 @@
 import time
 from collections.abc import Collection, Sequence
 
+from proxy import router
 from proxy.errors import ResultTypeChanged, SchemaChanged, SqlError, State
-from proxy.execute import router
-from proxy.execute.native import prepare_select
-from proxy.execute.prepared import Columns, Formats, Prepared, Result
-from proxy.execute.tables import Temporaries, may_be_catalog
+from proxy.search.native import prepare_select
 from proxy.server.commands import SESSION_ROUTES
 from proxy.server.parsing.lifting import Lifted
 from proxy.server.parsing.parser import Parser
-from proxy.server.portals import Parsed, Portal, Portals, Statements, over_limit
 from proxy.session.context import Context
+from proxy.session.portals import Parsed, Portal, Portals, Statements, over_limit
+from proxy.session.prepared import Columns, Formats, Prepared, Result
+from proxy.session.tables import Temporaries, may_be_catalog
 from proxy.session.transaction import Status
 from sqlparse_ext.statements import End, Savepoint, Statement
 

@@ -5,17 +5,16 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
+from proxy.catalog.schema import Collection
 from proxy.config import Config
 from proxy.errors import SqlError, State
 from proxy.milvus import Engine
-from proxy.model.requests import Batch, Read
-from proxy.model.schema import Collection
-from proxy.session.coordination.locks import Locks
-from proxy.session.held.pending import Pending
-from proxy.session.parameters import MESSAGE_LEVELS
+from proxy.milvus.requests import Batch, Read
+from proxy.session.locks import Locks
 from proxy.session.services import Account, Services
-from proxy.session.settings import Settings
+from proxy.session.settings import MESSAGE_LEVELS, Settings
 from proxy.session.transaction import Transaction
+from proxy.session.write_buffer import WriteBuffer
 from proxy.wire import Decoder, backend
 
 
@@ -56,12 +55,12 @@ class Context:
     transaction: Transaction
     settings: Settings
     read_only: bool = False  # the user may change nothing
-    pending: Pending = field(init=False)
+    write_buffer: WriteBuffer = field(init=False)
     locks: Locks = field(init=False)
     _attachments: dict[type[Attachment], Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.pending, self.locks = Pending(self), Locks(self)
+        self.write_buffer, self.locks = WriteBuffer(self), Locks(self)
 
     @property
     def config(self) -> Config:
@@ -73,12 +72,12 @@ class Context:
 
     async def collection(self, name: str) -> Collection | None:
         """A table as this session sees it, its own held definitions included."""
-        if name in self.pending.tables:
-            return self.pending.tables[name]
+        if name in self.write_buffer.tables:
+            return self.write_buffer.tables[name]
         return await self.engine.collection(self.database, name)
 
     async def collection_names(self) -> list[str]:
-        held = self.pending.tables
+        held = self.write_buffer.tables
         stored = [
             name for name in await self.engine.collection_names(self.database) if name not in held
         ]
@@ -86,14 +85,16 @@ class Context:
 
     def read(self, request: Read) -> AsyncGenerator[Batch, None]:
         """Rows from Milvus, which never miss a change that this session holds."""
-        pending = self.pending
-        return (pending if pending.steps or pending.target else self.engine).read(request)
+        write_buffer = self.write_buffer
+        return (write_buffer if write_buffer.steps or write_buffer.target else self.engine).read(
+            request
+        )
 
-    def turn_at(self, table: str) -> AbstractAsyncContextManager[None]:
+    def lock_table(self, table: str) -> AbstractAsyncContextManager[None]:
         """Meanwhile no other session of this proxy commits to the table."""
         return self.services.coordinator.exclusive(f"{self.database}/{table}")
 
-    def turn_at_sequences(self, table: str) -> AbstractAsyncContextManager[None]:
+    def lock_sequences(self, table: str) -> AbstractAsyncContextManager[None]:
         return self.services.coordinator.exclusive(f"{self.database}/{table}/next")
 
     def commits(self, table: str) -> int:
@@ -127,3 +128,12 @@ class Context:
         wanted = MESSAGE_LEVELS.index(self.settings["client_min_messages"])
         if MESSAGE_LEVELS.index(level) >= wanted:
             self.client.send(backend.notice_response(notice, level.upper()))
+
+
+def refuse_in_block(context: Context, verb: str) -> None:
+    if context.transaction.in_block or context.write_buffer.steps:
+        raise SqlError(
+            State.ACTIVE_SQL_TRANSACTION,
+            f"{verb} cannot run inside a transaction block",
+            hint="Commit first, and send it by itself with autocommit on.",
+        )

@@ -9,7 +9,7 @@ from proxy.companion import Companion
 from proxy.config import Config
 from proxy.embedding import Models
 from proxy.milvus import Engine
-from proxy.session.coordination.coordinator import Coordinator
+from proxy.session.coordinator import Coordinator
 
 _T = TypeVar("_T")
 

@@ -5,6 +5,6 @@ Feed received bytes to a `Decoder` and take `frontend` messages out of it. The f
 """
 
 from proxy.wire.decoder import Decoder
-from proxy.wire.reader import Reader
+from proxy.wire.reader import BodyReader
 
-__all__ = ["Decoder", "Reader"]
+__all__ = ["BodyReader", "Decoder"]

@@ -14,7 +14,7 @@ from struct import Struct
 from proxy.errors import FatalError, SqlError, State
 from proxy.wire import frontend
 from proxy.wire.frontend import Message
-from proxy.wire.reader import Reader
+from proxy.wire.reader import BodyReader
 
 MAX_LOGIN_MESSAGE = 10_000  # PostgreSQL's own cap on the first packet
 _MAX_FRAME = 2**30  # and on any other
@@ -57,7 +57,7 @@ _STARTUP, _LOGGING_IN, _LISTENING, _SKIPPING = "STARTUP", "LOGIN", "READY", "SKI
 
 
 def _read(kind: type[Message], data: bytes) -> Message:
-    body = Reader(kind.__name__, data)
+    body = BodyReader(kind.__name__, data)
     message = kind.read(body)
     body.finish()
     return message
@@ -153,7 +153,7 @@ class Decoder:
             raise FatalError(State.PROTOCOL_VIOLATION, "invalid length of startup packet")
         if len(self._buffer) < length:
             return None
-        body = Reader("startup", bytes(self._buffer[4:length]))
+        body = BodyReader("startup", bytes(self._buffer[4:length]))
         del self._buffer[:length]
         code = body.uint32()
         is_request = code in _REQUESTS and code not in self._requests
@@ -161,7 +161,7 @@ class Decoder:
         body.finish()
         return message
 
-    def _request(self, code: int, body: Reader) -> Message:
+    def _request(self, code: int, body: BodyReader) -> Message:
         self._requests += (code,)
         message = _REQUESTS[code].read(body)
         if self._buffer and not isinstance(message, frontend.CancelRequest):
@@ -170,7 +170,7 @@ class Decoder:
             )
         return message
 
-    def _startup(self, version: int, body: Reader) -> Message:
+    def _startup(self, version: int, body: BodyReader) -> Message:
         major, minor = divmod(version, 1 << 16)
         if major != 3:
             raise FatalError(

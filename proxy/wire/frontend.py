@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Self
 
-from proxy.wire.reader import Reader
+from proxy.wire.reader import BodyReader
 
 
 @dataclass(slots=True)
 class Message:
     @classmethod
-    def read(cls, body: Reader) -> Self:
+    def read(cls, body: BodyReader) -> Self:
         return cls()
 
 
@@ -27,7 +27,7 @@ class CancelRequest(Message):
     key: bytes = field(repr=False)
 
     @classmethod
-    def read(cls, body: Reader) -> Self:
+    def read(cls, body: BodyReader) -> Self:
         return cls(body.int32(), body.rest())
 
 
@@ -44,7 +44,7 @@ class PasswordMessage(Message):
     data: bytes = field(repr=False)
 
     @classmethod
-    def read(cls, body: Reader) -> Self:
+    def read(cls, body: BodyReader) -> Self:
         return cls(body.rest())
 
 
@@ -53,7 +53,7 @@ class Query(Message):
     sql: str
 
     @classmethod
-    def read(cls, body: Reader) -> Self:
+    def read(cls, body: BodyReader) -> Self:
         return cls(body.string())
 
 
@@ -64,7 +64,7 @@ class Parse(Message):
     parameter_oids: tuple[int, ...]
 
     @classmethod
-    def read(cls, body: Reader) -> Self:
+    def read(cls, body: BodyReader) -> Self:
         name, sql = body.string(), body.string()
         return cls(name, sql, tuple([body.uint32() for _ in range(body.uint16())]))
 
@@ -80,7 +80,7 @@ class Bind(Message):
     binary_results: tuple[bool, ...]
 
     @classmethod
-    def read(cls, body: Reader) -> Self:
+    def read(cls, body: BodyReader) -> Self:
         portal, statement, binary = body.string(), body.string(), _formats(body)
         return cls(portal, statement, binary, body.values(), _formats(body))
 
@@ -91,7 +91,7 @@ class _Addressed(Message):
     name: str
 
     @classmethod
-    def read(cls, body: Reader) -> Self:
+    def read(cls, body: BodyReader) -> Self:
         kind = body.take(1)
         if kind not in (b"S", b"P"):
             raise body.invalid("it names neither a statement nor a portal")
@@ -112,7 +112,7 @@ class Execute(Message):
     max_rows: int  # 0 for all
 
     @classmethod
-    def read(cls, body: Reader) -> Self:
+    def read(cls, body: BodyReader) -> Self:
         return cls(body.string(), max(body.int32(), 0))
 
 
@@ -133,7 +133,7 @@ class FunctionCall(Message):
     body: bytes
 
     @classmethod
-    def read(cls, body: Reader) -> Self:
+    def read(cls, body: BodyReader) -> Self:
         return cls(body.rest())
 
 
@@ -142,7 +142,7 @@ class CopyData(Message):
     data: bytes
 
     @classmethod
-    def read(cls, body: Reader) -> Self:
+    def read(cls, body: BodyReader) -> Self:
         return cls(body.rest())
 
 
@@ -155,11 +155,11 @@ class CopyFail(Message):
     reason: str
 
     @classmethod
-    def read(cls, body: Reader) -> Self:
+    def read(cls, body: BodyReader) -> Self:
         return cls(body.string())
 
 
-def _formats(body: Reader) -> tuple[bool, ...]:
+def _formats(body: BodyReader) -> tuple[bool, ...]:
     codes = body.take(2 * body.uint16())
     if codes[::2].strip(b"\0") or codes.strip(b"\0\1"):
         raise body.invalid("a format is neither text nor binary")

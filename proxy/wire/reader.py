@@ -10,7 +10,7 @@ _INT32 = Struct("!i")
 _UINT32 = Struct("!I")
 
 
-class Reader:
+class BodyReader:
     __slots__ = ("_body", "_name", "_offset")
 
     def __init__(self, name: str, body: bytes) -> None:

@@ -3,8 +3,8 @@ from dataclasses import replace
 import psycopg
 import pytest
 
+from proxy.catalog.schema import Embedding, Field, Index, Storage, TextPart
 from proxy.companion import Space, column_names
-from proxy.model.schema import Embedding, Field, Index, Storage, TextPart
 from proxy.pgtypes import INT8, JSONB
 from tests.support.companion import (
     HOME,

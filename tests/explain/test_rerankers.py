@@ -5,9 +5,9 @@ from pymilvus import Function, FunctionType
 from pymilvus.client.prepare import Prepare
 
 from proxy.errors import SqlError
+from proxy.milvus.requests import Hybrid, Model
 from proxy.milvus.translate.rerankers import check_reranker
 from proxy.milvus.versions import capabilities_of
-from proxy.model.requests import Hybrid, Model
 from tests.support.engine import embedded_only
 from tests.support.papers import QUERY, branch, sdk_hits
 from tests.support.proxy import refused, start_proxy

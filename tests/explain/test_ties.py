@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from proxy.catalog.schema import Metric
 from proxy.errors import SqlError
 from proxy.milvus.reads.breakdown import Breakdown
-from proxy.model.requests import Hybrid, Rrf, Weighted
-from proxy.model.schema import Metric
+from proxy.milvus.requests import Hybrid, Rrf, Weighted
 
 RRF, RAW = Rrf(60), Weighted((1.0, 1.0), norm_score=False)
 

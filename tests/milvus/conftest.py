@@ -8,10 +8,10 @@ import pytest
 import uvloop
 from pymilvus import DataType, Function, FunctionType
 
+from proxy.catalog.schema import Metric
+from proxy.conditions.filters import ALWAYS
 from proxy.milvus import Endpoint, Engine
-from proxy.model.filters import ALWAYS
-from proxy.model.requests import Branch, Count, Hybrid, Nearest, Rrf, Scan, Source
-from proxy.model.schema import Metric
+from proxy.milvus.requests import Branch, Count, Hybrid, Nearest, Rrf, Scan, Source
 from tests.support.engine import TOKEN
 
 _numbers = count()

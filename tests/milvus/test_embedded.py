@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 from pymilvus import MilvusClient
 
+from proxy.catalog.schema import Metric
+from proxy.conditions.filters import ALWAYS
 from proxy.errors import SchemaChanged, StartupError
 from proxy.milvus import EmbeddedMilvus, embedded, transport
-from proxy.model.filters import ALWAYS
-from proxy.model.requests import Branch, Nearest, Scan, Source
-from proxy.model.schema import Metric
+from proxy.milvus.requests import Branch, Nearest, Scan, Source
 from tests.support.engine import running_engine
 from tests.support.proxy import PGMILVUS, refused, start_proxy
 

@@ -9,10 +9,10 @@ from uuid import uuid4
 import grpc
 import pytest
 
+from proxy.conditions.filters import ALWAYS
 from proxy.errors import SchemaChanged, SqlError, StartupError
 from proxy.milvus import Endpoint, Engine, catalog, transport
-from proxy.model.filters import ALWAYS
-from proxy.model.requests import Count
+from proxy.milvus.requests import Count
 from tests.support.relay import Relay
 
 ROWS = [{"id": i, "v": [i, 1]} for i in range(5)]

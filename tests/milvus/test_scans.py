@@ -8,12 +8,12 @@ import pytest
 from pymilvus import DataType
 
 from proxy import pgtypes
+from proxy.catalog.schema import Field, Storage
+from proxy.conditions.filters import ALWAYS, NEVER, compare, one_of
 from proxy.errors import SqlError
 from proxy.milvus import transport
 from proxy.milvus.reads import scans
-from proxy.model.filters import ALWAYS, NEVER, compare, one_of
-from proxy.model.requests import Scan
-from proxy.model.schema import Field, Storage
+from proxy.milvus.requests import Scan
 from tests.support.relay import pairs, template_values
 
 SHUFFLED = np.random.default_rng(1).permutation(300).tolist()

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from pymilvus import AnnSearchRequest, DataType, MilvusClient, RRFRanker, WeightedRanker
 
+from proxy.conditions.filters import NEVER, compare
 from proxy.errors import SqlError
-from proxy.model.filters import NEVER, compare
-from proxy.model.requests import Grouping, Hybrid, Nearest, Rrf, Weighted
+from proxy.milvus.requests import Grouping, Hybrid, Nearest, Rrf, Weighted
 from tests.support.engine import embedded_only
 from tests.support.relay import pairs, template_values
 

@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
+from proxy.catalog.schema import Metric
+from proxy.conditions.filters import ALWAYS
 from proxy.errors import SqlError
 from proxy.milvus.protos import common_pb, milvus_pb, schema_pb
+from proxy.milvus.requests import Branch, Source
 from proxy.milvus.translate.columns import column_of
-from proxy.milvus.translate.describe import collection_of
 from proxy.milvus.translate.messages import Messages
+from proxy.milvus.translate.schemas import collection_of
 from proxy.milvus.versions import capabilities_of
-from proxy.model.filters import ALWAYS
-from proxy.model.requests import Branch, Source
-from proxy.model.schema import Metric
 from proxy.pgtypes import Bits
 
 VALUES = np.array([1, -2, 0, 3, 4, 5, 6, 7], "<f4")

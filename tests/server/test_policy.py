@@ -7,9 +7,9 @@ import pytest
 
 from proxy.config import load_config
 from proxy.errors import StartupError
-from proxy.server.login.policy import load_policy
-from proxy.server.login.throttle import Throttle
-from proxy.session.coordination.board import Board
+from proxy.server.auth.policy import load_policy
+from proxy.server.auth.throttle import Throttle
+from proxy.session.shared_memory import SharedMemory
 from tests.support.operator import user
 
 SERVER = {"milvus.uri": "http://127.0.0.1:1"}
@@ -73,10 +73,10 @@ def test_no_secret_is_in_a_repr(configure):
 
 
 def test_failures_count_across_workers_and_slow_only_their_source():
-    first = Board.create(2)
-    second = Board(first.descriptor, 1)
-    for board in (first, second) * 10:
-        Throttle(board, "2001:db8::1", "alice").failed()
+    first = SharedMemory.create(2)
+    second = SharedMemory(first.descriptor, 1)
+    for memory in (first, second) * 10:
+        Throttle(memory, "2001:db8::1", "alice").failed()
     assert Throttle(first, "2001:db8::2", "alice").delay() == 2
     assert Throttle(first, "2001:db8::1", "bob").delay() == 0
     assert Throttle(first, "192.0.2.1", "alice").delay() == 0
@@ -89,7 +89,7 @@ def test_guesses_on_many_connections_queue_up():
     async def guess(throttle):
         await asyncio.gather(*[throttle.wait() for _ in range(17)])
 
-    throttle = Throttle(Board.create(1), "192.0.2.1", "alice")
+    throttle = Throttle(SharedMemory.create(1), "192.0.2.1", "alice")
     for _ in range(3):
         throttle.failed()
     started = time.monotonic()

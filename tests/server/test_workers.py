@@ -11,8 +11,8 @@ from struct import pack
 import psycopg
 import pytest
 
-from proxy.session.coordination.board import Board
-from proxy.session.coordination.coordinator import Coordinator
+from proxy.session.coordinator import Coordinator
+from proxy.session.shared_memory import SharedMemory
 from tests.support.operator import Ops, children, descendants, eventually, is_running, user
 from tests.support.proxy import PGMILVUS, refused, start_proxy
 from tests.support.raw import PASSWORD, RawClient, query
@@ -100,24 +100,24 @@ def test_a_read_waits_for_the_write_of_another_worker(pair, relay):
 
 
 def test_a_lock_holds_across_processes_until_its_holder_dies():
-    board = Board.create(2)
+    memory = SharedMemory.create(2)
     hold = f"""
 import asyncio, sys
-from proxy.session.coordination.board import Board
+from proxy.session.shared_memory import SharedMemory
 async def hold():
-    async with Board({board.descriptor}, 1).locked("t"):
+    async with SharedMemory({memory.descriptor}, 1).locked("t"):
         print(flush=True)
         sys.stdin.read()
 asyncio.run(hold())"""
 
     async def can_lock(name):
         try:
-            async with asyncio.timeout(0.1), Coordinator(board).exclusive(name):
+            async with asyncio.timeout(0.1), Coordinator(memory).exclusive(name):
                 return True
         except TimeoutError:
             return False
 
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "pass_fds": [board.descriptor]}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "pass_fds": [memory.descriptor]}
     with subprocess.Popen([sys.executable, "-c", hold], **pipes) as holder:
         holder.stdout.readline()
         assert [asyncio.run(can_lock(name)) for name in "tu"] == [False, True]
@@ -126,8 +126,11 @@ asyncio.run(hold())"""
 
 
 def test_the_latest_write_of_any_worker_is_known_to_all():
-    board = Board.create(2)
-    first, second = Coordinator(board).writes, Coordinator(Board(board.descriptor, 1)).writes
+    memory = SharedMemory.create(2)
+    first, second = (
+        Coordinator(memory).writes,
+        Coordinator(SharedMemory(memory.descriptor, 1)).writes,
+    )
     first["d", "t"], second["d", "t"] = (9, 2.0), (7, 1.0)
     assert first.get(("d", "t")) == second.get(("d", "t")) == (9, 2.0)
     assert first.get(("d", "u")) is None

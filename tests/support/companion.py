@@ -8,9 +8,9 @@ from contextlib import asynccontextmanager, contextmanager
 import pytest
 import uvloop
 
+from proxy.catalog.schema import Collection, Field, Index, Storage
 from proxy.companion import Companion, Space
 from proxy.errors import SqlError
-from proxy.model.schema import Collection, Field, Index, Storage
 from proxy.pgtypes import INT8, JSONB, VARCHAR, VECTOR
 
 HOME = Space("", "default")

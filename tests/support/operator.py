@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
-from proxy.server.login.scram import Verifier
+from proxy.server.auth.scram import Verifier
 from tests.support.raw import PASSWORD
 
 

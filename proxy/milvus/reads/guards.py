@@ -4,10 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import aclosing
 from dataclasses import replace
 
-from proxy.errors import NotNative
-from proxy.milvus.reads.reader import Reader
-from proxy.milvus.reads.scans import scan
-from proxy.model.filters import (
+from proxy.conditions.filters import (
     AllOf,
     AnyOf,
     Filter,
@@ -17,7 +14,10 @@ from proxy.model.filters import (
     compare,
     is_number_or_boolean,
 )
-from proxy.model.requests import Hybrid, Nearest, Read, Scan, Source
+from proxy.errors import NotNative
+from proxy.milvus.reads.reader import CollectionReader
+from proxy.milvus.reads.scans import scan
+from proxy.milvus.requests import Hybrid, Nearest, Read, Scan, Source
 
 
 def guards_of(request: Read) -> list[Guarded]:
@@ -38,7 +38,7 @@ def guards_of(request: Read) -> list[Guarded]:
 
 
 async def check_guards(
-    reader_of: Callable[[Source], Reader], request: Read, guards: list[Guarded]
+    reader_of: Callable[[Source], CollectionReader], request: Read, guards: list[Guarded]
 ) -> None:
     source = replace(request.source, outputs=(request.source.collection.key,))
     for guard in {each.misread: each for each in guards}.values():

@@ -7,17 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from proxy.catalog.capabilities import Capabilities
+from proxy.catalog.schema import Storage
+from proxy.conditions.filters import all_of, one_of
 from proxy.errors import SqlError, State
-from proxy.milvus.reads.bounds import with_radius
 from proxy.milvus.reads.breakdown import Breakdown
-from proxy.milvus.reads.ranking import MAX_RANKED_ROWS
-from proxy.milvus.reads.reader import Reader, Rows
+from proxy.milvus.reads.ranking import MAX_RANKED_ROWS, with_radius
+from proxy.milvus.reads.reader import CollectionReader, Rows
 from proxy.milvus.reads.scans import paced
-from proxy.milvus.translate.messages import add_grouping
-from proxy.milvus.translate.rerankers import check_reranker
-from proxy.model.capabilities import Capabilities
-from proxy.model.filters import all_of, one_of
-from proxy.model.requests import (
+from proxy.milvus.requests import (
     Batch,
     Branch,
     Candidates,
@@ -27,13 +25,14 @@ from proxy.model.requests import (
     Hybrid,
     reading,
 )
-from proxy.model.schema import Storage
+from proxy.milvus.translate.messages import add_grouping
+from proxy.milvus.translate.rerankers import check_reranker
 
 MAX_BRANCHES = 1024
 _UNGROUPABLE = (Storage.FLOAT, Storage.DOUBLE, Storage.ARRAY, Storage.JSON, Storage.UNKNOWN)
 
 
-async def hybrid(reader: Reader, request: Hybrid) -> AsyncGenerator[Batch, None]:
+async def hybrid(reader: CollectionReader, request: Hybrid) -> AsyncGenerator[Batch, None]:
     check_hybrid(request, reader.capabilities, reader.window)
     branches = tuple(map(with_radius, request.branches))
     if branches != request.branches:
@@ -46,7 +45,7 @@ async def hybrid(reader: Reader, request: Hybrid) -> AsyncGenerator[Batch, None]
             yield batch
 
 
-async def _fuse(reader: Reader, request: Hybrid) -> Rows:
+async def _fuse(reader: CollectionReader, request: Hybrid) -> Rows:
     message = reader.messages.hybrid(request)
     return reader.hits(await reader.call("HybridSearch", message), request.source.outputs)
 
@@ -58,7 +57,7 @@ def _rounded(rows: Rows, decimals: int) -> Rows:
     return rows
 
 
-async def _explained(reader: Reader, request: Hybrid) -> AsyncGenerator[Batch, None]:
+async def _explained(reader: CollectionReader, request: Hybrid) -> AsyncGenerator[Batch, None]:
     """The fusion and, beside it, each branch alone, exactly as it is sent to be fused."""
     decayed = [request.reranker.field] if isinstance(request.reranker, Decay) else []
     source = reading(request.source, *decayed)
@@ -86,7 +85,7 @@ async def _explained(reader: Reader, request: Hybrid) -> AsyncGenerator[Batch, N
         start += batch.size
 
 
-async def _alone(reader: Reader, branch: Branch, grouping: Grouping | None) -> Candidates:
+async def _alone(reader: CollectionReader, branch: Branch, grouping: Grouping | None) -> Candidates:
     if not grouping:
         return _scored(await reader.search(branch))
     message = reader.messages.search(branch, ())

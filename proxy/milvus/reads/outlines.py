@@ -4,13 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from proxy.catalog.capabilities import Capabilities
+from proxy.catalog.schema import Field
+from proxy.conditions.filters import Filter
 from proxy.milvus.reads.guards import guards_of
 from proxy.milvus.reads.hybrid import check_hybrid
-from proxy.milvus.translate.expressions import render
-from proxy.milvus.translate.rerankers import parameters_of
-from proxy.model.capabilities import Capabilities
-from proxy.model.filters import Filter
-from proxy.model.requests import (
+from proxy.milvus.requests import (
     Branch,
     Count,
     Decay,
@@ -21,7 +20,8 @@ from proxy.model.requests import (
     Read,
     Scan,
 )
-from proxy.model.schema import Field
+from proxy.milvus.translate.expressions import render
+from proxy.milvus.translate.rerankers import parameters_of
 from proxy.pgtypes import Bits, Sparse
 
 Node = dict[str, Any]  # as in PostgreSQL's FORMAT JSON; what is None or empty is left out

@@ -1,19 +1,19 @@
-"""The best rows for one query, to any depth, with none missing."""
+"""The best rows for one query, to any depth and within the bounds of a range search."""
 
+import math
 from collections.abc import AsyncGenerator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from proxy.catalog.schema import Metric, Storage
+from proxy.conditions.filters import all_of, one_of
 from proxy.errors import SqlError, State
-from proxy.milvus.reads.bounds import has_bounds, with_radius
-from proxy.milvus.reads.reader import Reader
+from proxy.milvus.reads.reader import CollectionReader
 from proxy.milvus.reads.scans import count_of, fetch, paced, rows_per_call, scan
+from proxy.milvus.requests import Batch, Branch, Nearest, Scan, Source
 from proxy.milvus.transport import Fault, MilvusError
-from proxy.model.filters import all_of, one_of
-from proxy.model.requests import Batch, Branch, Nearest, Scan, Source
-from proxy.model.schema import Metric, Storage
 from proxy.pgtypes import Bits
 
 MAX_RANKED_ROWS = 1_000_000
@@ -25,7 +25,7 @@ class Hit(NamedTuple):
     score: float
 
 
-async def nearest(reader: Reader, request: Nearest) -> AsyncGenerator[Batch, None]:
+async def nearest(reader: CollectionReader, request: Nearest) -> AsyncGenerator[Batch, None]:
     branch, outputs, offset = request.branch, request.source.outputs, request.offset
     depth = None if branch.limit is None else branch.limit + offset
     branch = replace(with_radius(branch), limit=depth)
@@ -56,14 +56,14 @@ def _is_approximate(branch: Branch) -> bool:
     return dense and index is not None and index.method not in _EXHAUSTIVE_INDEXES
 
 
-async def _overlooked_rows(reader: Reader, branch: Branch, found: int) -> bool:
+async def _overlooked_rows(reader: CollectionReader, branch: Branch, found: int) -> bool:
     """Whether a search that found so many rows stopped short while more match."""
     if found == branch.limit or not _is_approximate(branch) or has_bounds(branch):
         return False
     return await count_of(reader, branch.filter) > found
 
 
-async def _top(reader: Reader, branch: Branch) -> list[Hit]:
+async def _top(reader: CollectionReader, branch: Branch) -> list[Hit]:
     """The branch's best rows: as many as its limit, unless there are no more."""
     depth = min(branch.limit or MAX_RANKED_ROWS + 1, MAX_RANKED_ROWS + 1)
     branch = replace(branch, limit=depth)
@@ -88,7 +88,7 @@ async def _top(reader: Reader, branch: Branch) -> list[Hit]:
     return hits
 
 
-async def _measure(reader: Reader, branch: Branch) -> list[Hit]:
+async def _measure(reader: CollectionReader, branch: Branch) -> list[Hit]:
     """Rank without the index, by reading every vector that passes the filter."""
     source = Source(reader.collection, (), (branch.field, reader.collection.key))
     hits: list[Hit] = []
@@ -133,3 +133,53 @@ def _check_size(rows: int) -> None:
             f"the search would have to rank more than {MAX_RANKED_ROWS} rows",
             hint="Add a LIMIT or a condition, or raise the index's ef or nprobe.",
         )
+
+
+_NAMES = ("radius", "range_filter")
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True, slots=True)
+class Ring:
+    """near <= distance < far, where a distance is a score turned so that smaller is better."""
+
+    sign: int
+    near: float
+    far: float
+
+    def too_near(self, score: float) -> bool:
+        return self.sign * score < self.near
+
+    def too_far(self, score: float) -> bool:
+        return self.sign * score >= self.far
+
+
+def has_bounds(branch: Branch) -> bool:
+    return "radius" in branch.options or "range_filter" in branch.options
+
+
+def ring_of(branch: Branch) -> Ring:
+    sign = 1 if branch.metric.is_distance else -1
+
+    def bound(name: str, default: float) -> float:
+        if name not in branch.options:
+            return default
+        value = min(max(float(branch.options[name]), -_LARGEST), _LARGEST)
+        return sign * float(np.float32(value))  # as precise as a score
+
+    ring = Ring(sign, bound("range_filter", -math.inf), bound("radius", math.inf))
+    if ring.near >= ring.far:
+        raise SqlError(
+            State.INVALID_PARAMETER_VALUE,
+            f"range_filter must be {'less' if sign > 0 else 'greater'} than radius "
+            f"for the metric {branch.metric}",
+            hint="radius bounds the worst score, and range_filter the best.",
+        )
+    return ring
+
+
+def with_radius(branch: Branch) -> Branch:
+    """Check the bounds, and complete them: a server ignores or refuses a lone range_filter."""
+    if not has_bounds(branch):
+        return branch
+    return replace(branch, options={"radius": ring_of(branch).sign * _LARGEST, **branch.options})

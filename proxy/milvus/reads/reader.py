@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
+from proxy.catalog.capabilities import Capabilities
+from proxy.catalog.schema import Field, Storage
 from proxy.errors import SchemaChanged, SqlError, State
 from proxy.milvus.protos import Message, add_pairs, common_pb, milvus_pb
-from proxy.milvus.translate.columns import Column, column_of, numbers, stored_name
+from proxy.milvus.requests import Batch, Branch, Source
+from proxy.milvus.translate.columns import ReplyColumn, column_of, numbers, stored_name
 from proxy.milvus.translate.messages import Messages
 from proxy.milvus.transport import Fault, MilvusError, Transport
-from proxy.model.capabilities import Capabilities
-from proxy.model.requests import Batch, Branch, Source
-from proxy.model.schema import Field, Storage
 
 BATCH_ROWS = 2048
 
@@ -23,7 +23,7 @@ class Rows:
     """The rows of one reply."""
 
     keys: Sequence[Any]
-    columns: Sequence[Column | Sequence[Any]]
+    columns: Sequence[ReplyColumn | Sequence[Any]]
     scores: Sequence[float] = ()
 
     def __len__(self) -> int:
@@ -42,7 +42,7 @@ class Policy:
     window: int
 
 
-class Reader:
+class CollectionReader:
     """One read's access to its collection."""
 
     def __init__(
@@ -97,11 +97,11 @@ class Reader:
 
     def _columns(
         self, data: Message, outputs: Sequence[Field], keys: Sequence[Any] | None
-    ) -> list[Column | Sequence[Any]]:
+    ) -> list[ReplyColumn | Sequence[Any]]:
         by_name = {each.field_name: each for each in data[:]}
         columns = []
         for field in outputs:
-            column: Column | Sequence[Any] | None = keys if field.primary else None
+            column: ReplyColumn | Sequence[Any] | None = keys if field.primary else None
             if column is None:
                 column = column_of(self.collection, field, by_name.get(stored_name(field)))
             if keys and len(column) != len(keys):

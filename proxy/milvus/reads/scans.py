@@ -5,10 +5,8 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from proxy.milvus.reads.reader import BATCH_ROWS, Reader, Rows
-from proxy.milvus.translate.literals import can_be_named
-from proxy.milvus.transport import Fault, MilvusError
-from proxy.model.filters import (
+from proxy.catalog.schema import Field, Storage
+from proxy.conditions.filters import (
     ALWAYS,
     NEVER,
     AllOf,
@@ -19,8 +17,10 @@ from proxy.model.filters import (
     compare,
     one_of,
 )
-from proxy.model.requests import Batch, Count, Scan
-from proxy.model.schema import Field, Storage
+from proxy.milvus.reads.reader import BATCH_ROWS, CollectionReader, Rows
+from proxy.milvus.requests import Batch, Count, Scan
+from proxy.milvus.translate.expressions import can_be_named
+from proxy.milvus.transport import Fault, MilvusError
 
 PAGE_BYTES = 16 << 20
 FIRST_PAGE_ROWS = 1000  # at least; rows are seldom as wide as their schema allows
@@ -57,7 +57,7 @@ class _PageSize:
 class Cursor:
     """Pages through a filter in key order. All pages see one snapshot."""
 
-    def __init__(self, reader: Reader, where: Filter) -> None:
+    def __init__(self, reader: CollectionReader, where: Filter) -> None:
         self._reader, self._where = reader, where
         self._after = ALWAYS
         self.exhausted = False
@@ -87,7 +87,7 @@ class Cursor:
             count -= len(await self.next((), size, count))
 
 
-async def scan(reader: Reader, request: Scan) -> AsyncGenerator[Batch, None]:
+async def scan(reader: CollectionReader, request: Scan) -> AsyncGenerator[Batch, None]:
     outputs, left = request.source.outputs, request.limit
     if request.filter == NEVER or left == 0:
         return
@@ -111,7 +111,7 @@ async def scan(reader: Reader, request: Scan) -> AsyncGenerator[Batch, None]:
             _abandon(ahead)
 
 
-async def _in_one_call(reader: Reader, request: Scan) -> Rows | None:
+async def _in_one_call(reader: CollectionReader, request: Scan) -> Rows | None:
     """The rows from the first on, if a list of keys or a limit shows that they fit one page."""
     outputs, listed = request.source.outputs, _named_keys(request.filter)
     page = min(rows_per_call(outputs), reader.window)
@@ -167,7 +167,7 @@ async def paced(rows: Rows, start: int = 0) -> AsyncGenerator[Batch, None]:
 
 
 async def fetch(
-    reader: Reader,
+    reader: CollectionReader,
     outputs: Sequence[Field],
     keys: Sequence[Any],
     scores: Sequence[float] = (),
@@ -205,11 +205,11 @@ def _in_order(rows: Rows, keys: Sequence[Any], scores: Sequence[float]) -> Batch
     )
 
 
-async def count(reader: Reader, request: Count) -> AsyncGenerator[Batch, None]:
+async def count(reader: CollectionReader, request: Count) -> AsyncGenerator[Batch, None]:
     yield Batch(1, [[await count_of(reader, request.filter)]])
 
 
-async def count_of(reader: Reader, where: Filter) -> int:
+async def count_of(reader: CollectionReader, where: Filter) -> int:
     if where == NEVER:
         return 0
     reply = await reader.call("Query", reader.messages.count(where))

@@ -6,6 +6,6 @@ connections as they end. Nothing here ever sends a request twice.
 """
 
 from proxy.milvus.rpc.channel import Channel
-from proxy.milvus.rpc.status import Code, RpcError
+from proxy.milvus.rpc.frames import Code, RpcError
 
 __all__ = ["Channel", "Code", "RpcError"]

@@ -5,8 +5,7 @@ from functools import lru_cache, partial
 
 from proxy.milvus.endpoint import Endpoint
 from proxy.milvus.rpc.connection import Connection
-from proxy.milvus.rpc.frames import header_block
-from proxy.milvus.rpc.status import Code, RpcError
+from proxy.milvus.rpc.frames import Code, RpcError, header_block
 
 CONNECT_SECONDS = 5.0
 _PROBE_PATH = "/grpc.health.v1.Health/Check"

@@ -9,8 +9,19 @@ from dataclasses import dataclass
 from typing import cast
 
 from proxy.milvus.rpc import frames
-from proxy.milvus.rpc.frames import FRAME_BYTES, HEAD, HEAD_BYTES, MAX_NUMBER, NUMBER, ProtocolError
-from proxy.milvus.rpc.status import PREFIX_BYTES, Code, RpcError, outcome, reset_error
+from proxy.milvus.rpc.frames import (
+    FRAME_BYTES,
+    HEAD,
+    HEAD_BYTES,
+    MAX_NUMBER,
+    NUMBER,
+    PREFIX_BYTES,
+    Code,
+    ProtocolError,
+    RpcError,
+    outcome,
+    reset_error,
+)
 
 QUIET_SECONDS = 4.0  # of silence during a call before a ping, and then before giving up
 # gRPC servers hang up on a client that keeps pinging more often than every five minutes, unless

@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from proxy.catalog.schema import DYNAMIC_FIELD, Collection, Field, Storage
 from proxy.errors import SchemaChanged
 from proxy.milvus.protos import Message
-from proxy.milvus.translate.describe import DATA_TYPES, timestamp
-from proxy.model.schema import DYNAMIC_FIELD, Collection, Field, Storage
+from proxy.milvus.translate.schemas import DATA_TYPES, timestamp
 from proxy.pgtypes import Bits, Sparse, jsonb_text
 
 SPARSE_ENTRY = np.dtype([("index", "<u4"), ("value", "<f4")])
@@ -87,7 +87,7 @@ def stored_name(field: Field) -> str:
     return DYNAMIC_FIELD if field.dynamic else field.name
 
 
-class Column:
+class ReplyColumn:
     """One field of a reply. Values are decoded only when a slice is taken."""
 
     def __init__(self, field: Field, raw: Sequence[Any], valid: Sequence[bool] = ()) -> None:
@@ -110,7 +110,9 @@ class Column:
         return [None if value is None else convert(value, self._field) for value in values]
 
 
-def column_of(collection: Collection, field: Field, data: Message | None) -> Column | Sequence[Any]:
+def column_of(
+    collection: Collection, field: Field, data: Message | None
+) -> ReplyColumn | Sequence[Any]:
     storage = Storage.JSON if field.dynamic else field.storage
     if data is None or data.type != DATA_TYPES[storage]:
         raise SchemaChanged(collection.name)
@@ -118,15 +120,15 @@ def column_of(collection: Collection, field: Field, data: Message | None) -> Col
         scalars = data.scalars
         values, valid = _scalars(scalars), data.valid_data or scalars.valid_data
         if valid or storage in _CONVERSIONS:
-            return Column(field, values, valid)
+            return ReplyColumn(field, values, valid)
         return numbers(values) if storage in _NUMBERS else values
     vectors = data.vectors
     valid = data.valid_data or vectors.valid_data
     if storage not in _DENSE:
-        return Column(field, vectors.sparse_float_vector.contents, valid)
+        return ReplyColumn(field, vectors.sparse_float_vector.contents, valid)
     unpack, bits = _DENSE[storage]
     packed, width = unpack(vectors), (field.dimension or 0) * bits // 8
     if packed and vectors.dim != field.dimension:
         raise SchemaChanged(collection.name)
     rows = [packed[start : start + width] for start in range(0, len(packed), width)]
-    return Column(field, rows, valid)
+    return ReplyColumn(field, rows, valid)

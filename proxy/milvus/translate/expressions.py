@@ -1,21 +1,21 @@
-"""Filters as Milvus's boolean expressions.
+"""Filters as Milvus's boolean expressions. No other code writes a name or a value into one.
 
 The forms chosen here mean the same with or without an index, and whether a release's NOT has two
 truth values or three.
 """
 
 import math
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any
 
-from proxy.errors import SqlError, State
-from proxy.milvus.translate.literals import write_literal, write_name
-from proxy.milvus.translate.patterns import rewrite_like
-from proxy.model.capabilities import Capabilities
-from proxy.model.filters import (
+from proxy.catalog.capabilities import Capabilities
+from proxy.catalog.schema import DYNAMIC_FIELD, Field, Storage
+from proxy.conditions.filters import (
     ALWAYS,
     NEGATED,
     NEVER,
@@ -37,7 +37,7 @@ from proxy.model.filters import (
     TextMatch,
     holds,
 )
-from proxy.model.schema import Field, Storage
+from proxy.errors import NotNative, SqlError, State
 
 MAX_DEPTH = 64  # Milvus parses and evaluates a filter by recursion
 
@@ -232,3 +232,82 @@ def _compare_fields(comparison: CompareFields) -> str:
             ">=": f"({test} or {_is_nan(left)})",
         }[operator]
     return _present(left, _present(right, test))
+
+
+Test = tuple[str, str]  # a comparison or "like", and its text
+
+_TOKEN = re.compile(r"\\?.", re.DOTALL)
+_WILDCARDS = ("%", "_")
+_SURROGATES = range(0xD800, 0xE000)
+
+
+def rewrite_like(pattern: str) -> list[Test]:
+    """Tests that must all hold."""
+    written = _TOKEN.findall(pattern)
+    tokens = [
+        each for each, before in zip(written, ["", *written], strict=False) if each + before != "%%"
+    ]
+    stem = tokens[:-1] if tokens[-1:] == ["%"] else tokens
+    if any(each in _WILDCARDS for each in stem):
+        return [("like", "".join(tokens))]
+    text = "".join(each[-1] for each in stem)
+    return [("==", text)] if stem == tokens else _starts_with(text)
+
+
+def _starts_with(prefix: str) -> list[Test]:
+    """A range: it needs no escapes, travels as template values, and any index serves it."""
+    stem = prefix.rstrip(chr(sys.maxunicode))
+    if not stem:
+        return [(">=", prefix)]
+    following = ord(stem[-1]) + 1
+    following = _SURROGATES.stop if following in _SURROGATES else following
+    return [(">=", prefix), ("<", stem[:-1] + chr(following))]
+
+
+# The escapes that every release reads. Anything else goes raw.
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})
+_IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+_KEYWORDS = re.compile(
+    r"and|or|not|in|is|null|like|exists|true|false|iso|interval|array_length|random_sample"
+    r"|(text|phrase)_match|(array|json)_contains(_all|_any)?",
+    re.IGNORECASE,
+)
+
+
+def write_literal(value: Scalar | list[Scalar]) -> str:
+    match value:
+        case str():
+            return f'"{value.translate(_ESCAPES)}"'
+        case bool():
+            return "true" if value else "false"
+        case list():
+            return f"[{', '.join(map(write_literal, value))}]"
+        case datetime():
+            return f'ISO "{value.astimezone(UTC).replace(tzinfo=None).isoformat()}Z"'
+    return repr(value)
+
+
+def write_name(subject: Subject) -> str:
+    field, keys = (subject.field, subject.keys) if isinstance(subject, Path) else (subject, ())
+    if field.dynamic:
+        return DYNAMIC_FIELD + _subscripts((field.name, *keys))
+    return _checked(field.name) + _subscripts(keys) if keys else _checked(field.name)
+
+
+def _subscripts(keys: tuple[str | int, ...]) -> str:
+    return "".join(f"[{write_literal(key)}]" for key in keys)
+
+
+@lru_cache(maxsize=4096)
+def can_be_named(name: str) -> bool:
+    is_plain = _IDENTIFIER.fullmatch(name) and not _KEYWORDS.fullmatch(name)
+    return bool(is_plain) or name == DYNAMIC_FIELD
+
+
+def _checked(name: str) -> str:
+    if not can_be_named(name):
+        raise NotNative(
+            f'Milvus cannot filter on a field named "{name}"',
+            hint="Its filter language reserves the name, and has no quoting. Rename the field.",
+        )
+    return name

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from proxy.catalog.schema import DYNAMIC_FIELD, Field, Storage
 from proxy.milvus.protos import Message, field_head, schema_pb
 from proxy.milvus.translate.columns import SPARSE_ENTRY
-from proxy.milvus.translate.describe import DATA_TYPES
 from proxy.milvus.translate.messages import to_bfloat16
-from proxy.model.schema import DYNAMIC_FIELD, Field, Storage
+from proxy.milvus.translate.schemas import DATA_TYPES
 from proxy.pgtypes import SPARSEVEC, Style
 
 _SLOTS = {

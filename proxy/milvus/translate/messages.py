@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
+from proxy.catalog.capabilities import Capabilities
+from proxy.catalog.schema import Field, Storage
+from proxy.conditions.filters import Filter
 from proxy.errors import SqlError, State
 from proxy.milvus import freshness
 from proxy.milvus.protos import Message, add_pairs, common_pb, field_head, milvus_pb
+from proxy.milvus.requests import Branch, Grouping, Hybrid, Rrf, Source, Weighted
 from proxy.milvus.translate.columns import SPARSE_ENTRY, stored_name
 from proxy.milvus.translate.expressions import render
 from proxy.milvus.translate.rerankers import add_reranker
-from proxy.model.capabilities import Capabilities
-from proxy.model.filters import Filter
-from proxy.model.requests import Branch, Grouping, Hybrid, Rrf, Source, Weighted
-from proxy.model.schema import Field, Storage
 from proxy.pgtypes import Bits, Sparse
 
 _BLANKS_KEPT = 256

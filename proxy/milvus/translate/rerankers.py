@@ -4,10 +4,10 @@ from typing import Any
 
 import orjson
 
+from proxy.catalog.capabilities import Capabilities
 from proxy.errors import SqlError, State
 from proxy.milvus.protos import Message, add_pairs, schema_pb
-from proxy.model.capabilities import Capabilities
-from proxy.model.requests import Decay, Hybrid, Model, Reranker, Rrf, Weighted
+from proxy.milvus.requests import Decay, Hybrid, Model, Reranker, Rrf, Weighted
 
 
 def parameters_of(reranker: Reranker) -> tuple[str, dict[str, Any]]:

@@ -4,17 +4,21 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
+from proxy.catalog import layout, views
+from proxy.catalog.schema import Collection, Index, Storage
 from proxy.errors import SqlError, State
 from proxy.milvus.catalog import TIMEOUT_SECONDS
 from proxy.milvus.engine import Engine
 from proxy.milvus.protos import Message, as_dict, common_pb, milvus_pb
-from proxy.milvus.translate import metadata
-from proxy.milvus.translate.literals import write_literal, write_name
-from proxy.milvus.translate.schemas import all_fields, create_request, field_schema, index_request
-from proxy.milvus.translate.views import create_view_request
+from proxy.milvus.translate.expressions import write_literal, write_name
+from proxy.milvus.translate.schemas import (
+    all_fields,
+    create_request,
+    create_view_request,
+    field_schema,
+    index_request,
+)
 from proxy.milvus.transport import Fault, MilvusError
-from proxy.model import views
-from proxy.model.schema import Collection, Index, Storage
 
 _POLL_SECONDS = 0.1
 _RELEASES = 10
@@ -72,7 +76,7 @@ class Admin:
                 await self._do("AddCollectionField", collection_name=name, schema=schema)
             elif _built(before[field.name]) != _built(field.index):
                 await self._replace_index(name, field.name, before[field.name], field.index)
-        recorded = common_pb.KeyValuePair(key=metadata.PROPERTY, value=metadata.record(new))
+        recorded = common_pb.KeyValuePair(key=layout.PROPERTY, value=layout.record(new))
         await self._do("AlterCollection", collection_name=name, properties=[recorded])
 
     async def load(self, table: str) -> None:

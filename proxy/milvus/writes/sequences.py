@@ -18,11 +18,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+from proxy.catalog.schema import Collection, Field
 from proxy.errors import SqlError, State
 from proxy.milvus.catalog import TIMEOUT_SECONDS
 from proxy.milvus.engine import Engine
 from proxy.milvus.protos import add_pairs, as_dict, milvus_pb
-from proxy.model.schema import Collection, Field
 
 PREFIX = "pgmilvus.sequence."
 FORMAT = "1"

@@ -4,21 +4,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from proxy.catalog.capabilities import Capabilities
+from proxy.catalog.schema import Collection, Field
+from proxy.conditions.filters import one_of
 from proxy.config import MilvusConfig
 from proxy.errors import SqlError, State
 from proxy.milvus import freshness
 from proxy.milvus.engine import Engine
 from proxy.milvus.protos import Message, common_pb, milvus_pb
-from proxy.milvus.reads.reader import Policy, Reader
+from proxy.milvus.reads.reader import CollectionReader, Policy
 from proxy.milvus.reads.scans import fetch
+from proxy.milvus.requests import Source
 from proxy.milvus.translate.fields import fill_field
 from proxy.milvus.translate.messages import Messages
 from proxy.milvus.transport import Fault, MilvusError
-from proxy.model.capabilities import Capabilities
-from proxy.model.filters import one_of
-from proxy.model.requests import Source
-from proxy.model.schema import Collection, Field
-from proxy.model.writes import DEFAULT_PARTITION, Records, joined, stored_fields
+from proxy.milvus.writes.rows import DEFAULT_PARTITION, Records, joined, stored_fields
 
 WRITE_SECONDS = 300.0
 MAX_REQUEST_BYTES = 16 << 20
@@ -52,7 +52,7 @@ class Writer:
         consistency = common_pb.ConsistencyLevel.Value(level) if level else None
         policy = Policy(config.loads_on_use, consistency, config.window)
         source = Source(self.table, partitions, tuple(fields))
-        reader = Reader(self._engine.transport, self.capabilities, policy, source)
+        reader = CollectionReader(self._engine.transport, self.capabilities, policy, source)
         parts = [Records.from_batch(names, batch) async for batch in fetch(reader, fields, keys)]
         return joined(parts, names)
 

@@ -11,9 +11,9 @@ from http import HTTPStatus
 from proxy.config import Config
 from proxy.errors import SqlError, StartupError, State
 from proxy.milvus import Endpoint, Engine
-from proxy.server.login.accounts import list_databases
+from proxy.server.auth.accounts import list_databases
 from proxy.server.ops.metrics import exposition
-from proxy.session.coordination.board import Board
+from proxy.session.shared_memory import SharedMemory
 
 _MAX_REQUEST_BYTES = 8192
 _MAX_CLIENTS = 64
@@ -29,10 +29,10 @@ _log = logging.getLogger(__name__)
 
 
 class Endpoints:
-    def __init__(self, config: Config, milvus: Endpoint, board: Board) -> None:
+    def __init__(self, config: Config, milvus: Endpoint, memory: SharedMemory) -> None:
         self._config = config
         self._engine = Engine(milvus)
-        self._board = board
+        self._memory = memory
         self._server: asyncio.Server | None = None
         self._clients: dict[asyncio.StreamWriter, None] = {}  # the oldest first
         self._accepting = False
@@ -98,7 +98,7 @@ class Endpoints:
             case b"/ready":
                 return HTTPStatus.OK, b"ready\n"
             case b"/metrics":
-                return HTTPStatus.OK, exposition(self._board, milvus_up=await self._probe())
+                return HTTPStatus.OK, exposition(self._memory, milvus_up=await self._probe())
         return HTTPStatus.NOT_FOUND, b"there are /metrics, /live and /ready\n"
 
     async def _warn_if_unusable(self) -> None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from proxy.cache import Cache
 from proxy.config import Limits
 from proxy.errors import SqlError
+from proxy.expressions.bindings import Argument
 from proxy.pgtypes import INT4, INT8, NUMERIC, UNKNOWN, VECTOR
-from proxy.plan.arguments import Argument
 from sqlparse_ext.shapes import Cut, Shape, cut, liftable
 from sqlparse_ext.statements import Query, Select, Statement
 

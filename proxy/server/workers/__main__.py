@@ -17,10 +17,10 @@ from proxy.server.ops.logs import configure_logs
 from proxy.server.workers.calls import read_frame
 from proxy.server.workers.supervisor import READY
 from proxy.server.workers.worker import serving
-from proxy.session.coordination.board import Board
+from proxy.session.shared_memory import SharedMemory
 
 
-async def _work(worker: int, board: int, *listening: int) -> None:
+async def _work(worker: int, memory: int, *listening: int) -> None:
     loop, orders = asyncio.get_running_loop(), asyncio.StreamReader()
     pipe, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(orders), sys.stdin)
     loop.add_signal_handler(signal.SIGTERM, pipe.close)
@@ -28,9 +28,9 @@ async def _work(worker: int, board: int, *listening: int) -> None:
     setup = await read_frame(orders)
     configure_logs(setup.config.log)
     sockets = [socket.socket(fileno=each) for each in listening]
-    for descriptor in (board, *listening):
+    for descriptor in (memory, *listening):
         os.set_inheritable(descriptor, False)
-    async with serving(setup, Board(board, worker), sockets) as adopt:
+    async with serving(setup, SharedMemory(memory, worker), sockets) as adopt:
         print(READY, flush=True)
         with suppress(EOFError):
             while True:

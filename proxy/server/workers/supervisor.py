@@ -13,10 +13,10 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from proxy.errors import StartupError
-from proxy.server.login.policy import Policy
+from proxy.server.auth.policy import Policy
 from proxy.server.workers.calls import frame
 from proxy.server.workers.worker import Adopt, Setup
-from proxy.session.coordination.board import CONNECTIONS, Board
+from proxy.session.shared_memory import CONNECTIONS, SharedMemory
 
 READY = "ready"
 _RESTART_SECONDS = 0.5
@@ -30,18 +30,18 @@ class _Child:
     """We keep its sockets open, so clients that arrive while it restarts only wait."""
 
     def __init__(
-        self, number: int, setup: Setup, board: Board, sockets: Sequence[socket.socket]
+        self, number: int, setup: Setup, memory: SharedMemory, sockets: Sequence[socket.socket]
     ) -> None:
         self._number = number
         self._setup = setup
-        self._board = board
+        self._memory = memory
         self._sockets = sockets
         self._process: Process | None = None
         self.is_lost = False
 
     async def start(self) -> None:
         self._setup.addresses[self._number].parent.mkdir(mode=0o700, exist_ok=True)
-        descriptors = [self._board.descriptor, *(each.fileno() for each in self._sockets)]
+        descriptors = [self._memory.descriptor, *(each.fileno() for each in self._sockets)]
         process = self._process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", __package__, *map(str, (self._number, *descriptors))),
             stdin=PIPE,
@@ -63,7 +63,7 @@ class _Child:
         failures = 0
         while self._process and failures < _RESTARTS:
             status = await self._process.wait()
-            self._board.row(self._number)[CONNECTIONS] = 0
+            self._memory.row(self._number)[CONNECTIONS] = 0
             _log.warning("worker %d ended with status %d; restarting", self._number, status)
             await asyncio.sleep(_RESTART_SECONDS)
             try:
@@ -93,11 +93,11 @@ class _Child:
 
 @asynccontextmanager
 async def supervising(
-    setup: Setup, board: Board, sockets: Sequence[Sequence[socket.socket]]
+    setup: Setup, memory: SharedMemory, sockets: Sequence[Sequence[socket.socket]]
 ) -> AsyncIterator[Adopt]:
     folder = Path(tempfile.mkdtemp(prefix="pgmilvus-"))
-    setup.addresses = [folder / f"{number}.sock" for number in range(board.workers)]
-    children = [_Child(number, setup, board, own) for number, own in enumerate(sockets)]
+    setup.addresses = [folder / f"{number}.sock" for number in range(memory.workers)]
+    children = [_Child(number, setup, memory, own) for number, own in enumerate(sockets)]
 
     def adopt(policy: Policy) -> None:
         setup.policy = policy

@@ -12,17 +12,17 @@ from pathlib import Path
 from proxy.companion import Companion
 from proxy.config import CompanionConfig, Config
 from proxy.milvus import Endpoint, freshness
+from proxy.server.auth.accounts import Accounts
+from proxy.server.auth.gate import Gate
+from proxy.server.auth.policy import Policy
 from proxy.server.embedding import make_models
 from proxy.server.listener import Listener
-from proxy.server.login.accounts import Accounts
-from proxy.server.login.gate import Gate
-from proxy.server.login.policy import Policy
-from proxy.server.ops.meter import Meter
+from proxy.server.ops.metrics import Meter
 from proxy.server.registry import Registry
 from proxy.server.workers.calls import answer_calls
-from proxy.session.coordination.board import Board
-from proxy.session.coordination.coordinator import Coordinator
+from proxy.session.coordinator import Coordinator
 from proxy.session.services import Services
+from proxy.session.shared_memory import SharedMemory
 
 Adopt = Callable[[Policy], None]
 
@@ -40,34 +40,34 @@ class Setup:
 
 @asynccontextmanager
 async def serving(
-    setup: Setup, board: Board, sockets: Sequence[socket.socket]
+    setup: Setup, memory: SharedMemory, sockets: Sequence[socket.socket]
 ) -> AsyncIterator[Adopt]:
     async with AsyncExitStack() as stack:
         companion = make_companion(setup.config.companion)
-        if companion.unavailable and board.worker == 0:
+        if companion.unavailable and memory.worker == 0:
             _log.warning(
                 "Searches work, but not the catalog or full SQL. %s", companion.unavailable
             )
         companion.start()
         stack.push_async_callback(companion.stop)
-        registry = Registry(board, setup.addresses)
+        registry = Registry(memory, setup.addresses)
         if setup.addresses:
-            calls = await answer_calls(setup.addresses[board.worker], registry.answer)
+            calls = await answer_calls(setup.addresses[memory.worker], registry.answer)
             stack.callback(calls.close)
         models = make_models(setup.config)
         stack.push_async_callback(models.close)
-        services = Services(setup.config, companion, registry, Coordinator(board), models)
+        services = Services(setup.config, companion, registry, Coordinator(memory), models)
         freshness.share(services.coordinator.writes)
         accounts = Accounts(services, setup.endpoint, setup.policy.secret)
         stack.push_async_callback(accounts.close)
-        gate, meter = Gate(setup.policy, accounts, board), Meter(board, setup.config.log)
+        gate, meter = Gate(setup.policy, accounts, memory), Meter(memory, setup.config.log)
         listener = Listener(services, registry, accounts, gate, meter)
         stack.push_async_callback(listener.stop)
         _tune_collector()
         await listener.start(sockets)
 
         def adopt(policy: Policy) -> None:
-            listener.gate = Gate(policy, accounts, board)
+            listener.gate = Gate(policy, accounts, memory)
 
         yield adopt
 

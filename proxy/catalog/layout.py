@@ -1,0 +1,129 @@
+"""What SQL declares and Milvus has no place for, kept as JSON in one property of the collection."""
+
+from dataclasses import replace
+
+import msgspec
+
+from proxy import pgtypes
+from proxy.catalog.schema import Collection, Embedding, Field, Index, SequenceKind, Storage
+from proxy.errors import SqlError, State
+
+PROPERTY = "pgmilvus.table"
+VERSION = 1
+HIDDEN = HIDDEN_TEXT, HIDDEN_VECTOR = "_pgmilvus_text", "_pgmilvus_vector"
+
+
+class UnknownMetadata(SqlError):
+    def __init__(self, table: str, problem: str) -> None:
+        super().__init__(
+            State.FEATURE_NOT_SUPPORTED,
+            f'cannot read the definition of table "{table}": {problem}',
+            detail=f'It is kept in the collection\'s property "{PROPERTY}".',
+            hint="Use the pgmilvus that made the table, or a later one.",
+        )
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class _Asked(msgspec.Struct):
+    method: str
+    options: dict[str, str]
+
+
+class _Index(msgspec.Struct, omit_defaults=True):
+    name: str
+    method: str
+    metric: str | None = None
+    automatic: bool = False
+    stands_for: _Asked | None = None
+
+
+class _Column(msgspec.Struct, omit_defaults=True):
+    storage: Storage
+    type: str
+    modifier: int = -1
+    sequence: SequenceKind | None = None
+    default: str | None = None
+    default_call: str | None = None
+    comment: str = ""
+    index: _Index | None = None
+    embedding: Embedding | None = None
+
+
+class _Table(_Versioned, omit_defaults=True):
+    comment: str
+    columns: dict[str, _Column]
+    key_name: str = ""
+
+
+def record(table: Collection) -> str:
+    columns = {each.name: _column(each) for each in table.declared_fields}
+    return msgspec.json.encode(_Table(VERSION, table.comment, columns, table.key_name)).decode()
+
+
+def _column(field: Field) -> _Column:
+    column = _Column(
+        field.storage,
+        field.type.name,
+        field.modifier,
+        field.sequence,
+        default_call=field.default_call,
+        comment=field.comment,
+        embedding=field.embedding,
+    )
+    if field.default is not None and not field.stored_default:
+        column.default = field.type.output(field.default, pgtypes.Style()).decode()
+    if index := field.index:
+        wanted = index.stands_for
+        asked = _Asked(wanted.method, dict(wanted.options)) if wanted else None
+        column.index = _Index(index.name, index.method, index.metric, index.automatic, asked)
+    return column
+
+
+def as_declared(table: Collection) -> Collection:
+    """The table that Milvus describes, with what was recorded of it."""
+    if (text := table.properties.get(PROPERTY)) is None:
+        return table
+    try:
+        if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
+            raise UnknownMetadata(table.name, f"it has format version {version}, not {VERSION}")
+        recorded = msgspec.json.decode(text, type=_Table)
+    except msgspec.DecodeError as error:
+        raise UnknownMetadata(table.name, str(error)) from None
+    fields = tuple(_field(table, each, recorded.columns.get(each.name)) for each in table.fields)
+    return replace(table, fields=fields, comment=recorded.comment, key_name=recorded.key_name)
+
+
+def _field(table: Collection, field: Field, column: _Column | None) -> Field:
+    if column is None or column.storage is not field.storage:  # made or remade through the SDK
+        return field
+    if (declared := pgtypes.by_name(column.type)) is None:
+        raise UnknownMetadata(table.name, f'type "{column.type}" is unknown')
+    default = field.default
+    if column.default is not None:
+        default = declared.input(column.default, pgtypes.Style())
+    return replace(
+        field,
+        type=declared,
+        modifier=column.modifier,
+        dimension=column.modifier if declared is pgtypes.SPARSEVEC else field.dimension,
+        sequence=column.sequence,
+        default=default,
+        default_call=column.default_call,
+        comment=column.comment,
+        embedding=column.embedding,
+        index=_index(field.index, column.index),
+    )
+
+
+def _index(index: Index | None, recorded: _Index | None) -> Index | None:
+    if not (index and recorded) or (index.method, index.metric) != (
+        recorded.method,
+        recorded.metric,
+    ):
+        return index
+    name, asked = recorded.name, recorded.stands_for
+    stands_for = Index(name, asked.method, index.metric, asked.options) if asked else None
+    return replace(index, name=name, automatic=recorded.automatic, stands_for=stands_for)

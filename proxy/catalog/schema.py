@@ -1,0 +1,186 @@
+"""A Milvus collection, seen as a table."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import Any, Literal
+
+from proxy.pgtypes import PgType
+
+DYNAMIC_FIELD = "$meta"
+VARCHAR_HEADER = 4  # PostgreSQL counts it into a varchar's typmod
+
+SequenceKind = Literal["serial", "by default", "always"]
+
+
+class Storage(StrEnum):
+    """Milvus's data types, under Milvus's names."""
+
+    BOOL = "BOOL"
+    INT8 = "INT8"
+    INT16 = "INT16"
+    INT32 = "INT32"
+    INT64 = "INT64"
+    FLOAT = "FLOAT"
+    DOUBLE = "DOUBLE"
+    VARCHAR = "VARCHAR"
+    JSON = "JSON"
+    ARRAY = "ARRAY"
+    TIMESTAMPTZ = "TIMESTAMPTZ"
+    FLOAT_VECTOR = "FLOAT_VECTOR"
+    FLOAT16_VECTOR = "FLOAT16_VECTOR"
+    BFLOAT16_VECTOR = "BFLOAT16_VECTOR"
+    INT8_VECTOR = "INT8_VECTOR"
+    BINARY_VECTOR = "BINARY_VECTOR"
+    SPARSE_FLOAT_VECTOR = "SPARSE_FLOAT_VECTOR"
+    UNKNOWN = "UNKNOWN"
+
+    @property
+    def is_vector(self) -> bool:
+        return self.endswith("_VECTOR")
+
+
+class Metric(StrEnum):
+    L2 = "L2"
+    COSINE = "COSINE"
+    IP = "IP"
+    HAMMING = "HAMMING"
+    JACCARD = "JACCARD"
+    BM25 = "BM25"
+
+    @property
+    def is_distance(self) -> bool:
+        """Whether a smaller score is better."""
+        return self in (Metric.L2, Metric.HAMMING, Metric.JACCARD)
+
+
+METRICS = {
+    "<->": Metric.L2,
+    "<=>": Metric.COSINE,
+    "<#>": Metric.IP,
+    "<~>": Metric.HAMMING,
+    "~=": Metric.HAMMING,
+    "<%>": Metric.JACCARD,
+    "<?>": Metric.BM25,
+    "@@": Metric.BM25,
+}
+OPERATORS = {metric: operator for operator, metric in reversed(METRICS.items())}
+
+
+@dataclass(frozen=True, slots=True)
+class Index:
+    name: str
+    method: str  # Milvus's index type: HNSW, AUTOINDEX, INVERTED
+    metric: str | None  # a Metric, or one that we have no operator for
+    options: Mapping[str, str] = field(default_factory=dict, hash=False)
+    automatic: bool = False  # made with the table; CREATE INDEX replaces it
+    stands_for: "Index | None" = None  # the one that was asked for, if Milvus has none such
+
+
+@dataclass(frozen=True, slots=True)
+class FieldFunction:
+    """How Milvus computes a field from another."""
+
+    kind: str  # BM25, TEXTEMBEDDING
+    source: str
+
+
+@dataclass(frozen=True, slots=True)
+class TextPart:
+    text: str  # a string, or a column's name
+    is_column: bool
+    if_null: str | None = None
+
+    def sql(self, column: Callable[[str], str], literal: Callable[[str], str]) -> str:
+        written = (column if self.is_column else literal)(self.text)
+        return written if self.if_null is None else f"COALESCE({written}, {literal(self.if_null)})"
+
+
+@dataclass(frozen=True, slots=True)
+class Embedding:
+    """How the proxy computes a field from others."""
+
+    source: tuple[TextPart, ...]  # joined, they are the text
+    model: str  # its name in the configuration
+    fingerprint: str
+    origin: str  # what that model was, in words
+
+
+@dataclass(frozen=True, slots=True)
+class Field:
+    name: str
+    number: int  # its place in the table, from 1; 0 for a dynamic key
+    type: PgType  # as clients see it; jsonb for a sparse field without a declared dimension
+    storage: Storage
+    modifier: int = -1  # PostgreSQL's typmod
+    element: Storage | None = None
+    dimension: int | None = None
+    max_length: int | None = None
+    max_capacity: int | None = None
+    nullable: bool = False
+    default: Any = field(default=None, hash=False)
+    primary: bool = False
+    auto_id: bool = False
+    partition_key: bool = False
+    text_match: bool = False  # enable_match
+    readable: bool = True  # Milvus hands out no BM25 vectors, and we read no unknown types
+    dynamic: bool = False  # a key inside DYNAMIC_FIELD, read as jsonb
+    function: FieldFunction | None = None
+    index: Index | None = None
+    comment: str = ""
+    sequence: SequenceKind | None = None  # a serial or identity column: the proxy draws its values
+    default_call: str | None = None  # "now" or "gen_random_uuid"
+    stored_default: bool = False  # Milvus holds `default`, and puts it in the place of a NULL too
+    analyzer: str | None = None  # Milvus's analyzer_params in JSON, if the text is analysed
+    embedding: Embedding | None = None
+
+    @property
+    def is_generated(self) -> bool:
+        return bool(self.function or self.embedding)
+
+    @property
+    def is_bm25(self) -> bool:
+        return self.function is not None and self.function.kind == "BM25"
+
+
+@dataclass(frozen=True, slots=True)
+class Collection:
+    """One version of a collection. A cache hands out the same object until something changes."""
+
+    database: str
+    name: str  # what requests address: it may be an alias
+    real_name: str
+    identity: str  # differs after a drop and recreate, where Milvus lets us tell
+    fields: tuple[Field, ...]  # DYNAMIC_FIELD comes last, if it is on
+    comment: str = ""
+    properties: Mapping[str, str] = field(default_factory=dict, hash=False)
+    revision: int = 0  # differs after an alteration, where Milvus lets us tell
+    key_name: str = ""  # of the PRIMARY KEY constraint, if it was given one
+
+    @property
+    def key(self) -> Field:
+        for each in self.fields:
+            if each.primary:
+                return each
+        raise LookupError(f"{self.name} has no primary key")
+
+    @property
+    def key_constraint(self) -> str:
+        return self.key_name or f"{self.real_name}_pkey"
+
+    @property
+    def has_dynamic_fields(self) -> bool:
+        return self.fields[-1].name == DYNAMIC_FIELD
+
+    @property
+    def declared_fields(self) -> tuple[Field, ...]:
+        return self.fields[:-1] if self.has_dynamic_fields else self.fields
+
+    def having(self, changed: Field) -> "Collection":
+        """The table with another version of one of its fields."""
+        fields = tuple(changed if each.name == changed.name else each for each in self.fields)
+        return replace(self, fields=fields)
+
+
+def identifier(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'

@@ -1,0 +1,344 @@
+"""Predicates: which kind each is, and the types of its operands."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any, Literal
+
+from proxy import pgtypes as pg
+from proxy.catalog.schema import Storage
+from proxy.catalog.scope import Scope
+from proxy.conditions import outcomes
+from proxy.conditions.comparisons import COMPARISONS, Comparison
+from proxy.conditions.filters import MIRRORED, NEVER, Filter, Operator, all_of, any_of
+from proxy.conditions.outcomes import Outcome
+from proxy.conditions.terms import Term, plan_term
+from proxy.errors import NotNative, SqlError, State
+from proxy.expressions import plan_typed, plan_value
+from proxy.expressions.bindings import ParameterTypes, Value, constant, derive
+from proxy.expressions.coercion import (
+    FLOATS,
+    MOMENTS,
+    NUMBERS,
+    STRINGS,
+    convert,
+    no_operator,
+    operand_type,
+    wider,
+)
+from proxy.pgtypes import PgType
+from sqlparse_ext.expressions import (
+    Call,
+    DistinctFrom,
+    Expression,
+    InList,
+    Is,
+    Operation,
+    Parameter,
+    Quantified,
+)
+
+_COMPARISONS: dict[str, Operator] = {each: each for each in MIRRORED}
+_ANY_OUTCOME = frozenset({True, False, None})
+_ORDERED = (*NUMBERS, *STRINGS, *MOMENTS, pg.BOOL, pg.INTERVAL)
+
+
+@dataclass(frozen=True, slots=True)
+class Predicate:
+    rows: Callable[..., Filter]  # of an outcome and the operands' values
+    operands: Sequence[Value]
+    answers: frozenset[Outcome] = _ANY_OUTCOME  # those Milvus can find rows for
+
+    def negated(self, negated: bool) -> "Predicate":
+        def rows(outcome: Outcome, *values: Any) -> Filter:
+            return self.rows(None if outcome is None else not outcome, *values)
+
+        answers = frozenset(None if each is None else not each for each in self.answers)
+        return Predicate(rows, self.operands, answers) if negated else self
+
+
+class Predicates:
+    OPERATORS = frozenset({*_COMPARISONS, "~~", "!~~", "@>", "<@", "&&"})
+
+    def __init__(self, scope: Scope, parameters: ParameterTypes) -> None:
+        self._scope = scope
+        self._parameters = parameters
+
+    def plan(self, expression: Expression, clause: str) -> Predicate:
+        match expression:
+            case Operation(operator, left, right) if left and operator in _COMPARISONS:
+                return self._comparison(left, _COMPARISONS[operator], right)
+            case Operation("~~" | "!~~" as operator, left, right) if left:
+                return self._like(left, operator, right).negated(operator == "!~~")
+            case Operation("@>" | "<@" | "&&" as operator, left, right) if left:
+                return self._containment(left, operator, right)
+            case InList(operand, items, negated):
+                return self._in_list(operand, items).negated(negated)
+            case Quantified("=", "any", left, array):
+                return self._equals_any(left, array)
+            case Quantified("<>", "all", left, array):
+                return self._equals_any(left, array).negated(True)
+            case Is(operand, None, negated):
+                return self._null_test(operand).negated(negated)
+            case DistinctFrom(left, right, negated):
+                return self._sameness(left, right).negated(not negated)
+            case Call("text_match", arguments):
+                return self._text_match(arguments)
+            case Call("phrase_match", arguments, position=position):
+                return self._phrase_match(arguments, position)
+        return self._boolean(expression, clause)
+
+    def _term(self, expression: Expression) -> Term | None:
+        return plan_term(expression, self._scope, self._parameters)
+
+    def _typed(self, expression: Expression) -> Value | None:
+        return plan_typed(expression, self._parameters)
+
+    def _value(self, expression: Expression, wanted: PgType) -> Value:
+        return plan_value(expression, self._parameters, _unbounded(wanted))
+
+    def _boolean(self, expression: Expression, clause: str) -> Predicate:
+        term = self._term(expression)
+        side = term.meeting(pg.BOOL) if term else self._value(expression, pg.BOOL)
+        if side.type is not pg.BOOL:
+            raise SqlError(
+                State.DATATYPE_MISMATCH,
+                f"argument of {clause} must be type boolean, not type {side.type.label}",
+            )
+        if isinstance(side, Value):
+            return Predicate(outcomes.fixed, [side])
+        true = constant(True, pg.BOOL, expression.position)
+        return Predicate(partial(outcomes.comparison, side.comparison, "="), [side.subject, true])
+
+    def _comparison(self, left: Expression, operator: Operator, right: Expression) -> Predicate:
+        first, second = self._term(left), self._term(right)
+        if first and second:
+            return _compare_fields(first, operator, second)
+        if not (term := first or second):
+            return self._compare_values(left, operator, right)
+        other = right if first else left
+        typed = self._typed(other)
+        term = term.meeting(typed.type if typed else None)
+        value = typed or self._value(other, term.type)
+        types = (term.type, value.type) if first else (value.type, term.type)
+        value = convert(value, _compared_as(types[0], operator, types[1]))
+        _check_days(term, value.type)
+        rows = partial(
+            outcomes.comparison, term.comparison, operator if first else MIRRORED[operator]
+        )
+        return Predicate(rows, [term.subject, value], _answers(term, operator))
+
+    def _compare_values(self, left: Expression, operator: Operator, right: Expression) -> Predicate:
+        first, second = self._typed(left), self._typed(right)
+        first = first or self._value(left, second.type if second else pg.TEXT)
+        second = second or self._value(right, first.type)
+        common = _compared_as(first.type, operator, second.type)
+        if common not in _ORDERED:
+            raise NotNative(f"Milvus cannot compare values of type {common.label}")
+        operands = [convert(first, common), convert(second, common)]
+        return Predicate(partial(outcomes.constants, operator), operands)
+
+    def _sameness(self, left: Expression, right: Expression) -> Predicate:
+        """IS NOT DISTINCT FROM: equal, or both NULL."""
+        equal = self._comparison(left, "=", right)
+        nulls = [self._null_test(left), self._null_test(right)]
+
+        def rows(outcome: Outcome, *values: Any) -> Filter:
+            *compared, first, second = values
+            if outcome is None:
+                return NEVER
+
+            def null(truth: bool, other: bool) -> Filter:
+                return all_of(nulls[0].rows(truth, first), nulls[1].rows(other, second))
+
+            by_nulls = null(True, True) if outcome else any_of(null(True, False), null(False, True))
+            return any_of(equal.rows(outcome, *compared), by_nulls)
+
+        return Predicate(
+            rows,
+            [*equal.operands, *nulls[0].operands, *nulls[1].operands],
+            nulls[0].answers & nulls[1].answers & equal.answers,
+        )
+
+    def _null_test(self, operand: Expression) -> Predicate:
+        if term := self._term(operand):
+            term = term.meeting(None)
+            storage = term.field.storage
+            if term.field.nullable and (storage.is_vector or storage is Storage.UNKNOWN):
+                raise NotNative(f'Milvus cannot filter on "{term.field.name}"')
+            rows = partial(outcomes.null_test, term.comparison if term.is_day else Comparison())
+            return Predicate(rows, [term.subject], _answers(term, None))
+        value = self._typed(operand)
+        if value is None and isinstance(operand, Parameter):  # a later use may still type it
+            index = operand.number - 1
+            value = Value(pg.UNKNOWN, operand.position, False, lambda at: at.arguments[index])
+        return Predicate(
+            lambda outcome, given: outcomes.fixed(outcome, given is None),
+            [value or self._value(operand, pg.TEXT)],
+        )
+
+    def _in_list(self, operand: Expression, items: Sequence[Expression]) -> Predicate:
+        term = self._term(operand)
+        if term is None or len(items) == 1 or any(map(self._term, items)):
+            return _either([self._comparison(operand, "=", each) for each in items])
+        typed = [self._typed(each) for each in items]
+        known = [each.type for each in typed if each]
+        if term.is_untyped and any(wider(known[0], each) is None for each in known):
+            return _either([self._comparison(operand, "=", each) for each in items])
+        term = term.meeting(known[0] if known else None)
+        # Unlike =, a list is first brought to the common type: `real IN (0.1, 0.2)` has reals.
+        position = operand.position
+        common = reduce(lambda a, b: wider(a, b) or _compared_as(a, "=", b), known, term.type)
+        values = [
+            convert(value or self._value(item, common), common)
+            for item, value in zip(items, typed, strict=True)
+        ]
+        listed = derive(lambda *each: each, values, common, position, strict=False)
+        return _membership(term, listed)
+
+    def _equals_any(self, left: Expression, right: Expression) -> Predicate:
+        if array := self._term(right):
+            element = _element_type(array)
+            value = self._value(left, element)
+            value = convert(value, _compared_as(value.type, "=", element))
+            return Predicate(outcomes.element, [array.subject, value])
+        if (term := self._term(left)) is None:
+            raise NotNative("Milvus needs a column on one side of ANY or ALL")
+        values = self._value(right, pg.array_of(_unbounded(term.meeting(None).type)))
+        if values.type.element is None:
+            raise _needs_array()
+        term = term.meeting(values.type.element)
+        common = _compared_as(term.type, "=", values.type.element)
+        return _membership(term, convert(values, pg.array_of(common)))
+
+    def _containment(self, left: Expression, operator: str, right: Expression) -> Predicate:
+        if operator == "<@" or (operator == "&&" and self._term(left) is None):
+            left, right = right, left
+        term = self._term(left)
+        if term is None or term.type is pg.JSONB:
+            raise NotNative(
+                f"Milvus evaluates {operator} only to look for values in an array column",
+                hint="In JSON, compare single keys: meta->>'lang' = 'en'.",
+            )
+        values = self._value(right, term.type)
+        common = wider(term.type, values.type)
+        if common is None or common.element is None:
+            raise no_operator(term.type, operator, values.type)
+        _element_type(term)
+        quantifier: Literal["all", "any"] = "any" if operator == "&&" else "all"
+        operands = [term.subject, convert(values, common)]
+        return Predicate(partial(outcomes.containment, quantifier), operands)
+
+    def _like(self, left: Expression, operator: str, right: Expression) -> Predicate:
+        if (term := self._term(left)) is None:
+            self._typed(left)
+            raise NotNative("Milvus needs a column on the left of LIKE")
+        term = term.meeting(None)
+        match right:
+            case Call("like_escape", (written, escape)):
+                parts = [written, escape]
+            case _:
+                parts = [right]
+        texts = [self._value(each, pg.TEXT) for each in parts]
+        for text in texts:
+            if term.type not in STRINGS or text.type not in STRINGS:
+                raise no_operator(term.type, operator, text.type)
+        pattern = derive(outcomes.standard_pattern, texts, pg.TEXT, right.position)
+        return Predicate(partial(outcomes.like, term.comparison), [term.subject, pattern])
+
+    def _text_match(self, arguments: Sequence[Expression]) -> Predicate:
+        if len(arguments) == 2 and (term := self._term(arguments[0])):
+            text = self._value(arguments[1], pg.TEXT)
+            if term.field.storage is Storage.VARCHAR and text.type in STRINGS:
+                return Predicate(outcomes.text_match, [term.subject, text])
+        raise SqlError(
+            State.UNDEFINED_FUNCTION,
+            "text_match takes a varchar column and a text",
+            hint="For example: text_match(title, 'vitamin fracture').",
+        )
+
+    def _phrase_match(self, arguments: Sequence[Expression], position: int) -> Predicate:
+        if len(arguments) in (2, 3) and (term := self._term(arguments[0])):
+            text = self._value(arguments[1], pg.TEXT)
+            given = [self._value(each, pg.INT4) for each in arguments[2:]]
+            slop = given[0] if given else constant(0, pg.INT4, position)
+            is_text = term.field.storage is Storage.VARCHAR and text.type in STRINGS
+            if is_text and slop.type in (pg.INT2, pg.INT4):
+                return Predicate(outcomes.phrase_match, [term.subject, text, slop])
+        raise SqlError(
+            State.UNDEFINED_FUNCTION,
+            "phrase_match takes a varchar column, a text and perhaps an integer",
+            hint="For example: phrase_match(title, 'vitamin d', 1).",
+        )
+
+
+def _unbounded(of: PgType) -> PgType:
+    return pg.TEXT if of is pg.VARCHAR else of
+
+
+def _compared_as(left: PgType, operator: str, right: PgType) -> PgType:
+    if common := operand_type(left, right):
+        return common
+    raise no_operator(left, operator, right)
+
+
+def _check_days(term: Term, other: PgType) -> None:
+    if term.is_day and other is not pg.DATE:
+        raise NotNative(
+            f'Milvus can compare the date of "{term.field.name}" only with a date',
+            hint="Cast the other side to date, or leave the column uncast.",
+        )
+
+
+def _answers(term: Term, operator: Operator | None) -> frozenset[Outcome]:
+    """Milvus takes JSON's null for a missing key, so as jsonb a path can only be found equal."""
+    if not term.is_path or term.type is not pg.JSONB:
+        return _ANY_OUTCOME
+    return frozenset([operator == "="] if operator in ("=", "<>") else [])
+
+
+def _needs_array() -> SqlError:
+    return SqlError(State.WRONG_OBJECT_TYPE, "op ANY/ALL (array) requires array on right side")
+
+
+def _element_type(array: Term) -> PgType:
+    if array.type.element is None and not array.is_untyped:
+        raise _needs_array()
+    if array.type.element is None or array.field.element not in COMPARISONS:
+        raise NotNative(f'Milvus cannot look for values in "{array.field.name}"')
+    return array.type.element
+
+
+def _compare_fields(left: Term, operator: Operator, right: Term) -> Predicate:
+    if not (left.is_untyped or right.is_untyped):
+        _compared_as(left.type, operator, right.type)
+    sides = (left, right)
+    # Milvus would not round an integer to a float as PostgreSQL does.
+    floats = {each.field.type in FLOATS for each in sides} | {each.type in FLOATS for each in sides}
+    if len(floats) > 1 or any(
+        each.is_day or each.field.storage not in COMPARISONS for each in sides
+    ):
+        raise NotNative(f'Milvus cannot compare "{left.field.name}" with "{right.field.name}"')
+    return Predicate(partial(outcomes.fields, operator), [left.subject, right.subject])
+
+
+def _membership(term: Term, values: Value) -> Predicate:
+    _check_days(term, values.type.element or values.type)
+    rows = partial(outcomes.membership, term.comparison)
+    return Predicate(rows, [term.subject, values], _answers(term, "="))
+
+
+def _either(choices: Sequence[Predicate]) -> Predicate:
+    """OR over predicates of two operands each."""
+
+    def rows(outcome: Outcome, *values: Any) -> Filter:
+        def each(wanted: Outcome) -> list[Filter]:
+            pairs = zip(choices, values[::2], values[1::2], strict=True)
+            return [choice.rows(wanted, left, right) for choice, left, right in pairs]
+
+        if outcome is None:
+            return all_of(any_of(*each(None)), *map(any_of, each(False), each(None)))
+        return any_of(*each(True)) if outcome else all_of(*each(False))
+
+    operands = [operand for choice in choices for operand in choice.operands]
+    return Predicate(rows, operands, _ANY_OUTCOME.intersection(*(each.answers for each in choices)))

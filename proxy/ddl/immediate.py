@@ -1,0 +1,164 @@
+"""What cannot wait for COMMIT: databases, partitions, aliases, loading and VACUUM."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from proxy.catalog.schema import Collection
+from proxy.catalog.scope import match_name
+from proxy.ddl.dependents import require_unread
+from proxy.ddl.plan.names import checked_name
+from proxy.ddl.statement import administering, skip_or_raise
+from proxy.ddl.steps import duplicate_table, find_current, stored
+from proxy.ddl.tables import require_table
+from proxy.errors import SqlError, State, cannot_keep, suggest
+from proxy.expressions.bindings import Argument
+from proxy.milvus.writes.admin import Admin
+from proxy.milvus.writes.rows import DEFAULT_PARTITION
+from proxy.session.context import Context, refuse_in_block
+from proxy.session.prepared import Formats, Prepared, Result
+from proxy.session.tables import find_collection, may_be_catalog, require_collection
+from sqlparse_ext import milvus_commands as milvus
+from sqlparse_ext.ddl import CreateDatabase, CreateExtension, DropDatabase, Vacuum
+from sqlparse_ext.statements import Statement, Table
+
+_DEFAULT_DATABASE = "default"
+_MAINTENANCE = {"LOAD": Admin.load, "RELEASE": Admin.release, "FLUSH": Admin.flush}
+
+
+async def maintain(context: Context, command: milvus.Maintain) -> None:
+    """LOAD and FLUSH change no answer, so there is nothing to roll back."""
+    name = (await require_collection(context, command.table)).real_name
+    if command.verb == "RELEASE" or any(
+        name in step.touches for step in context.write_buffer.steps
+    ):
+        refuse_in_block(context, f"{command.verb} TABLE")
+    async with context.lock_table(name), administering(context) as admin:
+        await _MAINTENANCE[command.verb](admin, name)
+
+
+async def create_extension(context: Context, command: CreateExtension) -> None:
+    if command.name != "vector":
+        message = f'extension "{command.name}" is not available'
+        raise cannot_keep(message, None, 'The only extension is "vector", which is always there.')
+
+
+async def create_partition(context: Context, command: milvus.CreatePartition) -> None:
+    refuse_in_block(context, "CREATE PARTITION")
+    table, name = await _partitioned(context, command.table), command.name
+    async with context.lock_table(table.name), administering(context) as admin:
+        if match_name(name, await context.engine.partitions(table)):
+            message = f'partition "{name.text}" of table "{table.name}" already exists'
+            error = SqlError(State.DUPLICATE_TABLE, message, position=name.position)
+            skip_or_raise(context, command.if_not_exists, error)
+        else:
+            await admin.create_partition(table.name, checked_name(name, "partition"))
+
+
+async def drop_partition(context: Context, command: milvus.DropPartition) -> None:
+    refuse_in_block(context, "DROP PARTITION")
+    table, written = await _partitioned(context, command.table), command.name
+    async with context.lock_table(table.name), administering(context) as admin:
+        known = await context.engine.partitions(table)
+        name = match_name(written, known)
+        if name == DEFAULT_PARTITION:
+            raise cannot_keep("the default partition cannot be dropped", written.position)
+        if name:
+            await admin.drop_partition(table.name, name)
+            return
+    message = f'partition "{written.text}" of table "{table.name}" does not exist'
+    hint = suggest(written.text, known)
+    error = SqlError(State.UNDEFINED_TABLE, message, position=written.position, hint=hint)
+    skip_or_raise(context, command.if_exists, error)
+
+
+async def _partitioned(context: Context, written: Table) -> Collection:
+    table = await require_table(context, written)
+    if any(each.partition_key for each in table.fields):
+        message = f'table "{table.name}" has a partition key, so Milvus manages its partitions'
+        raise SqlError(State.WRONG_OBJECT_TYPE, message, position=written.position)
+    return table
+
+
+async def create_alias(context: Context, command: milvus.CreateAlias) -> None:
+    refuse_in_block(context, "CREATE ALIAS")
+    table, name = await require_table(context, command.table), checked_name(command.name, "alias")
+    async with context.lock_table(name), administering(context, name) as admin:
+        present = await stored(context, name)
+        if present and not (command.or_replace and present.real_name != name):
+            raise duplicate_table(name, command.name.position)
+        await admin.set_alias(name, table.name, exists=present is not None)
+
+
+async def drop_alias(context: Context, command: milvus.DropAlias) -> None:
+    refuse_in_block(context, "DROP ALIAS")
+    name, position = command.name.text, command.name.position
+    alias = await find_current(context, Table((), command.name, None, (), position))
+    if alias is None:
+        error = SqlError(State.UNDEFINED_TABLE, f'alias "{name}" does not exist', position=position)
+        skip_or_raise(context, command.if_exists, error)
+    elif alias.name == alias.real_name:
+        hint = "Use DROP TABLE to remove a table."
+        message = f'"{name}" is not an alias'
+        raise SqlError(State.WRONG_OBJECT_TYPE, message, position=position, hint=hint)
+    else:
+        await require_unread(context, "drop", {alias.name: "alias"}, "Drop the views first.")
+        async with administering(context, alias.name) as admin:
+            await admin.drop_alias(alias.name)
+
+
+async def create_database(context: Context, command: CreateDatabase) -> None:
+    refuse_in_block(context, "CREATE DATABASE")
+    name, allowed = checked_name(command.name, "database"), context.account.databases
+    if allowed is not None and name not in allowed:
+        raise SqlError(State.INSUFFICIENT_PRIVILEGE, "permission denied to create database")
+    if name in await context.engine.databases():
+        raise SqlError(State.DUPLICATE_DATABASE, f'database "{name}" already exists')
+    async with administering(context, database=name) as admin:
+        await admin.create_database()
+
+
+async def drop_database(context: Context, command: DropDatabase) -> None:
+    refuse_in_block(context, "DROP DATABASE")
+    name = match_name(command.name, await context.account.visible_databases())
+    if name is None:
+        message = f'database "{command.name.text}" does not exist'
+        skip_or_raise(context, command.if_exists, SqlError(State.INVALID_CATALOG_NAME, message))
+        return
+    if name == context.database:
+        raise SqlError(State.OBJECT_IN_USE, "cannot drop the currently open database")
+    if name == _DEFAULT_DATABASE:
+        raise cannot_keep("Milvus cannot drop its default database", command.name.position)
+    await _clear_sessions(context, name, command.force)
+    async with administering(context, database=name) as admin:
+        await admin.drop_database()
+
+
+async def _clear_sessions(context: Context, database: str, force: bool) -> None:
+    peers = context.services.peers
+    for pid in await peers.occupants(database):
+        if not force:
+            raise SqlError(
+                State.OBJECT_IN_USE,
+                f'database "{database}" is being accessed by other users',
+                hint="WITH (FORCE) ends your own connections to it. Others must close theirs.",
+            )
+        await peers.signal(context.user, pid, terminate=True)
+
+
+@dataclass
+class _Vacuuming(Prepared):
+    command: Vacuum
+
+    async def run(
+        self, context: Context, arguments: Sequence[Argument], formats: Formats
+    ) -> Result:
+        for table in self.command.tables:
+            if not (may_be_catalog(context, table) or await find_collection(context, table)):
+                await require_collection(context, table)
+        return Result(self.command.verb)
+
+
+async def prepare_vacuum(
+    context: Context, statement: Statement, command: Vacuum, oids: tuple[int, ...]
+) -> Prepared:
+    return _Vacuuming(command)

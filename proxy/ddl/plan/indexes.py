@@ -1,0 +1,162 @@
+"""Indexes, in pgvector's words or in Milvus's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from proxy.catalog.schema import Collection, Field, Index, Metric, Storage
+from proxy.ddl.plan.options import read_options
+from proxy.errors import SqlError, State, cannot_keep, suggest
+from proxy.expressions.options import BOOLEAN, STRING, OptionType, integer, invalid_option, number
+from sqlparse_ext.ddl import CreateIndex
+
+
+@dataclass(frozen=True, slots=True)
+class Family:
+    """The columns that take the same indexes."""
+
+    name: str
+    metrics: tuple[Metric, ...]  # the first is the default
+    methods: Mapping[str, str] = field(hash=False)  # Milvus's index type, by the name after USING
+
+
+def _own(*methods: str) -> dict[str, str]:
+    return {method.lower(): method for method in methods}
+
+
+_IVF = {"nlist": integer(1, 65_536)}
+_HNSW = {"M": integer(2, 2048), "efConstruction": integer(1)}
+_REFINED = {"refine": BOOLEAN, "refine_type": STRING}
+_PQ = {"m": integer(1, 65_536), "nbits": integer(1, 24)}
+_SPARSE = {
+    "inverted_index_algo": STRING,
+    "drop_ratio_build": number("number from 0 to below 1", lambda value: 0 <= value < 1),
+    "bm25_k1": number("number above 0, up to 3", lambda value: 0 < value <= 3),
+    "bm25_b": number("number from 0 to 1", lambda value: 0 <= value <= 1),
+}
+OPTIONS: dict[str, Mapping[str, OptionType]] = {
+    "HNSW": _HNSW,
+    "HNSW_SQ": {**_HNSW, **_REFINED, "sq_type": STRING},
+    "IVF_FLAT": _IVF,
+    "IVF_SQ8": _IVF,
+    "IVF_PQ": {**_IVF, **_PQ},
+    "IVF_RABITQ": {**_IVF, **_REFINED},
+    "SCANN": {**_IVF, "with_raw_data": BOOLEAN},
+    "BIN_IVF_FLAT": _IVF,
+    "SPARSE_INVERTED_INDEX": _SPARSE,
+    "SPARSE_WAND": _SPARSE,
+}
+_PGVECTOR_OPTIONS = {"efConstruction": "ef_construction", "nlist": "lists"}
+
+_DENSE_METHODS = _own(
+    *("AUTOINDEX", "FLAT", "HNSW", "HNSW_SQ", "DISKANN", "SCANN"),
+    *("IVF_FLAT", "IVF_SQ8", "IVF_PQ", "IVF_RABITQ"),
+)
+_SPARSE_METHODS = _own("AUTOINDEX", "SPARSE_INVERTED_INDEX", "SPARSE_WAND", "HNSW")
+_DENSE = Family(
+    "vector", (Metric.COSINE, Metric.L2, Metric.IP), {**_DENSE_METHODS, "ivfflat": "IVF_FLAT"}
+)
+_BITS = Family(
+    "bit",
+    (Metric.HAMMING, Metric.JACCARD),
+    {**_own("AUTOINDEX", "BIN_FLAT", "BIN_IVF_FLAT", "HNSW"), "ivfflat": "BIN_IVF_FLAT"},
+)
+_WEIGHTS = Family("sparsevec", (Metric.IP,), _SPARSE_METHODS)
+_WORDS = Family("BM25", (Metric.BM25,), _SPARSE_METHODS)
+_SCALARS = Family(
+    "scalar",
+    (),
+    {
+        **_own("AUTOINDEX", "INVERTED", "BITMAP", "STL_SORT", "TRIE"),
+        **dict.fromkeys(("btree", "hash", "gin", "brin"), "INVERTED"),
+    },
+)
+_ALL_METHODS = {name for each in (_DENSE, _BITS, _WEIGHTS, _SCALARS) for name in each.methods}
+
+
+def family_of(column: Field) -> Family:
+    if column.storage is Storage.SPARSE_FLOAT_VECTOR:
+        return _WORDS if column.is_bm25 else _WEIGHTS
+    if column.storage is Storage.BINARY_VECTOR:
+        return _BITS
+    return _DENSE if column.storage.is_vector else _SCALARS
+
+
+def index_name(table: Collection, column: Field) -> str | None:
+    """The name in SQL. Left to itself, Milvus names an index after its field."""
+    if column.index is None:
+        return None
+    is_unnamed = column.index.name in ("", column.name)
+    return f"{table.real_name}_{column.name}_idx" if is_unnamed else column.index.name
+
+
+def default_index(table: str, column: Field) -> Index | None:
+    """What makes a vector column searchable until CREATE INDEX replaces it."""
+    if not (metrics := family_of(column).metrics):
+        return None
+    return Index(f"{table}_{column.name}_default", "AUTOINDEX", metrics[0].value, automatic=True)
+
+
+def plan_index(command: CreateIndex, name: str, column: Field) -> Index:
+    family, position = family_of(column), command.column.position
+    if column.storage in (Storage.JSON, Storage.UNKNOWN):
+        message = f"an index on a column of type {column.type.label} is not supported"
+        raise cannot_keep(message, position, "Conditions on the column work without one.")
+    method = _method(command, column, family)
+    spellings = {
+        spelling: option
+        for option in OPTIONS.get(method, ())
+        for spelling in (option.lower(), _PGVECTOR_OPTIONS.get(option, option.lower()))
+    }
+    known = {spelling: OPTIONS[method][option] for spelling, option in spellings.items()}
+    given = read_options(command.options, known | {"metric_type": STRING})
+    metric = _metric(command, column, family, given.pop("metric_type", None))
+    options = {spellings[spelling]: str(value) for spelling, value in given.items()}
+    if len(options) < len(given):
+        raise invalid_option("an option is given under two names", position)
+    if column.index and not column.index.automatic:
+        raise cannot_keep(
+            f'column "{column.name}" has an index already, and Milvus keeps one for each column',
+            position,
+            "Drop that index first, or keep the vectors in a second column for a second metric.",
+        )
+    return _buildable(Index(name, method, metric, options), column)
+
+
+def _method(command: CreateIndex, column: Field, family: Family) -> str:
+    written = command.method
+    if written in family.methods:
+        return family.methods[written]
+    hint = f"After USING, it takes: {', '.join(family.methods)}."
+    message = f'access method "{written}" cannot index {family.name} column "{column.name}"'
+    if written not in _ALL_METHODS:
+        message = f'access method "{written}" does not exist'
+        hint = suggest(written, family.methods) or hint
+    raise SqlError(State.UNDEFINED_OBJECT, message, position=command.column.position, hint=hint)
+
+
+def _metric(command: CreateIndex, column: Field, family: Family, named: str | None) -> str | None:
+    position, written = command.column.position, command.operator_class
+    prefix = "sparsevec" if family in (_WEIGHTS, _WORDS) else column.type.name
+    classes = {f"{prefix}_{metric.lower()}_ops": metric for metric in family.metrics}
+    hint = f"It takes: {', '.join(classes)}." if classes else "Leave it out."
+    if written and written not in classes:
+        message = f'Milvus cannot index column "{column.name}" with operator class "{written}"'
+        raise cannot_keep(message, position, hint)
+    if named and named.upper() not in ([classes[written]] if written else family.metrics):
+        raise invalid_option(f"metric_type {named} does not fit this index", position, hint)
+    if written or named:
+        return classes[written].value if written else str(named).upper()
+    if command.method == "ivfflat" and family is _DENSE:
+        return Metric.L2.value  # pgvector's default
+    return family.metrics[0].value if family.metrics else None
+
+
+def _buildable(asked: Index, column: Field) -> Index:
+    """The index itself or, for pgvector's hnsw over what is no dense vector, Milvus's nearest."""
+    family, method = family_of(column), asked.method
+    if method == "HNSW" and family is not _DENSE:
+        method = "AUTOINDEX" if family is _BITS else "SPARSE_INVERTED_INDEX"
+    if method == asked.method:
+        return asked
+    kept = {key: value for key, value in asked.options.items() if key in OPTIONS.get(method, ())}
+    return replace(asked, method=method, options=kept, stands_for=asked)

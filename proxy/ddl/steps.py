@@ -1,0 +1,191 @@
+"""Definitions, held until their transaction commits."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from secrets import token_hex
+
+from proxy.catalog.schema import Collection
+from proxy.ddl.statement import administering
+from proxy.errors import SqlError, State
+from proxy.milvus.writes.admin import Admin
+from proxy.session.context import Context
+from proxy.session.tables import as_table, find_collection
+from proxy.session.write_buffer import Step
+from sqlparse_ext.statements import Table
+
+Change = Callable[[Collection], Collection]
+
+
+def duplicate_table(name: str, position: int | None = None) -> SqlError:
+    return SqlError(State.DUPLICATE_TABLE, f'relation "{name}" already exists', position=position)
+
+
+async def stored(context: Context, name: str) -> Collection | None:
+    """The table as Milvus has it at this moment."""
+    context.engine.forget(context.database, name)
+    return await context.engine.collection(context.database, name)
+
+
+async def find_current(context: Context, table: Table) -> Collection | None:
+    """The same as `find_relation`, for a statement that takes no view."""
+    found = await find_relation(context, table)
+    return found and as_table(found, table)
+
+
+async def find_relation(context: Context, table: Table) -> Collection | None:
+    """The table or view, fresh from Milvus, with all that this transaction has defined."""
+    context.engine.forget(context.database, table.name.text)
+    found = await find_collection(context, table)
+    return found and with_held_changes(context, found)
+
+
+def with_held_changes(context: Context, table: Collection) -> Collection:
+    for step in reversed(context.write_buffer.steps):
+        if isinstance(step, Definition) and (left := step.leaves.get(table.name)):
+            return left
+    return table
+
+
+def _gives_up_a_table(context: Context) -> bool:
+    return any(isinstance(step, Drop | Empty | Rename) for step in context.write_buffer.steps)
+
+
+class Definition(Step):
+    def __init__(self, context: Context, leaves: Mapping[str, Collection | None]) -> None:
+        self.leaves = self.defines = leaves
+        self.touches = frozenset(leaves)
+        # What an earlier step defines cannot be checked against Milvus.
+        self._held = {
+            name
+            for step in context.write_buffer.steps
+            if isinstance(step, Definition)
+            for name in step.leaves
+        }
+
+    async def apply(self, context: Context) -> None:
+        async with administering(context, *self.leaves) as admin:
+            work = self._apply(context, admin)
+            # A cancellation must not come between giving up a table and making its successor.
+            whole = _gives_up_a_table(context) and not self.keeps_rows
+            await (context.transaction.finish(work) if whole else work)
+
+    async def _apply(self, context: Context, admin: Admin) -> None:
+        raise NotImplementedError
+
+    async def _require(self, context: Context, name: str) -> Collection:
+        table = await stored(context, name)
+        if table is None or table.real_name != name:
+            raise SqlError(
+                State.SERIALIZATION_FAILURE,
+                f'table "{name}" was dropped or renamed before this transaction committed',
+            )
+        return table
+
+    async def _check_present(self, context: Context, name: str) -> None:
+        if name not in self._held:
+            await self._require(context, name)
+
+    async def _check_absent(self, context: Context, name: str) -> None:
+        if name not in self._held and await stored(context, name):
+            raise duplicate_table(name)
+
+
+class Create(Definition):
+    def __init__(self, context: Context, table: Collection, if_not_exists: bool) -> None:
+        super().__init__(context, {table.name: table})
+        self.empties = self.restarts = self.touches
+        self._table = table
+        self._if_not_exists = if_not_exists
+        self._needed = True
+
+    async def check(self, context: Context) -> None:
+        name, steps = self._table.name, context.write_buffer.steps
+        others = [step for step in steps if step is not self]
+        if self._if_not_exists and name not in self._held and await stored(context, name):
+            # Another session was first. That is fine, unless we have counted on an empty table.
+            self._needed = any(name in step.touches for step in others)
+        if not self._needed:
+            self.restarts = frozenset()
+            return
+        await self._check_absent(context, name)
+        if _gives_up_a_table(context):
+            await self._rehearse(context)
+
+    async def _rehearse(self, context: Context) -> None:
+        """Only Milvus knows all its limits. Meet them before an old table is given up."""
+        trial = f"_pgmilvus_trial_{token_hex(8)}"
+        name, steps, final = self._table.name, context.write_buffer.steps, self._table
+        for step in steps[steps.index(self) :]:
+            if isinstance(step, Definition) and name in step.leaves:
+                if (left := step.leaves[name]) is None:
+                    break
+                final = left
+        admin = Admin(context.engine, context.database)
+        await admin.create(replace(final, name=trial, real_name=trial), load=False)
+        await admin.drop(trial)
+
+    async def _apply(self, context: Context, admin: Admin) -> None:
+        if self._needed:
+            await admin.create(self._table)
+
+
+class Drop(Definition):
+    def __init__(self, context: Context, name: str, aliases: list[str]) -> None:
+        super().__init__(context, dict.fromkeys([name, *aliases]))
+        self._name, self._aliases = name, aliases
+
+    async def _apply(self, context: Context, admin: Admin) -> None:
+        for alias in self._aliases:
+            await admin.drop_alias(alias)
+        table = await stored(context, self._name)
+        if table and table.real_name == self._name:  # or the name has become an alias
+            await admin.drop(self._name)
+
+
+class Empty(Definition):
+    def __init__(self, context: Context, table: Collection, restart: bool) -> None:
+        super().__init__(context, {table.name: table})
+        self.defines = {}
+        self.empties = self.touches
+        self.restarts = self.touches if restart else frozenset()
+        self._name = table.name
+
+    async def check(self, context: Context) -> None:
+        await self._check_present(context, self._name)
+
+    async def _apply(self, context: Context, admin: Admin) -> None:
+        await admin.truncate(await self._require(context, self._name))
+
+
+class Rename(Definition):
+    def __init__(self, context: Context, table: Collection, name: str) -> None:
+        renamed = replace(table, name=name, real_name=name)
+        super().__init__(context, {table.name: None, name: renamed})
+        self.old, self.new = table.name, name
+
+    async def check(self, context: Context) -> None:
+        await self._check_present(context, self.old)
+        await self._check_absent(context, self.new)
+
+    async def _apply(self, context: Context, admin: Admin) -> None:
+        await admin.rename(self.old, self.new)
+
+
+class Alter(Definition):
+    """The change is made anew to the table as COMMIT finds it, so none of another's is lost."""
+
+    def __init__(self, context: Context, table: Collection, change: Change) -> None:
+        changed = change(table)
+        super().__init__(context, {table.name: changed})
+        self._name, self._change = table.name, change
+        self.keeps_rows = len(changed.fields) == len(table.fields)
+        if self.keeps_rows and table.name not in context.write_buffer.tables:
+            self.defines = {}  # reads go on, and must be planned for what Milvus has
+
+    async def check(self, context: Context) -> None:
+        if self._name not in self._held:
+            self._change(await self._require(context, self._name))
+
+    async def _apply(self, context: Context, admin: Admin) -> None:
+        table = await self._require(context, self._name)
+        await admin.alter(table, self._change(table))

@@ -1,0 +1,165 @@
+"""CREATE, DROP, TRUNCATE, ALTER and COMMENT, for tables."""
+
+from dataclasses import replace
+
+from proxy.catalog.schema import Collection, Embedding, Field
+from proxy.catalog.scope import SCHEMA
+from proxy.ddl import steps
+from proxy.ddl.dependents import USE_CASCADE, drop_readers, require_unread
+from proxy.ddl.plan import tables as plan
+from proxy.ddl.plan.names import checked_name
+from proxy.ddl.statement import skip_or_raise
+from proxy.ddl.steps import duplicate_table, find_current, find_relation
+from proxy.errors import SqlError, State, suggest
+from proxy.expressions.bindings import Bindings
+from proxy.milvus.writes.admin import Admin
+from proxy.session.commit import serialization_error
+from proxy.session.context import Context
+from proxy.session.tables import is_in_schema
+from sqlparse_ext import ddl
+from sqlparse_ext.statements import Table
+
+
+async def create(context: Context, command: ddl.CreateTable) -> None:
+    name = command.table.name
+    if not is_in_schema(context, command.table):
+        raise SqlError(
+            State.INVALID_SCHEMA_NAME,
+            f'schema "{".".join(each.text for each in command.table.qualifiers)}" does not exist',
+            position=command.table.position,
+            hint=f"All tables are in the schema {SCHEMA}.",
+        )
+    if await find_relation(context, command.table):
+        skip_or_raise(context, command.if_not_exists, duplicate_table(name.text, name.position))
+        return
+    can = await context.engine.capabilities()
+    table = plan.plan_table(command, context.database, can, _bindings(context))
+    for field in table.fields:
+        if field.embedding:
+            table = table.having(await _with_model(context, field, field.embedding))
+    context.write_buffer.hold(steps.Create(context, table, command.if_not_exists))
+
+
+async def _with_model(context: Context, field: Field, written: Embedding) -> Field:
+    """Tie the column for good to what the model is at this moment."""
+    model = await context.services.models.get(written.model or None)
+    if (dimension := await model.dimension()) != field.dimension:
+        raise SqlError(
+            State.DATATYPE_MISMATCH,
+            f'model "{model.name}" gives {dimension} dimensions, '
+            f'but column "{field.name}" has {field.dimension}',
+            hint=f"Declare it as {field.type.name}({dimension}).",
+        )
+    embedding = Embedding(written.source, model.name, model.fingerprint, model.origin)
+    return replace(field, embedding=embedding)
+
+
+async def drop(context: Context, command: ddl.DropTable) -> None:
+    found = [
+        await _lock_for_ddl(context, each, command.if_exists, "table") for each in command.tables
+    ]
+    gone = []
+    for name in dict.fromkeys(table.name for table in found if table):
+        aliases = await _aliases(context, name)
+        if aliases and not command.cascade:
+            raise SqlError(
+                State.DEPENDENT_OBJECTS_STILL_EXIST,
+                f"cannot drop table {name} because other objects depend on it",
+                detail=f"Its aliases: {', '.join(aliases)}.",
+                hint=USE_CASCADE,
+            )
+        context.write_buffer.hold(steps.Drop(context, name, aliases))
+        gone += [name, *aliases]
+    await drop_readers(context, dict.fromkeys(gone, "table"), command.cascade)
+
+
+async def truncate(context: Context, command: ddl.Truncate) -> None:
+    for table in filter(
+        None, [await _lock_for_ddl(context, each, False) for each in command.tables]
+    ):
+        context.write_buffer.hold(steps.Empty(context, table, command.restart_identity))
+
+
+async def rename(context: Context, command: ddl.RenameTable) -> None:
+    if table := await _lock_for_ddl(context, command.table, command.if_exists):
+        hint = "Drop the views first. A view that reads an alias lets its table be renamed."
+        await require_unread(context, "rename", {table.name: "table"}, hint)
+        name = checked_name(command.name, "table")
+        context.engine.forget(context.database, name)
+        if await context.collection(name):
+            raise duplicate_table(name, command.name.position)
+        context.write_buffer.hold(steps.Rename(context, table, name))
+
+
+async def add_column(context: Context, command: ddl.AddColumn) -> None:
+    if table := await _lock_for_ddl(context, command.table, command.if_exists):
+        can, bindings = await context.engine.capabilities(), _bindings(context)
+        try:
+            step = steps.Alter(
+                context, table, lambda old: plan.add_column(old, command.column, can, bindings)
+            )
+        except SqlError as error:
+            is_there = error.sqlstate == State.DUPLICATE_COLUMN
+            skip_or_raise(context, is_there and command.if_not_exists, error)
+        else:
+            context.write_buffer.hold(step)
+
+
+async def comment(context: Context, command: ddl.Comment) -> None:
+    table = await require_table(context, command.table)
+    context.write_buffer.hold(steps.Alter(context, table, lambda old: plan.comment(old, command)))
+
+
+async def require_table(context: Context, table: Table, noun: str = "relation") -> Collection:
+    """A table under its own name: a definition never works through an alias."""
+    found, position = await find_current(context, table), table.position
+    if found is None:
+        hint = suggest(table.name.text, await context.collection_names())
+        message = f'{noun} "{table.name.text}" does not exist'
+        raise SqlError(State.UNDEFINED_TABLE, message, position=position, hint=hint)
+    if found.name != found.real_name:
+        message = f'"{found.name}" is not a table'
+        hint = f'It is an alias for "{found.real_name}". DROP ALIAS removes it.'
+        raise SqlError(State.WRONG_OBJECT_TYPE, message, position=position, hint=hint)
+    return found
+
+
+async def find_table(
+    context: Context, table: Table, if_exists: bool, noun: str = "relation"
+) -> Collection | None:
+    try:
+        return await require_table(context, table, noun)
+    except SqlError as error:
+        skip_or_raise(context, if_exists and error.sqlstate == State.UNDEFINED_TABLE, error)
+        return None
+
+
+async def _lock_for_ddl(
+    context: Context, written: Table, if_exists: bool, noun: str = "relation"
+) -> Collection | None:
+    """Find a table, and keep other writers off it until the transaction ends."""
+    coordinator = context.services.coordinator
+    definitions = coordinator.definitions
+    if (table := await find_table(context, written, if_exists, noun)) is None:
+        return None
+    if await context.locks.keep_writers_out(table.name):
+        copied_at = context.write_buffer.sources.get(table.name)
+        if copied_at not in (None, context.commits(table.name)):  # the copy would lack their rows
+            raise serialization_error(table, "rows that this one has copied out")
+        if definitions != coordinator.definitions:
+            return await _lock_for_ddl(context, written, if_exists, noun)
+    return table
+
+
+async def _aliases(context: Context, name: str) -> list[str]:
+    """Aliases follow a table through the renames that this transaction holds."""
+    for step in reversed(context.write_buffer.steps):
+        if isinstance(step, steps.Rename) and step.new == name:
+            name = step.old
+        elif isinstance(step, steps.Create) and name in step.leaves:
+            return []
+    return await Admin(context.engine, context.database).aliases(name)
+
+
+def _bindings(context: Context) -> Bindings:
+    return Bindings((), context.settings.style, context.transaction.now)

@@ -1,0 +1,203 @@
+"""CREATE [OR REPLACE] VIEW and DROP VIEW. Views are read in `relational.view_calls`."""
+
+from collections import Counter
+
+from proxy import relational
+from proxy.catalog.schema import Collection, identifier
+from proxy.catalog.scope import SCHEMA
+from proxy.catalog.views import VERSION, View, ViewColumn, columns_of, is_view, view_of
+from proxy.ddl import steps
+from proxy.ddl.dependents import drop_readers
+from proxy.ddl.plan.names import checked_name
+from proxy.ddl.statement import skip_or_raise
+from proxy.ddl.steps import Definition, duplicate_table, find_relation, stored
+from proxy.ddl.view_times import fix_times
+from proxy.errors import SqlError, State
+from proxy.milvus.translate.schemas import holder
+from proxy.milvus.transport import MilvusError
+from proxy.milvus.writes.admin import Admin
+from proxy.pgtypes import by_oid
+from proxy.relational.parsing import outline_of
+from proxy.relational.preparing import prepare_text
+from proxy.relational.search_calls import expand_search_calls
+from proxy.relational.text import Edit, Text, edited
+from proxy.session.context import Context
+from proxy.session.tables import (
+    find_collection,
+    is_in_schema,
+    is_temporary,
+    may_be_catalog,
+    not_a_view,
+)
+from sqlparse_ext.ddl import CreateView, DropView
+from sqlparse_ext.outline import Outline
+from sqlparse_ext.statements import Span
+
+MAX_QUERY_BYTES = 128 << 10
+MAX_RECORD_BYTES = 512 << 10  # a server keeps it in one etcd value, of at most 1.5 MB
+
+
+# Types that PostgreSQL allows in no view, and those whose OID differs between companions.
+_UNFIT_TYPES = """(SELECT min(oid) FROM pg_catalog.pg_type
+WHERE oid IN ({}) AND (typtype = 'p' OR oid >= 10000))"""
+
+
+class _Save(Definition):
+    def __init__(self, context: Context, view: Collection, or_replace: bool) -> None:
+        super().__init__(context, {view.name: view})
+        self.locks = frozenset(view_of(view).reads)
+        self._view, self._or_replace = view, or_replace
+
+    async def check(self, context: Context) -> None:
+        for name in self.locks - self._held:
+            if not await stored(context, name):
+                message = f'"{name}" was dropped or renamed before this transaction committed'
+                raise SqlError(State.SERIALIZATION_FAILURE, message)
+        if self._view.name not in self._held:
+            await self._is_there(context)
+
+    async def _apply(self, context: Context, admin: Admin) -> None:
+        if not await self._is_there(context):
+            try:
+                await admin.create_view(self._view)
+                return
+            except MilvusError:
+                if not await self._is_there(context):  # unless another proxy was faster
+                    raise
+        await admin.replace_view(self._view)
+
+    async def _is_there(self, context: Context) -> bool:
+        if present := await stored(context, self._view.name):
+            _check_replaceable(present, self._or_replace)
+            _check_columns(view_of(present), view_of(self._view))
+        return present is not None
+
+
+async def create_view(context: Context, command: CreateView) -> None:
+    table = command.table
+    if not is_in_schema(context, table):
+        message = f'schema "{table.qualifiers[-1].text}" does not exist'
+        raise SqlError(State.INVALID_SCHEMA_NAME, message, position=table.position)
+    present = await find_relation(context, table)
+    name = present.name if present else checked_name(table.name, "view")
+    if name.startswith("pg_"):
+        message = 'the name of a view cannot begin with "pg_"'
+        raise SqlError(State.INVALID_NAME, message, position=table.position)
+    if present:
+        _check_replaceable(present, command.or_replace)
+    view = await _plan_view(context, name, command)
+    if present:
+        _check_columns(view_of(present), view)
+    context.write_buffer.hold(
+        _Save(context, holder(context.database, name, view), command.or_replace)
+    )
+
+
+async def _plan_view(context: Context, name: str, command: CreateView) -> View:
+    _check_size(command.query, MAX_QUERY_BYTES)
+    text = Text([(command.query, command.position, True)])
+    with text.map_error_positions():
+        outline = await outline_of(text.sql)
+    while expanded := await _blamed_calls(text, outline):
+        text, outline = expanded.within(text), await outline_of(expanded.sql)
+        _check_size(text.sql, MAX_QUERY_BYTES)
+    with text.map_error_positions():
+        edits, reads = await _bind_tables(context, outline)
+        query = await prepare_text(context, Text([(text.sql, 0, True)]), ())
+    if name in (each.name for each in query.views):
+        raise SqlError(State.INVALID_OBJECT_DEFINITION, f'view "{name}" would read itself')
+    # Without its table, a dynamic key could be taken for a column of a reader's query.
+    edits += [(Span(at, at), f"{identifier(alias)}.") for at, alias in query.loose_names.items()]
+    edits += await fix_times(context, outline)
+    found = query.columns or ()
+    if len(command.columns) > len(found):
+        raise SqlError(State.SYNTAX_ERROR, "CREATE VIEW specifies more column names than columns")
+    names = [*command.columns, *(each.name for each in found[len(command.columns) :])]
+    columns = [ViewColumn(n, c.type_oid, c.modifier) for n, c in zip(names, found, strict=True)]
+    await _check_new_columns(context, columns)
+    renames = names != [each.name for each in found]
+    view = View(VERSION, command.query, edited(text.sql, edits).sql, (*columns,), renames, reads)
+    _check_size(view.record(), MAX_RECORD_BYTES)
+    return view
+
+
+async def _blamed_calls(text: Text, outline: Outline) -> Text | None:
+    with text.map_error_positions():
+        return await expand_search_calls(outline)
+
+
+async def _bind_tables(
+    context: Context, outline: Outline
+) -> tuple[list[Edit], dict[str, tuple[ViewColumn, ...]]]:
+    """A schema for each table's name, and the columns of those that are Milvus's."""
+    if outline.changed:
+        message = "a view cannot change data"
+        raise SqlError(State.FEATURE_NOT_SUPPORTED, message, position=0)
+    edits, reads = [], {}
+    for table in (item.table for item in outline.items() if item.table):
+        name, position = table.name.text, table.position
+        if await is_temporary(context, table):
+            message = f'a view cannot read the temporary table "{name}"'
+            raise SqlError(State.FEATURE_NOT_SUPPORTED, message, position=position)
+        context.engine.forget(context.database, name)
+        if found := await find_collection(context, table):
+            schema, reads[found.name] = SCHEMA, columns_of(found)
+        elif may_be_catalog(context, table):
+            schema = "pg_catalog" if name.startswith("pg_") else "information_schema"
+        else:
+            continue  # preparing the query says what is wrong
+        if not table.qualifiers:
+            edits.append((Span(position, position), f"{schema}."))
+    return edits, reads
+
+
+def _check_size(text: str, limit: int) -> None:
+    if len(text.encode()) > limit:
+        message = f"the definition of this view takes more than {limit} bytes"
+        raise SqlError(State.PROGRAM_LIMIT_EXCEEDED, message)
+
+
+async def _check_new_columns(context: Context, columns: list[ViewColumn]) -> None:
+    for name, count in Counter(each.name for each in columns).items():
+        if count > 1:
+            raise SqlError(State.DUPLICATE_COLUMN, f'column "{name}" specified more than once')
+    foreign = {str(each.type_oid): each.name for each in columns if not by_oid(each.type_oid)}
+    if foreign and (oid := await relational.ask(context, _UNFIT_TYPES.format(",".join(foreign)))):
+        message = f'column "{foreign[oid]}" has a type that a view cannot keep'
+        raise SqlError(State.INVALID_TABLE_DEFINITION, message, hint="Cast it to text or jsonb.")
+
+
+def _check_replaceable(present: Collection, or_replace: bool) -> None:
+    if not or_replace:
+        raise duplicate_table(present.name)
+    if not is_view(present) or present.name != present.real_name:
+        raise not_a_view(present)
+
+
+def _check_columns(old: View, new: View) -> None:
+    """Columns may be added at the end, and no more."""
+    if len(new.columns) < len(old.columns):
+        raise SqlError(State.INVALID_TABLE_DEFINITION, "cannot drop columns from view")
+    for was, now in zip(old.columns, new.columns, strict=False):
+        if was.name != now.name:
+            message = f'cannot change name of view column "{was.name}" to "{now.name}"'
+            raise SqlError(State.INVALID_TABLE_DEFINITION, message)
+        if was != now:
+            message = f'cannot change data type of view column "{was.name}"'
+            raise SqlError(State.INVALID_TABLE_DEFINITION, message)
+
+
+async def drop_view(context: Context, command: DropView) -> None:
+    doomed = {}
+    for table in command.tables:
+        found = await steps.find_relation(context, table)
+        if found is None:
+            error = SqlError(State.UNDEFINED_TABLE, f'view "{table.name.text}" does not exist')
+            skip_or_raise(context, command.if_exists, error)
+        elif is_view(found) and found.name == found.real_name:
+            doomed[found.name] = "view"
+        else:
+            raise not_a_view(found)
+    await drop_readers(context, doomed, command.cascade)
+    for name in doomed:
+        context.write_buffer.hold(steps.Drop(context, name, []))

@@ -1,0 +1,13 @@
+"""INSERT, UPDATE, DELETE and COPY FROM. Each is checked whole, and held until its commit.
+
+`insert`, `modify` and `copy_from` are the statements. They get their values from `sources` and
+`computing`, and give the rows to `writing`.
+"""
+
+from proxy.dml.copy_from import prepare_copy
+from proxy.dml.insert import prepare_insert
+from proxy.dml.modify import prepare_modify
+from proxy.session.prepared import Routes
+from sqlparse_ext.dml import CopyFrom, Insert, Modify
+
+ROUTES: Routes = {CopyFrom: prepare_copy, Insert: prepare_insert, Modify: prepare_modify}

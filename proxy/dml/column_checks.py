@@ -1,0 +1,225 @@
+"""Which values a column takes: PostgreSQL's rules of assignment, then what Milvus can keep."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import orjson
+
+from proxy import pgtypes as pg
+from proxy.catalog.capabilities import Capabilities
+from proxy.catalog.column_types import MAX_STRING_BYTES
+from proxy.catalog.schema import VARCHAR_HEADER, Collection, Field, Storage
+from proxy.errors import SqlError, State
+from proxy.expressions.coercion import NUMBERS, STRINGS, wider
+from proxy.pgtypes import PgType, Style
+
+Check = Callable[[Any], Any]  # gives the value as it is kept, or raises
+Conversion = Callable[[Any, Style], Any]
+
+MAX_JSON_BYTES = 65_536  # Milvus's limit
+_TEXTS = (*STRINGS, pg.BPCHAR, pg.NAME, pg.UNKNOWN)
+_STYLE = Style()
+
+
+class BadValue(SqlError):
+    """An error in one row of a batch."""
+
+    def __init__(self, cause: SqlError, place: int, column: str | None = None) -> None:
+        super().__init__(cause.sqlstate, cause.message, hint=cause.hint, detail=cause.detail)
+        self.place, self.column = place, column
+
+
+def each_value(function: Check, values: Sequence[Any], column: str) -> list[Any]:
+    """The function of each value that is not NULL."""
+    done: list[Any] = []
+    try:
+        for value in values:
+            done.append(None if value is None else function(value))
+    except SqlError as error:
+        raise BadValue(error, len(done), column) from None
+    return done
+
+
+def input_type(field: Field) -> PgType:
+    """The type of a literal or parameter for the column. sparsevec reads every sparse form."""
+    return pg.SPARSEVEC if field.storage is Storage.SPARSE_FLOAT_VECTOR else field.type
+
+
+def assignment(source: PgType, field: Field, position: int | None) -> Conversion | None:
+    """How a value of another type gets into the column. None if it needs no change."""
+    target = input_type(field)
+    if source is target or (source in STRINGS and target in STRINGS):
+        return None
+    if field.dynamic and (source.element or source) in (*STRINGS, *NUMBERS, pg.BOOL):
+        return lambda value, style: _as_json(value, source, style)
+    if target is pg.SPARSEVEC and source in (pg.JSON, pg.JSONB):
+        return target.input
+    # JDBC sends a vector as a varchar.
+    is_spelt = field.storage.is_vector and source in _TEXTS
+    if not (is_spelt or _is_assignable(source, target)):
+        raise SqlError(
+            State.DATATYPE_MISMATCH,
+            f'column "{field.name}" is of type {field.type.label} '
+            f"but expression is of type {source.label}",
+            position=position,
+            hint="You will need to rewrite or cast the expression.",
+        )
+    return lambda value, style: pg.cast(value, source, target, style)
+
+
+def _is_assignable(source: PgType, target: PgType) -> bool:
+    if source.element and target.element:
+        return _is_assignable(source.element, target.element)
+    if target in STRINGS or wider(source, target):
+        return True
+    if target in (pg.VECTOR, pg.HALFVEC, pg.SPARSEVEC) or source in (pg.VECTOR, pg.HALFVEC):
+        return pg.can_cast(source, target)
+    return (source, target) in ((pg.JSON, pg.JSONB), (pg.VARBIT, pg.BIT))
+
+
+def _as_json(value: Any, source: PgType, style: Style) -> str:
+    if value is not None and source.element:
+        return f"[{', '.join(_as_json(each, source.element, style) for each in value)}]"
+    if value is not None and source in NUMBERS:
+        return pg.jsonb_text(source.output(value, style))
+    return orjson.dumps(value).decode()
+
+
+class Fitter:
+    """Checks all the values of one column, so that Milvus will neither refuse nor bend any."""
+
+    def __init__(self, table: Collection, field: Field, can: Capabilities) -> None:
+        self._table, self._field = table, field
+        self._checks = list(_checks(field, can))
+
+    def __call__(self, values: Sequence[Any]) -> Sequence[Any]:
+        if None in values and (refusal := self._null_refusal()):
+            raise BadValue(refusal, values.index(None), self._field.name)
+        for check in self._checks:
+            values = each_value(check, values, self._field.name)
+        return values
+
+    def _null_refusal(self) -> SqlError | None:
+        field = self._field
+        if not field.nullable:
+            return SqlError(
+                State.NOT_NULL_VIOLATION,
+                f'null value in column "{field.name}" of relation "{self._table.real_name}" '
+                "violates not-null constraint",
+            )
+        if field.stored_default:
+            return _unkept(field, "NULL", "Milvus would store the column's default instead.")
+        return None
+
+
+def _unkept(field: Field, what: str, why: str) -> SqlError:
+    message = f'cannot store {what} in column "{field.name}"'
+    return SqlError(State.FEATURE_NOT_SUPPORTED, message, detail=why, hint="Give another value.")
+
+
+def _checks(field: Field, can: Capabilities) -> Iterator[Check]:
+    storage = field.storage
+    if field.element:
+        yield partial(_array, field, list(_scalar_checks(field, field.element, can)))
+    elif storage is Storage.SPARSE_FLOAT_VECTOR:
+        yield partial(_sparse, field)
+    elif storage is Storage.BINARY_VECTOR:
+        yield partial(_bits, field)
+    elif storage.is_vector:
+        yield partial(_dense, field.dimension or 0, 2 if field.type is pg.HALFVEC else 4)
+        if storage is Storage.INT8_VECTOR:
+            yield _whole_bytes
+    else:
+        yield from _scalar_checks(field, storage, can)
+
+
+def _scalar_checks(field: Field, storage: Storage, can: Capabilities) -> Iterator[Check]:
+    if storage is Storage.VARCHAR:
+        declared = field.modifier - VARCHAR_HEADER if field.modifier >= 0 else None
+        yield partial(_string, declared, field.max_length or MAX_STRING_BYTES)
+    elif storage is Storage.INT8:
+        yield _tiny
+    elif storage is Storage.JSON:
+        yield _json
+    elif storage in (Storage.FLOAT, Storage.DOUBLE) and not can.nonfinite:
+        yield partial(_finite, field)
+
+
+def _string(declared: int | None, room: int, text: str) -> str:
+    if declared is not None and len(text) > declared:
+        if text[declared:].strip(" "):
+            message = f"value too long for type character varying({declared})"
+            raise SqlError(State.STRING_DATA_RIGHT_TRUNCATION, message)
+        text = text[:declared]
+    if 4 * len(text) > room and len(text.encode()) > room:
+        raise SqlError(
+            State.STRING_DATA_RIGHT_TRUNCATION,
+            f"value too long: Milvus has room for {room} bytes",
+        )
+    return text
+
+
+def _tiny(number: int) -> int:
+    if not -128 <= number < 128:
+        raise SqlError(State.NUMERIC_VALUE_OUT_OF_RANGE, "tinyint out of range")
+    return number
+
+
+def _finite(field: Field, number: float) -> float:
+    if not math.isfinite(number):
+        raise _unkept(field, "NaN or infinity", "A Milvus server takes only finite numbers.")
+    return number
+
+
+def _json(text: str) -> str:
+    if 4 * len(text) > MAX_JSON_BYTES and len(text.encode()) > MAX_JSON_BYTES:
+        message = f"JSON value too long: Milvus has room for {MAX_JSON_BYTES} bytes"
+        raise SqlError(State.PROGRAM_LIMIT_EXCEEDED, message)
+    return text
+
+
+def _array(field: Field, checks: Sequence[Check], items: list[Any]) -> list[Any]:
+    if None in items:
+        raise _unkept(field, "an array with NULL", "Milvus's arrays have no NULL elements.")
+    if len(items) > (field.max_capacity or len(items)):
+        message = f"array too long: Milvus has room for {field.max_capacity} elements"
+        raise SqlError(State.PROGRAM_LIMIT_EXCEEDED, message)
+    for check in checks:
+        items = list(map(check, items))
+    return items
+
+
+def _dense(dimension: int, width: int, vector: bytes) -> bytes:
+    if len(vector) != dimension * width:
+        message = f"expected {dimension} dimensions, not {len(vector) // width}"
+        raise SqlError(State.DATA_EXCEPTION, message)
+    return vector
+
+
+def _whole_bytes(vector: bytes) -> bytes:
+    values = np.frombuffer(vector, "<f4")
+    if (values != values.clip(-128, 127).round()).any():
+        message = "an int8_vector holds whole numbers from -128 to 127"
+        raise SqlError(State.NUMERIC_VALUE_OUT_OF_RANGE, message)
+    return vector
+
+
+def _bits(field: Field, bits: pg.Bits) -> pg.Bits:
+    if bits.length != field.dimension:
+        message = f"bit string length {bits.length} does not match type bit({field.dimension})"
+        raise SqlError(State.STRING_DATA_LENGTH_MISMATCH, message)
+    return bits
+
+
+def _sparse(field: Field, value: pg.Sparse | str) -> Any:
+    vector = pg.SPARSEVEC.input(value, _STYLE) if isinstance(value, str) else value
+    if min(vector.values, default=0) < 0:
+        raise _unkept(field, "a negative weight", "Milvus's sparse vectors have none.")
+    if field.type is pg.SPARSEVEC:
+        return pg.cast(vector, field.type, field.type, _STYLE, field.modifier)
+    weights = map(str, np.array(vector.values, "f4"))
+    entries = (f'"{index}":{each}' for index, each in zip(vector.indices, weights, strict=True))
+    return pg.jsonb_text("{" + ",".join(entries) + "}")

@@ -1,0 +1,279 @@
+"""The SET and RETURNING lists: computed by the proxy where it can, else by the companion."""
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+from proxy.catalog.schema import DYNAMIC_FIELD, Field, identifier
+from proxy.companion import column_names
+from proxy.dml.column_checks import Conversion, assignment, each_value, input_type
+from proxy.dml.formulas import Formula, Operand, Parameters, Sight, plan_formula
+from proxy.dml.statement import Run
+from proxy.dml.targets import DEFAULT, Destination, Given
+from proxy.errors import NotNative, SqlError, State
+from proxy.expressions.bindings import Bindings
+from proxy.milvus.writes.rows import Records
+from proxy.pgtypes import PgType
+from proxy.relational import InputColumn, InternalQuery, prepare_subquery
+from proxy.search.embedding import with_embeddings
+from proxy.session.context import Context
+from proxy.session.prepared import Columns, Result, Rows, Values
+from proxy.wire.backend import ResultColumn
+from sqlparse_ext.dml import Assignment, Change, Item, Modify
+from sqlparse_ext.expressions import Column, Expression, Name, Star
+from sqlparse_ext.statements import Span, Statement, Target
+
+Piece = str | Span  # our own SQL, or some of the user's
+Found = dict[Any, tuple[Any, ...]]  # rows of an answer, by their first column
+ROWS, EXCLUDED = "pgmilvus_rows", "pgmilvus_excluded"  # relations that hold rows of ours
+
+
+class KeyedQuery:
+    """A SELECT that the companion evaluates."""
+
+    def __init__(self, query: InternalQuery, columns: Sequence[str]) -> None:
+        self._spliced, self._columns = query, columns
+        self.names = [each.name for each in query.columns]
+        self.types = query.types
+
+    def batches(self, run: Run, **relations: Sequence[Records]) -> AsyncGenerator[Values, None]:
+        supply = {
+            name: [[rows[column] for column in self._columns] for rows in parts]
+            for name, parts in relations.items()
+        }
+        return self._spliced.batches(run.context, run.sent, supply)
+
+    async def gather(self, run: Run, **relations: Sequence[Records]) -> Found:
+        async with aclosing(self.batches(run, **relations)) as batches:
+            found, count = Found(), 0
+            async for batch in batches:
+                found |= by_key(batch)
+                count += len(batch[0])
+        if len(found) < count:
+            raise no_single_value()
+        return found
+
+
+def no_single_value() -> SqlError:
+    message = "set-returning functions are not allowed in RETURNING"
+    return SqlError(State.FEATURE_NOT_SUPPORTED, message)
+
+
+def one_value(expression: Span, row_key: str | None = None) -> list[Piece]:
+    """An item of a select list, in which PostgreSQL allows no aggregate, window or set.
+
+    Unless it names the row, PostgreSQL evaluates it once for all rows, even `random()`.
+    """
+    return [", (VALUES (", expression, f") OFFSET ({row_key} IS NULL)::int)" if row_key else "))"]
+
+
+def by_key(columns: Values) -> Found:
+    return {row[0]: row for row in zip(*columns, strict=True)}
+
+
+@dataclass(frozen=True, slots=True)
+class Planner:
+    context: Context
+    statement: Statement
+    command: Change
+    destination: Destination
+    parameters: Parameters
+
+    @property
+    def alias(self) -> str:
+        table = self.command.table
+        return identifier((table.alias or table.name).text)
+
+    @property
+    def key(self) -> str:
+        return identifier(self._names()[self.destination.collection.key.name])
+
+    def formula(self, expression: Expression, wanted: PgType | None, sees: Sight) -> Formula | None:
+        """None if it is for the companion."""
+        try:
+            with self.parameters.attempt():
+                return plan_formula(expression, self.destination, self.parameters, wanted, sees)
+        except NotNative:
+            return None
+
+    async def query(self, *pieces: Piece, relations: Sequence[str] = ()) -> KeyedQuery:
+        prelude: list[Piece] = [self.command.prelude] if self.command.prelude else []
+        parts = [part for piece in (*prelude, *pieces) for part in (piece, " ")]
+        fields, names = self.destination.fields, self._names()
+        columns = [InputColumn(names[each.name], each.type, each.modifier) for each in fields]
+        supplied = dict.fromkeys(relations, columns)
+        oids = self.parameters.oids
+        query = await prepare_subquery(self.context, self.statement, oids, parts, supplied)
+        for number, oid in enumerate(query.parameter_oids, 1):
+            self.parameters.declare(number, oid)
+        return KeyedQuery(query, [each.name for each in fields])
+
+    async def keyed_query(
+        self, values: Sequence[Piece], *rest: Piece, relations: Sequence[str] = ()
+    ) -> KeyedQuery:
+        """The key of each row, and then the values, each of which starts with its comma."""
+        select = f"SELECT {self.alias}.{self.key}"
+        return await self.query(select, *values, "FROM", *rest, relations=relations)
+
+    def _names(self) -> dict[str, str]:
+        table = self.destination.collection
+        return dict(zip((each.name for each in table.fields), column_names(table), strict=True))
+
+
+def convert(run: Run, field: Field, conversion: Conversion | None, values: Sequence[Any]) -> Any:
+    if conversion is None:
+        return values
+    style = run.bindings.style
+    return each_value(lambda value: conversion(value, style), values, field.name)
+
+
+class Computed:
+    """Values for each of some rows. A part is a formula, or a column of the companion's answer."""
+
+    def __init__(self, planner: Planner) -> None:
+        self._key = planner.destination.collection.key.name
+        self._answers = 0
+        self.parts: list[Formula | int] = []
+        self.foreign: list[Piece] = []
+
+    def add(self, formula: Formula | None, text: Sequence[Piece]) -> None:
+        if formula is None:
+            self.foreign += text
+            self._answers += 1
+        self.parts.append(formula or self._answers)
+
+    def types(self, query: KeyedQuery | None) -> list[PgType]:
+        answered = query.types if query else ()
+        return [answered[each] if isinstance(each, int) else each.value.type for each in self.parts]
+
+    @property
+    def reads(self) -> set[str]:
+        """The columns that the formulas need."""
+        fields = [each.field for each in self._operands() if not each.excluded]
+        return {DYNAMIC_FIELD if each.dynamic else each.name for each in fields}
+
+    @property
+    def reads_embeddings(self) -> bool:
+        return any(each.field.embedding for each in self._operands())
+
+    def evaluate(
+        self, bindings: Bindings, rows: Records, excluded: Records, found: Found
+    ) -> list[Any]:
+        return [
+            [found[key][part] for key in rows[self._key]]
+            if isinstance(part, int)
+            else part.evaluate(bindings, rows, excluded)
+            for part in self.parts
+        ]
+
+    def _operands(self) -> list[Operand]:
+        return [o for each in self.parts if isinstance(each, Formula) for o in each.operands]
+
+
+class Assignments:
+    """The SET list of an UPDATE or an ON CONFLICT."""
+
+    def __init__(self, planner: Planner, assignments: Sequence[Assignment], sees: Sight) -> None:
+        destination = planner.destination
+        self.fields = destination.columns([each.column for each in assignments], State.SYNTAX_ERROR)
+        self.computed = Computed(planner)
+        self._valued: list[tuple[Field, Item]] = []
+        self._conversions: list[Conversion | None] = []
+        for field, each in zip(self.fields, assignments, strict=True):
+            destination.check_replaceable(each.column.position)
+            if expression := each.value.expression:
+                destination.check_writable(field, each.column.position)
+                formula = planner.formula(expression, input_type(field), sees)
+                text = one_value(each.value.span, f"{planner.alias}.{planner.key}")
+                self.computed.add(formula, text)
+                self._valued.append((field, each.value))
+
+    def settle(self, query: KeyedQuery | None) -> None:
+        """Once the companion has told the types of its parts."""
+        pairs = zip(self.computed.types(query), self._valued, strict=True)
+        self._conversions = [assignment(kind, f, item.span.start) for kind, (f, item) in pairs]
+
+    async def evaluate(self, run: Run, rows: Records, excluded: Records, found: Found) -> Given:
+        given: dict[Field, Any] = {f: [DEFAULT] * rows.size for f in self.fields if not f.function}
+        columns = await with_embeddings(
+            run.context,
+            run.bindings,
+            lambda bindings: self.computed.evaluate(bindings, rows, excluded, found),
+        )
+        for (field, _), how, values in zip(self._valued, self._conversions, columns, strict=True):
+            given[field] = convert(run, field, how, values)
+        return given
+
+
+class Returning:
+    def __init__(self, planner: Planner) -> None:
+        self._planner = planner
+        self._computed = Computed(planner)
+        self._query: KeyedQuery | None = None
+        self._types: list[PgType] = []
+        self.columns: Columns | None = None
+        self.reads: set[str] = set()
+
+    async def plan(self) -> "Returning":
+        planner, computed = self._planner, self._computed
+        targets = [each for target in planner.command.returning for each in self._spread(target)]
+        for target in targets:
+            is_column = isinstance(target.expression, Column)
+            formula = planner.formula(target.expression, None, "row") if is_column else None
+            computed.add(formula, [",", target.span])
+        self.reads = computed.reads
+        if computed.foreign:
+            source = f"{ROWS} AS {planner.alias}"
+            self._query = await planner.keyed_query(computed.foreign, source, relations=[ROWS])
+            self.reads = {each.name for each in planner.destination.fields}
+        self._types = computed.types(self._query)
+        described = zip(targets, computed.parts, self._types, strict=True)
+        self.columns = tuple(self._describe(*each) for each in described) or None
+        return self
+
+    def keep(self, run: Run, rows: Records) -> None:
+        if self.columns and rows:
+            names = self.reads | {self._planner.destination.collection.key.name}
+            run.returned.append(Records(rows.size, {name: rows[name] for name in names}))
+
+    async def result(self, run: Run, tag: str) -> Result:
+        """Every value is computed now: an error must come before the statement is through."""
+        if self.columns is None:
+            return Result(tag)
+        found: Found = {}
+        if self._query and run.returned:
+            found = await self._query.gather(run, **{ROWS: run.returned})
+            if len(found) < sum(map(len, run.returned)):
+                raise no_single_value()
+        batches = [
+            self._computed.evaluate(run.bindings, rows, rows, found) for rows in run.returned
+        ]
+
+        async def rest() -> AsyncGenerator[Any, None]:
+            for batch in batches[1:]:
+                yield batch
+
+        return Rows(run.context, self.columns, self._types, next(iter(batches), None), rest(), tag)
+
+    def _spread(self, target: Target) -> list[Target]:
+        destination, command = self._planner.destination, self._planner.command
+        star = target.expression
+        if not isinstance(star, Star):
+            return [target]
+        if isinstance(command, Modify) and command.others and not star.qualifiers:
+            message = "RETURNING cannot give the columns of other tables"
+            hint = f"Write {self._planner.alias}.*."
+            raise SqlError(State.FEATURE_NOT_SUPPORTED, message, position=star.position, hint=hint)
+        names = [
+            Name(f.name, True, star.position) for f in destination.collection.fields if f.readable
+        ]
+        return [Target(Column(star.qualifiers, name, star.position), None) for name in names]
+
+    def _describe(self, target: Target, part: Formula | int, kind: PgType) -> ResultColumn:
+        if isinstance(part, int):
+            assert self._query
+            name, modifier = self._query.names[part], -1
+        else:
+            name, modifier = part.operands[0].field.name, part.operands[0].field.modifier
+        return ResultColumn(target.alias or name, kind.oid, kind.size, modifier)

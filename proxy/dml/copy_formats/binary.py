@@ -1,0 +1,122 @@
+"""COPY's binary format, decoded a column at a time."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from proxy import pgtypes as pg
+from proxy.catalog.schema import Field
+from proxy.dml.column_checks import BadValue, each_value
+from proxy.dml.copy_formats.parts import PART_ROWS, BadLine, Part, bad_value
+from proxy.pgtypes.arrays import NUMBER_CODES
+
+_SIGNATURE = b"PGCOPY\n\xff\r\n\0"
+_HEADER = struct.Struct(f">{len(_SIGNATURE)}sII")  # then the flags, and the size of an extension
+_FLOAT_CODES = {pg.VECTOR: "f4", pg.HALFVEC: "f2"}
+
+_count = struct.Struct(">h").unpack_from
+_length = struct.Struct(">i").unpack_from
+
+
+class BinaryReader:
+    def __init__(self, fields: Sequence[Field]) -> None:
+        self._fields = fields
+        self._rest = b""
+        self._has_header = self._has_ended = False
+        self.line = 1
+
+    @property
+    def unread(self) -> int:
+        return len(self._rest)
+
+    def read(self, chunks: Sequence[bytes], *, last: bool) -> Iterator[Part]:
+        data, at = b"".join([self._rest, *chunks]), 0
+        if not self._has_header:
+            at = self._skip_header(data)
+        while self._has_header and not self._has_ended:
+            cells, at = self._cells(data, at)
+            if not cells:
+                break
+            yield self._decode(cells)
+        self._rest = data[at:]
+        if self._has_ended and self._rest:
+            raise BadLine(self.line, "received copy data after EOF marker")
+        if last and (self._rest or not self._has_header):
+            raise BadLine(self.line, "unexpected EOF in COPY data")
+
+    def _skip_header(self, data: bytes) -> int:
+        if not _SIGNATURE.startswith(data[: len(_SIGNATURE)]):
+            raise BadLine(1, "COPY file signature not recognized", "Is it text or CSV?")
+        if len(data) < _HEADER.size:
+            return 0
+        _, flags, extension = _HEADER.unpack_from(data)
+        if flags >> 16:
+            raise BadLine(1, "unrecognized critical flags in COPY file header")
+        self._has_header = len(data) >= _HEADER.size + extension
+        return _HEADER.size + extension if self._has_header else 0
+
+    def _cells(self, data: bytes, at: int) -> tuple[list[bytes | None], int]:
+        """The cells of the next whole rows, and where those end."""
+        width, size, rows, end = len(self._fields), len(data), 0, at
+        cells: list[bytes | None] = []
+        try:
+            while rows < PART_ROWS:
+                (count,) = _count(data, at)
+                at += 2
+                if count == -1:
+                    self._has_ended, end = True, at
+                    break
+                if count != width:
+                    raise BadLine(self.line + rows, f"row field count is {count}, expected {width}")
+                for _ in range(width):
+                    (length,) = _length(data, at)
+                    at += 4
+                    if length >= 0:
+                        cells.append(data[at : (at := at + length)])
+                    elif length == -1:
+                        cells.append(None)
+                    else:
+                        raise BadLine(self.line + rows, "invalid field size")
+                if at > size:
+                    break
+                rows, end = rows + 1, at
+        except struct.error:
+            pass  # the rest of this row has yet to come
+        return cells[: rows * width], end
+
+    def _decode(self, cells: list[bytes | None]) -> Part:
+        width = len(self._fields)
+        lines = range(self.line, self.line + len(cells) // width)
+        self.line = lines.stop
+        try:
+            return Part(lines, [_column(f, cells[i::width]) for i, f in enumerate(self._fields)])
+        except BadValue as error:
+            raise bad_value(error, lines[error.place], error.column) from None
+
+
+def _column(field: Field, cells: list[Any]) -> Sequence[Any]:
+    kind = field.type
+    sizes = set() if None in cells else set(map(len, cells))
+    if kind in NUMBER_CODES and sizes == {kind.size}:
+        return list(struct.unpack(f">{len(cells)}{NUMBER_CODES[kind]}", b"".join(cells)))
+    if kind in _FLOAT_CODES and len(sizes) == 1 and (vectors := _vectors(field, cells)):
+        return vectors
+    return each_value(kind.receive, cells, field.name)
+
+
+def _vectors(field: Field, cells: list[bytes]) -> list[bytes] | None:
+    """All at once, unless one of them is wrong."""
+    code = _FLOAT_CODES[field.type]
+    layout = np.dtype([("size", ">u2"), ("unused", ">u2"), ("values", f">{code}", field.dimension)])
+    if len(cells[0]) != layout.itemsize:
+        return None
+    rows = np.frombuffer(b"".join(cells), layout)
+    values = rows["values"].astype(f"<{code}").reshape(len(cells), -1)
+    if (rows["size"] != field.dimension).any() or rows["unused"].any():
+        return None
+    if not np.isfinite(values).all():
+        return None
+    vectors: list[bytes] = values.view(f"V{layout.itemsize - 4}").ravel().tolist()
+    return vectors

@@ -1,0 +1,11 @@
+"""EXPLAIN: the plan that would run, and with ANALYZE what came of it.
+
+The statement is prepared and bound as any other, and `Recorder` looks on where it reads. So there
+is no second planner that could drift from the first.
+"""
+
+from proxy.explain.statement import prepare_explain
+from proxy.session.prepared import Routes
+from sqlparse_ext.explain import Explain
+
+ROUTES: Routes = {Explain: prepare_explain}

@@ -1,0 +1,171 @@
+"""Runs a prepared read as far as EXPLAIN needs, and notes what it asks of Milvus."""
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field, replace
+from time import perf_counter
+from typing import Any
+
+from proxy import relational
+from proxy.catalog.capabilities import Capabilities
+from proxy.catalog.schema import Collection
+from proxy.errors import SqlError, State, is_declined
+from proxy.explain.options import Options
+from proxy.expressions.bindings import Argument
+from proxy.fallback import WithFallback
+from proxy.milvus.reads.outlines import Node, outline
+from proxy.milvus.requests import Batch, Candidates, Count, Hybrid, Part, Read, reading
+from proxy.pgtypes import decode
+from proxy.relational.plan import Input, Plan
+from proxy.relational.running import Relational
+from proxy.search.native import NativeRead
+from proxy.search.reading import WATCHER, Reading
+from proxy.session.context import Context
+from proxy.session.prepared import Prepared, Result
+from sqlparse_ext.statements import Statement
+
+_EFFECTS = ("pg_", "set_config", "nextval", "setval")
+
+
+@dataclass(slots=True)
+class Step:
+    """One request, and what came back."""
+
+    reading: Reading
+    node: Node
+    ahead: bool  # for a subquery whose value another request is made of
+    seconds: float = 0.0
+    rows: int = 0
+    place: int | None = None  # of the row with the KEY, from 0
+    candidates: Sequence[Candidates] = ()
+    parts: list[Sequence[Part]] = field(default_factory=list)
+
+    @property
+    def kept(self) -> range:
+        """The places of the rows that outlast the cut."""
+        return range(self.rows)[self.reading.cut or slice(None)]
+
+
+class _StopError(Exception):
+    """Stops a relational statement before its first read."""
+
+
+class Recorder:
+    def __init__(self, context: Context, capabilities: Capabilities, options: Options) -> None:
+        self.steps: list[Step] = []
+        self.plan: Plan | None = None  # on the relational route
+        self.tables: Sequence[Collection] = ()
+        self.rows = 0
+        self._context, self._capabilities = context, capabilities
+        self._analyze, self._key = options.analyze, options.key
+        self._ahead = False
+
+    async def run(
+        self, prepared: Prepared, statement: Statement, arguments: Sequence[Argument]
+    ) -> None:
+        if isinstance(prepared, WithFallback):
+            try:
+                return await self.run(prepared.native, statement, arguments)
+            except SqlError as error:
+                if not is_declined(error):
+                    raise
+            prepared = await relational.prepare(self._context, statement, prepared.parameter_oids)
+        if isinstance(prepared, Relational):
+            prepared = self._follow(prepared)
+        elif isinstance(prepared, NativeRead):
+            self.tables = [prepared.plan.source.collection]
+        elif not self._analyze:
+            return None  # it reads nothing, and may be a call with an effect
+        token = WATCHER.set(self)
+        try:
+            with suppress(_StopError):
+                await self._drain(await prepared.run(self._context, arguments, ()))
+        finally:
+            WATCHER.reset(token)
+
+    async def _drain(self, result: Result) -> None:
+        try:
+            while rows := await result.fetch(0, ()):
+                self.rows += len(rows)
+        finally:
+            await result.close()
+
+    def _follow(self, prepared: Relational) -> Relational:
+        """Start anew with this plan, and with any that replaces it when Milvus declines a part."""
+
+        async def prepare_without(context: Context, withheld: frozenset[int]) -> Relational:
+            return self._follow(await prepared.prepare_without(context, withheld))
+
+        if not self._analyze:
+            _check_values(prepared)
+        self.steps, self.plan, self._ahead = [], prepared.plan, True
+        self.tables = prepared.plan.collections
+        return replace(prepared, prepare_without=prepare_without)
+
+    def expect(self, inputs: Sequence[Input], readings: Sequence[Reading]) -> None:
+        if self.plan and inputs is self.plan.inputs:
+            self._ahead = False
+            if not self._analyze:
+                self.steps += map(self._step, sorted(readings, key=_written_at))
+                raise _StopError
+
+    def _step(self, wanted: Reading) -> Step:
+        node = outline(wanted.request, self._capabilities, self._context.config.milvus.window)
+        return Step(wanted, node, self._ahead)
+
+    async def read(self, wanted: Reading) -> AsyncGenerator[Batch, None]:
+        self.steps.append(step := self._step(wanted))
+        if not (self._analyze or step.ahead):
+            return
+        request, key, table = wanted.request, None, wanted.request.source.collection
+        if isinstance(request, Hybrid):
+            request = replace(request, explained=True)
+        if not isinstance(request, Count) and (key := self.key_in(table)) is not None:
+            request = replace(request, source=reading(request.source, table.key))
+        started = perf_counter()
+        async with aclosing(self._context.read(request)) as batches:
+            async for batch in batches:
+                step.seconds += perf_counter() - started
+                _note(step, request, batch, key)
+                yield batch
+                started = perf_counter()
+        step.seconds += perf_counter() - started
+
+    def key_in(self, table: Collection) -> Any:
+        """The KEY as a key of this table. None if it does not fit the type."""
+        if self._key is None or self._key.value is None:
+            return None
+        kind, style = table.key.type, self._context.settings.style
+        try:
+            return decode(kind, self._key.value.encode(), False, style)
+        except SqlError:
+            return None
+
+
+def _written_at(wanted: Reading) -> int:
+    return wanted.input.span.start if wanted.input else 0
+
+
+def _note(step: Step, request: Read, batch: Batch, key: Any) -> None:
+    if key is not None:
+        source = request.source
+        keys = list(batch.columns[source.outputs.index(source.collection.key)])
+        if key in keys:
+            step.place = step.rows + keys.index(key)
+    if batch.explanation:
+        step.candidates = batch.explanation.candidates
+        step.parts += batch.explanation.rows
+    step.rows += batch.size
+
+
+def _check_values(prepared: Relational) -> None:
+    """Subqueries that a request is made of are evaluated even without ANALYZE, if harmless."""
+    for query in prepared.values.values():
+        acts = any(each.name.startswith(_EFFECTS) for each in query.outline.calls)
+        if acts or any(each.read and each.read.is_search for each in query.plan.inputs):
+            raise SqlError(
+                State.FEATURE_NOT_SUPPORTED,
+                "the plan depends on a subquery that searches, or may have an effect",
+                hint="EXPLAIN ANALYZE runs it.",
+            )
+        _check_values(query)

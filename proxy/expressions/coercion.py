@@ -1,0 +1,109 @@
+"""Which types go together, and how a value gets from one to another."""
+
+from collections.abc import Sequence
+from datetime import timedelta, timezone
+
+from proxy import pgtypes as pg
+from proxy.errors import NotNative, SqlError, State
+from proxy.expressions.bindings import Value, constant, derive, session
+from proxy.pgtypes import PgType, Style
+
+# Within a family, each type converts implicitly to those after it.
+INTEGERS = (pg.INT2, pg.INT4, pg.INT8)
+FLOATS = (pg.FLOAT4, pg.FLOAT8)
+NUMBERS = (*INTEGERS, pg.NUMERIC, *FLOATS)
+STRINGS = (pg.VARCHAR, pg.TEXT)
+MOMENTS = (pg.DATE, pg.TIMESTAMP, pg.TIMESTAMPTZ)
+_FAMILIES = {each: family for family in (NUMBERS, STRINGS, MOMENTS) for each in family}
+# Types for which a missing comparison is missing in PostgreSQL too.
+_COMPLETE = (*_FAMILIES, pg.BOOL, pg.INTERVAL, pg.JSONB, pg.UUID, pg.BYTEA, pg.UNKNOWN)
+
+_STYLES = (Style(), Style(timezone(timedelta(hours=1)), date_order="DMY"), Style(date_order="YMD"))
+
+
+def wider(left: PgType, right: PgType) -> PgType | None:
+    """The type that both convert to implicitly."""
+    if left is right:
+        return left
+    if left.element and right.element:
+        element = wider(left.element, right.element)
+        return element and pg.array_of(element)
+    family = _FAMILIES.get(left, ())
+    return max(left, right, key=family.index) if right in family else None
+
+
+def operand_type(left: PgType, right: PgType) -> PgType | None:
+    """The type in which an operator works on the two: a real meets other numbers as a double."""
+    common = wider(left, right)
+    return pg.FLOAT8 if common is pg.FLOAT4 and left is not right else common
+
+
+def common_type(values: Sequence[Value]) -> PgType:
+    common = values[0].type
+    for value in values:
+        if (widened := wider(common, value.type)) is None:
+            raise SqlError(
+                State.DATATYPE_MISMATCH,
+                f"ARRAY types {common.label} and {value.type.label} cannot be matched",
+                position=value.position,
+            )
+        common = widened
+    return common
+
+
+def no_operator(left: PgType | None, operator: str, right: PgType) -> SqlError:
+    if any(
+        each and each not in _COMPLETE
+        for each in (left and (left.element or left), right.element or right)
+    ):
+        return NotNative(f"Milvus cannot evaluate the operator {operator} on these types")
+    signature = f"{left.label if left else ''} {operator} {right.label}".strip()
+    return SqlError(
+        State.UNDEFINED_FUNCTION,
+        f"operator does not exist: {signature}",
+        hint="No operator matches the given name and argument types. "
+        "You might need to add explicit type casts.",
+    )
+
+
+def read_literal(text: str, target: PgType, position: int) -> Value:
+    """A quoted literal as `target`: read once, unless TimeZone or DateStyle decide its meaning."""
+    styles = _STYLES if (target.element or target) in MOMENTS else _STYLES[:1]
+    values, errors = [], []
+    for style in styles:
+        try:
+            values.append(target.input(text, style))
+        except SqlError as error:
+            errors.append(error)
+    if not values:
+        raise errors[0].at(position) from None
+    if not errors and all(each == values[0] for each in values[1:]):
+        return constant(values[0], target, position)
+    return derive(
+        lambda bound: target.input(text, bound.style), [session(position)], target, position
+    )
+
+
+def convert(value: Value, target: PgType, modifier: int = -1) -> Value:
+    source, position = value.type, value.position
+    if source is target and modifier == -1:
+        return value
+    prints_floats = (source.element or source) in FLOATS and (target.element or target) in STRINGS
+    reads_dates = (source.element or source) in STRINGS and (target.element or target) in MOMENTS
+    if prints_floats or reads_dates or _is_zoned(source) or _is_zoned(target):
+        return derive(
+            lambda each, bound: pg.cast(each, source, target, bound.style, modifier),
+            [value, session(position)],
+            target,
+            position,
+        )
+    return derive(
+        lambda each: pg.cast(each, source, target, _STYLES[0], modifier),
+        [value],
+        target,
+        position,
+    )
+
+
+def _is_zoned(of: PgType) -> bool:
+    return (of.element or of) is pg.TIMESTAMPTZ

@@ -1,0 +1,145 @@
+"""The operators and functions that the proxy computes itself, and how one is chosen."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from decimal import Decimal
+from functools import partial
+from string import ascii_lowercase, ascii_uppercase
+from typing import Any
+
+from proxy.expressions import times
+from proxy.expressions.arithmetic import negate, number_operator
+from proxy.expressions.bindings import Value, derive, embed, session
+from proxy.expressions.coercion import NUMBERS, convert, operand_type, wider
+from proxy.pgtypes import (
+    DATE,
+    FLOAT8,
+    INT4,
+    INTERVAL,
+    NUMERIC,
+    TEXT,
+    TIMESTAMP,
+    TIMESTAMPTZ,
+    VECTOR,
+    PgType,
+)
+from proxy.pgtypes.intervals import microseconds
+
+
+@dataclass(frozen=True, slots=True)
+class Routine:
+    takes: tuple[PgType, ...]
+    gives: PgType
+    function: Callable[..., Any]
+    needs_session: bool = False  # then the bindings are its last argument
+
+    def apply(self, operands: Sequence[Value], position: int) -> Value:
+        converted = [convert(*each) for each in zip(operands, self.takes, strict=True)]
+        if self.needs_session:
+            converted.append(session(position))
+        return derive(times.in_range(self.function), converted, self.gives, position)
+
+
+def _zoned(takes: tuple[PgType, ...], function: Callable[..., Any]) -> Routine:
+    return Routine(
+        takes, TIMESTAMPTZ, lambda *given: function(*given[:-1], given[-1].style.timezone), True
+    )
+
+
+def _clock(gives: PgType, function: Callable[[Any], Any]) -> list[Routine]:
+    return [Routine((), gives, lambda at: function(at.now.astimezone(at.style.timezone)), True)]
+
+
+def _recase(old: str, new: str) -> list[Routine]:
+    table = str.maketrans(old, new)  # collation C knows the case of ASCII letters only
+    return [Routine((TEXT,), TEXT, lambda text: text.translate(table))]
+
+
+def _commuted(*routines: Routine) -> list[Routine]:
+    def swapped(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda left, right, *rest: function(right, left, *rest)
+
+    return [*routines] + [
+        Routine(each.takes[::-1], each.gives, swapped(each.function), each.needs_session)
+        for each in routines
+    ]
+
+
+def _shift_back(moment: Any, by: Any, zone: Any = None) -> Any:
+    return times.shift(moment, times.opposite(by), zone)
+
+
+_NOW = [Routine((), TIMESTAMPTZ, lambda bindings: bindings.now, True)]
+EPOCH = Routine((TIMESTAMPTZ,), NUMERIC, lambda moment: Decimal(microseconds(moment)).scaleb(-6))
+
+# The first that fits is taken, so narrower types come first.
+OPERATORS: dict[str, list[Routine]] = {
+    "+": [
+        *(Routine((each,), each, lambda number: number) for each in NUMBERS),
+        *_commuted(
+            Routine((DATE, INT4), DATE, lambda day, days: day + timedelta(days)),
+            Routine((TIMESTAMP, INTERVAL), TIMESTAMP, times.shift),
+            _zoned((TIMESTAMPTZ, INTERVAL), times.shift),
+        ),
+        Routine((INTERVAL, INTERVAL), INTERVAL, times.add),
+    ],
+    "-": [
+        *(Routine((each,), each, partial(negate, of=each)) for each in NUMBERS),
+        Routine((INTERVAL,), INTERVAL, times.opposite),
+        Routine((DATE, DATE), INT4, lambda left, right: (left - right).days),
+        Routine((DATE, INT4), DATE, lambda day, days: day - timedelta(days)),
+        Routine((TIMESTAMP, TIMESTAMP), INTERVAL, times.between),
+        Routine((TIMESTAMPTZ, TIMESTAMPTZ), INTERVAL, times.between),
+        Routine((TIMESTAMP, INTERVAL), TIMESTAMP, _shift_back),
+        _zoned((TIMESTAMPTZ, INTERVAL), _shift_back),
+        Routine((INTERVAL, INTERVAL), INTERVAL, lambda a, b: times.add(a, times.opposite(b))),
+    ],
+    "*": _commuted(Routine((INTERVAL, FLOAT8), INTERVAL, times.multiply)),
+    "/": [Routine((INTERVAL, FLOAT8), INTERVAL, times.divide)],
+    "%": [],
+    "||": [Routine((TEXT, TEXT), TEXT, operator.add)],
+}
+
+FUNCTIONS: dict[str, list[Routine]] = {
+    "now": _NOW,
+    "current_timestamp": _NOW,
+    "current_date": _clock(DATE, lambda now: now.date()),
+    "localtimestamp": _clock(TIMESTAMP, lambda now: now.replace(tzinfo=None)),
+    "lower": _recase(ascii_uppercase, ascii_lowercase),
+    "upper": _recase(ascii_lowercase, ascii_uppercase),
+    "embed": [
+        Routine((TEXT,), VECTOR, lambda text, bindings: embed(text, None, bindings), True),
+        Routine((TEXT, TEXT), VECTOR, embed, True),
+    ],
+    "date_trunc": [
+        _zoned((TEXT, TIMESTAMPTZ), times.truncate),  # first: a date prefers it
+        Routine((TEXT, TIMESTAMP), TIMESTAMP, times.truncate),
+    ],
+}
+
+
+def choose(routines: Sequence[Routine], given: Sequence[PgType | None]) -> Routine | None:
+    """The routine for these types, among which None stands for an untyped literal or parameter."""
+    fitting = [
+        each
+        for each in routines
+        if len(each.takes) == len(given)
+        and all(
+            have is None or wider(have, want) is want
+            for have, want in zip(given, each.takes, strict=True)
+        )
+    ]
+    return max(fitting, key=lambda each: sum(map(operator.is_, given, each.takes)), default=None)
+
+
+def choose_operator(name: str, given: Sequence[PgType | None]) -> Routine | None:
+    if len(given) == 2 and (left := given[0] or given[1]) and (right := given[1] or given[0]):
+        common = operand_type(left, right)
+        if common and common in NUMBERS and (function := number_operator(name, common)):
+            return Routine((common, common), common, function)
+        # PostgreSQL first tries an untyped operand as the other one's type.
+        if alike := choose(OPERATORS[name], (left, right)):
+            return alike
+    return choose(OPERATORS[name], given)

@@ -1,0 +1,254 @@
+"""Expressions without columns: typed at plan time, and computed as early as they can be."""
+
+from collections.abc import Sequence
+from decimal import Decimal
+
+from proxy import pgtypes as pg
+from proxy.errors import NotNative, SqlError, State
+from proxy.expressions.bindings import ParameterTypes, Value, constant, derive
+from proxy.expressions.coercion import STRINGS, common_type, convert, no_operator, read_literal
+from proxy.expressions.routines import EPOCH, FUNCTIONS, OPERATORS, Routine, choose, choose_operator
+from proxy.pgtypes import PgType
+from sqlparse_ext.expressions import (
+    Array,
+    Call,
+    Cast,
+    Column,
+    Constant,
+    ConstantKind,
+    Expression,
+    Opaque,
+    Operation,
+    Parameter,
+    Subquery,
+    TypeName,
+)
+
+_PLAIN = (*STRINGS, pg.NUMERIC, pg.UNKNOWN)  # of varying size, yet with no operators but ours
+_LITERAL_TYPES = {
+    ConstantKind.BOOLEAN: pg.BOOL,
+    ConstantKind.DECIMAL: pg.NUMERIC,
+    ConstantKind.BITS: pg.BIT,
+    ConstantKind.LIST: pg.VECTOR,
+    ConstantKind.MAP: pg.SPARSEVEC,
+}
+
+
+def plan_value(
+    expression: Expression, parameters: ParameterTypes, wanted: PgType | None = None
+) -> Value:
+    """`wanted` types only what has no type of its own. Callers cast the rest."""
+    position = expression.position
+    try:
+        match expression:
+            case Constant():
+                return _literal(expression, wanted)
+            case Parameter(number):
+                settled = parameters.settle(number, wanted or pg.TEXT)
+                return Value(settled, position, False, lambda bound: bound.arguments[number - 1])
+            case Cast():
+                return _cast(expression, parameters)
+            case Array():
+                return _array(expression, parameters, wanted)
+            case Operation(operator) if operator in OPERATORS:
+                return _operation(expression, parameters)
+            case Call("extract", (Constant(ConstantKind.STRING, "epoch"), moment)):
+                if (value := plan_typed(moment, parameters)) and value.type is pg.TIMESTAMPTZ:
+                    return EPOCH.apply([value], position)
+            case Call(name) if name in FUNCTIONS:
+                return _call(expression, parameters)
+        raise NotNative(f"Milvus cannot evaluate {_describe(expression)} here")
+    except SqlError as error:
+        raise error.at(position) from None
+
+
+def plan_typed(expression: Expression, parameters: ParameterTypes) -> Value | None:
+    """The value, or None if it must take its type from where it is used."""
+    match expression:
+        case Constant(ConstantKind.STRING | ConstantKind.NULL):
+            return None
+        case Parameter(number) if parameters.known(number) is None:
+            return None
+    return plan_value(expression, parameters)
+
+
+def resolve_type(name: TypeName) -> tuple[PgType, int]:
+    """The type that a cast names, and its modifier."""
+    named = pg.by_name(name.name)
+    if named is None:
+        raise NotNative(f'type "{name.name}" is not supported here', position=name.position)
+    modifier = pg.type_modifier(named, name.modifiers) if name.modifiers else -1
+    return pg.array_of(named) if name.is_array else named, modifier
+
+
+def _literal(literal: Constant, wanted: PgType | None) -> Value:
+    text, position = literal.text, literal.position
+    match literal.kind:
+        case ConstantKind.NULL:
+            return constant(None, wanted or pg.TEXT, position)
+        case ConstantKind.STRING:
+            return read_literal(text, wanted or pg.TEXT, position)
+        case ConstantKind.INTEGER:
+            number = Decimal(text)
+            for fitting, limit in (pg.INT4, 2**31), (pg.INT8, 2**63):
+                if -limit <= number < limit:
+                    return constant(int(number), fitting, position)
+            return read_literal(text, pg.NUMERIC, position)
+        case ConstantKind.LIST if wanted and wanted.element:
+            return read_literal(f"{{{text[1:-1]}}}", wanted, position)
+    return read_literal(text, _LITERAL_TYPES[literal.kind], position)
+
+
+def _cast(cast: Cast, parameters: ParameterTypes) -> Value:
+    target, modifier = resolve_type(cast.type)
+    if isinstance(cast.operand, Array) and target.element:
+        if decimals := _decimals(cast.operand):
+            return _explicitly(decimals, target, modifier)
+        # As in PostgreSQL, each item is cast by itself.
+        items = [plan_value(each, parameters, target.element) for each in _items(cast.operand)]
+        items = [_explicitly(each, target.element, modifier) for each in items]
+        return _pack(items, target, cast.position)
+    return _explicitly(plan_value(cast.operand, parameters, target), target, modifier)
+
+
+def _explicitly(value: Value, target: PgType, modifier: int) -> Value:
+    if not pg.can_cast(value.type, target):
+        raise SqlError(
+            State.CANNOT_COERCE, f"cannot cast type {value.type.label} to {target.label}"
+        )
+    return convert(value, target, modifier)
+
+
+def _array(array: Array, parameters: ParameterTypes, wanted: PgType | None) -> Value:
+    if decimals := _decimals(array):
+        return decimals
+    element = wanted.element if wanted else None
+    if wanted in (pg.VECTOR, pg.HALFVEC):
+        element = pg.FLOAT4
+    if not (array.items or element):
+        raise SqlError(
+            State.INDETERMINATE_DATATYPE,
+            "cannot determine type of empty array",
+            hint="Explicitly cast to the desired type, for example ARRAY[]::integer[].",
+        )
+    items, element = _alike(_items(array), parameters, element)
+    if element.element:
+        raise _nested(array.position)
+    return _pack(items, pg.array_of(element), array.position)
+
+
+def _decimals(array: Array) -> Value | None:
+    """A vector written as ARRAY[0.1, 2, ...], read without planning each of its many items."""
+    literals = [each for each in array.items if isinstance(each, Constant)]
+    kinds = {each.kind for each in literals} - {ConstantKind.INTEGER}
+    if len(literals) < len(array.items) or kinds != {ConstantKind.DECIMAL}:
+        return None
+    read, style = pg.NUMERIC.input, pg.Style()
+    numbers = [read(each.text, style) for each in literals]
+    return constant(numbers, pg.array_of(pg.NUMERIC), array.position)
+
+
+def _items(array: Array) -> Sequence[Expression]:
+    for item in array.items:
+        if isinstance(item, Array) or (
+            isinstance(item, Constant) and item.kind is ConstantKind.LIST
+        ):
+            raise _nested(item.position)
+    return array.items
+
+
+def _nested(position: int) -> SqlError:
+    return NotNative(
+        "nested arrays are not supported here",
+        position=position,
+        hint="Give one flat list. A search takes one query vector in each branch.",
+    )
+
+
+def _pack(items: Sequence[Value], result: PgType, position: int) -> Value:
+    return derive(lambda *values: list(values), items, result, position, strict=False)
+
+
+def _alike(
+    expressions: Sequence[Expression],
+    parameters: ParameterTypes,
+    default: PgType | None,
+) -> tuple[list[Value], PgType]:
+    """The values in their common type, which is `default` if none of them has a type."""
+    typed = [plan_typed(each, parameters) for each in expressions]
+    known = [each for each in typed if each]
+    common = common_type(known) if known else default or pg.TEXT
+    values = _complete(expressions, typed, [common] * len(typed), parameters)
+    return [convert(each, common) for each in values], common
+
+
+def _complete(
+    expressions: Sequence[Expression],
+    typed: Sequence[Value | None],
+    wanted: Sequence[PgType],
+    parameters: ParameterTypes,
+) -> list[Value]:
+    return [
+        value or plan_value(expression, parameters, want)
+        for expression, value, want in zip(expressions, typed, wanted, strict=True)
+    ]
+
+
+def _operation(operation: Operation, parameters: ParameterTypes) -> Value:
+    name, position = operation.operator, operation.position
+    operands = [each for each in (operation.left, operation.right) if each]
+    typed = [plan_typed(each, parameters) for each in operands]
+    if name == "||":
+        typed = _printed(typed)
+    given = [each.type if each else None for each in typed]
+    if name != "||" and not any(given):
+        raise NotNative(f"the operands of {name} have no type", hint="Add a cast.")
+    if routine := choose_operator(name, given):
+        return _invoke(routine, operands, typed, parameters, position)
+    types = [each or pg.UNKNOWN for each in given]
+    if any(each.element or (each.size == -1 and each not in _PLAIN) for each in types):
+        raise NotNative(f"Milvus cannot evaluate the operator {name} on these types")
+    raise no_operator(types[0] if operation.left else None, name, types[-1])
+
+
+def _printed(operands: Sequence[Value | None]) -> list[Value | None]:
+    """Beside a string, `||` takes any other scalar as its text."""
+    types = [each.type if each else pg.TEXT for each in operands]
+    if not any(each in STRINGS for each in types):
+        return list(operands)
+    return [
+        convert(each, pg.TEXT) if each and (of.size > 0 or of in _PLAIN) else each
+        for each, of in zip(operands, types, strict=True)
+    ]
+
+
+def _call(call: Call, parameters: ParameterTypes) -> Value:
+    typed = [plan_typed(each, parameters) for each in call.arguments]
+    if routine := choose(FUNCTIONS[call.name], [each.type if each else None for each in typed]):
+        return _invoke(routine, call.arguments, typed, parameters, call.position)
+    raise NotNative(f"Milvus cannot evaluate {call.name}() with these arguments")
+
+
+def _invoke(
+    routine: Routine,
+    operands: Sequence[Expression],
+    typed: Sequence[Value | None],
+    parameters: ParameterTypes,
+    position: int,
+) -> Value:
+    return routine.apply(_complete(operands, typed, routine.takes, parameters), position)
+
+
+def _describe(expression: Expression) -> str:
+    match expression:
+        case Column(name=name):
+            return f'an expression over column "{name.text}"'
+        case Call(name):
+            return f"the function {name}()"
+        case Operation(operator):
+            return f"the operator {operator}"
+        case Opaque(description):
+            return description
+        case Subquery():
+            return "a subquery"
+    return "this expression"

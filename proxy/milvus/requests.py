@@ -1,0 +1,142 @@
+"""Reads as Milvus should answer them, with every value bound and checked.
+
+Those that each search makes are not frozen, as that triples the cost of making one. Change none.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from proxy.catalog.schema import Collection, Field, Metric
+from proxy.conditions.filters import Filter
+from proxy.pgtypes import Bits, Sparse
+
+QueryValue = bytes | Sparse | Bits | str  # bytes are little-endian float32, whatever the field
+OptionValue = bool | int | float | str
+Candidates = Mapping[Any, float]  # scores by key, in the order of their ranks
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    collection: Collection
+    partitions: tuple[str, ...]
+    outputs: tuple[Field, ...]  # distinct; may be empty
+
+
+@dataclass(slots=True)
+class Branch:
+    field: Field
+    metric: Metric
+    query: QueryValue
+    filter: Filter
+    limit: int | None  # None only in a Nearest: every row, best first
+    options: Mapping[str, OptionValue]  # index search parameters
+    timezone: str | None = None
+    conditions: Sequence[Filter] = ()  # what `filter` joins: the shared one, then the local
+
+
+@dataclass(frozen=True, slots=True)
+class Rrf:
+    k: float
+
+
+@dataclass(frozen=True, slots=True)
+class Weighted:
+    weights: tuple[float, ...]
+    norm_score: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Decay:
+    field: Field
+    function: str
+    origin: float  # with `scale` and `offset`, in microseconds for a timestamp
+    scale: float
+    offset: float
+    decay: float
+    score_mode: str
+    norm_score: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    field: Field
+    provider: str
+    query: str
+    options: Mapping[str, OptionValue]
+
+
+Reranker = Rrf | Weighted | Decay | Model
+
+
+@dataclass(frozen=True, slots=True)
+class Grouping:
+    field: Field
+    size: int | None
+    strict: bool | None
+
+
+@dataclass(slots=True)
+class Hybrid:
+    source: Source
+    branches: tuple[Branch, ...]
+    reranker: Reranker
+    limit: int  # at least 1. With `offset`, it counts groups if there is a grouping
+    offset: int
+    round_decimal: int
+    grouping: Grouping | None
+    explained: bool = False  # each batch then has an explanation, and one comes even without rows
+
+
+@dataclass(slots=True)
+class Nearest:
+    source: Source
+    branch: Branch  # its limit counts the rows after the offset
+    offset: int
+
+
+@dataclass(frozen=True, slots=True)
+class Scan:
+    source: Source
+    filter: Filter
+    limit: int | None
+    offset: int
+
+
+@dataclass(frozen=True, slots=True)
+class Count:
+    source: Source
+    filter: Filter
+
+
+Read = Hybrid | Nearest | Scan | Count
+
+
+class Part(NamedTuple):
+    """What one branch made of a fused row."""
+
+    rank: int | None
+    score: float | None
+    share: float  # of the fused score before it is rounded; 0 under a model
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    candidates: Sequence[Candidates]  # of each branch
+    rows: Sequence[Sequence[Part]]  # for each row of the batch, a part for each branch
+
+
+@dataclass(slots=True)
+class Batch:
+    """Rows, a column at a time, as the values of `pgtypes`. A Count gives one row of one int."""
+
+    size: int
+    columns: Sequence[Sequence[Any]]  # one for each output; numbers may be in a memoryview
+    scores: Sequence[float] = ()  # with Milvus's meaning
+    explanation: Explanation | None = None
+
+
+def reading(source: Source, *fields: Field) -> Source:
+    """The source with these outputs too, after its own."""
+    added = [each for each in dict.fromkeys(fields) if each not in source.outputs]
+    return Source(source.collection, source.partitions, (*source.outputs, *added))

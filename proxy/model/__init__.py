@@ -1,1 +1,0 @@
-"""What the planner and the engines agree on: schemas, filters and requests."""

@@ -1,5 +1,0 @@
-"""Names as SQL text."""
-
-
-def identifier(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'

@@ -1,1 +1,0 @@
-"""Statement and schema in, frozen plan out. A plan and its arguments give a request. No I/O."""

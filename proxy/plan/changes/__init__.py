@@ -1,1 +1,0 @@
-"""What INSERT, UPDATE, DELETE and COPY FROM write, and which values a column takes."""

@@ -1,5 +1,0 @@
-"""WHERE conditions: planned once, and bound to a `Filter` for each execution."""
-
-from proxy.plan.conditions.logic import Condition, plan_condition
-
-__all__ = ["Condition", "plan_condition"]

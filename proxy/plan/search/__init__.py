@@ -1,1 +1,0 @@
-"""The parts of a search: each branch with its distance, and the fusion of their results."""

@@ -1,0 +1,243 @@
+"""Reads a statement's inputs, and hands them over: as parameters if small, else by COPY."""
+
+import asyncio
+import math
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+from heapq import nsmallest
+from itertools import compress
+from typing import Any
+
+from proxy.catalog.schema import Field
+from proxy.companion import Backend
+from proxy.conditions.filters import all_of, one_of
+from proxy.errors import NotNative, SqlError, State, is_declined
+from proxy.expressions.bindings import Argument, Arguments
+from proxy.milvus.requests import Count, Scan
+from proxy.pgtypes import HALFVEC, INT8, VECTOR, Style, array_of, encode_rows
+from proxy.relational.plan import Input, InputColumn
+from proxy.relational.searches import with_parts
+from proxy.relational.temporary_keys import temporary_keys
+from proxy.relational.text import Edit, type_name
+from proxy.search.embedding import bind_selects
+from proxy.search.reading import WATCHER, Reading, read
+from proxy.search.select import BoundSelect
+from proxy.session.prepared import Values
+from proxy.session.workspace import Workspace
+
+Supply = Mapping[str, Sequence[Values]]
+
+_SMALL_ROWS, _SMALL_CELLS = 4096, 1 << 18
+_SLICE_CELLS = 1 << 16  # encoded between two turns of the event loop
+
+
+class Unread(NotNative):
+    """A time that PostgreSQL may be able to read, if less is left to Milvus."""
+
+    def __init__(self, cause: SqlError) -> None:
+        super().__init__(cause.message, position=cause.position, hint=cause.hint)
+        self.sqlstate, self.where = cause.sqlstate, cause.where
+
+
+class Inputs:
+    """One run of a plan."""
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        backend: Callable[[], Awaitable[Backend]],
+        parameters: list[tuple[int, Argument]],
+    ) -> None:
+        self.edits: list[Edit] = []
+        self.parameters = parameters  # the statement's own, and then those that carry rows
+        self.tables: list[str] = []
+        self._workspace, self._context, self._backend = workspace, workspace.context, backend
+        self._small: dict[int, dict[str, Sequence[Any]]] = {}  # by input and field
+        self._pulled = 0
+
+    async def feed(self, inputs: Sequence[Input], arguments: Arguments, supply: Supply) -> None:
+        waiting = await self._bind(inputs, arguments)
+        if watcher := WATCHER.get():
+            readings = (self._reading(wanted, bound) for wanted, bound in waiting if bound)
+            watcher.expect(inputs, list(filter(None, readings)))
+        for link in (link for each in inputs for link in each.links if link.temporary):
+            keys = await temporary_keys(await self._backend(), link, _SMALL_ROWS)
+            if keys is not None:
+                self._small.setdefault(link.provider, {})[link.provided] = keys
+        while waiting:
+            waiting.remove(pair := min(waiting, key=lambda pair: self._turn(pair[0])))
+            wanted, bound = pair
+            if bound is None:
+                await self._hand_over(wanted, _chained(supply[wanted.name]))
+            elif wanted.used:
+                await self._hand_over(wanted, self._read(wanted, bound))
+            else:
+                number = self._parameter(INT8.oid, INT8.send(await self._count(wanted, bound)))
+                self.edits.append(wanted.over(f"pg_catalog.generate_series(1, {number})"))
+
+    async def _bind(
+        self, inputs: Sequence[Input], arguments: Arguments
+    ) -> list[tuple[Input, BoundSelect | None]]:
+        """All at once, so that a bad value stops the statement before any search."""
+        widened = []
+        for wanted, edits in map(with_parts, inputs):
+            widened.append(wanted)
+            self.edits += edits
+        plans = [each.read for each in widened if each.read]
+        try:
+            bound = iter(await bind_selects(self._context, plans, arguments))
+        except SqlError as error:
+            if isinstance(error, NotNative) or not is_declined(error):
+                raise
+            raise Unread(error) from None
+        return [(each, next(bound) if each.read else None) for each in widened]
+
+    def _turn(self, wanted: Input) -> tuple[bool, bool]:
+        """An input that could be narrowed by the keys of another waits for them."""
+        has_keys = any(link.provider in self._small for link in wanted.links)
+        return bool(wanted.links) and not has_keys, not wanted.selective
+
+    def _reading(self, wanted: Input, bound: BoundSelect) -> Reading | None:
+        request = bound.request if wanted.matters(bound.bindings) else None
+        for link in wanted.links:
+            keys = self._small.get(link.provider, {}).get(link.provided)
+            if keys is not None and isinstance(request, Scan):
+                among = one_of(link.field, (key for key in keys if key is not None))
+                request = replace(request, filter=all_of(request.filter, among))
+        if isinstance(request, Scan) and not wanted.used:
+            return Reading(Count(request.source, request.filter), None, wanted)
+        return Reading(request, bound.cut, wanted) if request else None
+
+    async def _count(self, wanted: Input, bound: BoundSelect) -> int:
+        reading, scan = self._reading(wanted, bound), bound.request
+        if reading is None or not isinstance(scan, Scan):
+            return 0
+        async with aclosing(read(self._context, reading)) as batches:
+            total: int = (await anext(batches)).columns[0][0]
+        return total if scan.limit is None else min(total, scan.limit)
+
+    async def _read(self, wanted: Input, bound: BoundSelect) -> AsyncGenerator[Values, None]:
+        if (reading := self._reading(wanted, bound)) is None:
+            return
+        kept = wanted.best[1](bound.bindings) if wanted.best else None
+        best: Values = [[] for _ in wanted.used]
+        async with aclosing(read(self._context, reading)) as batches:
+            async for batch in batches:
+                self._spend(batch.size)
+                values: Values = bound.project(reading.request, batch)
+                if wanted.best and kept and kept <= _SMALL_ROWS:
+                    place = [each.name for each in wanted.used].index(wanted.best[0])
+                    best = _least(_joined([best, values]), place, kept)
+                    if len(best[0]) <= _SMALL_ROWS:
+                        continue
+                    values, best = best, [[] for _ in wanted.used]  # too many ties to hold
+                yield values
+        yield best
+
+    def _spend(self, rows: int) -> None:
+        self._pulled += rows
+        if self._pulled > (budget := self._context.config.companion.row_budget):
+            raise SqlError(
+                State.PROGRAM_LIMIT_EXCEEDED,
+                f"the statement would read more than {budget} rows from Milvus",
+                hint="Add a condition that Milvus can evaluate, or raise companion.row_budget.",
+            )
+
+    async def _hand_over(self, wanted: Input, batches: AsyncGenerator[Values, None]) -> None:
+        small = min(_SMALL_ROWS, _SMALL_CELLS // _width(wanted.used))
+        async with aclosing(batches):
+            held: list[Values] = [[[] for _ in wanted.used]]
+            async for batch in batches:
+                held.append(batch)
+                if sum(len(each[0]) for each in held) > small:
+                    await self._stage(wanted, _chained(held, batches))
+                    return
+        values = _joined(held)
+        self._note_keys(wanted, values)
+        arrays = [self._array(*pair) for pair in zip(wanted.used, values, strict=True)]
+        calls = ", ".join(f"pg_catalog.unnest({each})" for each in arrays)
+        names = ", ".join(f"c{place}" for place in range(len(arrays)))
+        self.edits.append(wanted.over(f"ROWS FROM ({calls}) AS input ({names})"))
+
+    def _note_keys(self, wanted: Input, values: Values) -> None:
+        if wanted.read:
+            sources = (each.source for each in wanted.read.outputs)
+            self._small[wanted.span.start] = {
+                source.name: column
+                for source, column in zip(sources, values, strict=True)
+                if isinstance(source, Field)
+            }
+
+    def _array(self, column: InputColumn, values: Sequence[Any]) -> str:
+        kind = array_of(column.carrier)
+        return self._parameter(kind.oid, kind.send(list(_carried(column, values))))
+
+    def _parameter(self, oid: int, data: bytes) -> str:
+        self.parameters.append((oid, (data, True)))
+        return f"${len(self.parameters)}"
+
+    async def _stage(self, wanted: Input, batches: AsyncIterable[Values]) -> None:
+        backend, table = await self._backend(), f"pg_temp.{self._workspace.new_name('input')}"
+        types = [each.carrier for each in wanted.used]
+        columns = ", ".join(f"c{place} {type_name(kind)}" for place, kind in enumerate(types))
+        await backend.execute(f"CREATE TABLE {table} ({columns}) ON COMMIT DROP")
+        self.tables.append(table)
+        await backend.copy_in(table, [each.oid for each in types], _chunks(wanted.used, batches))
+        places = {each.name: place for place, each in enumerate(wanted.used)}
+        probed = {places[e.field.name] for e in wanted.links if e.field.name in places}
+        for place in probed if wanted.probed else ():
+            await backend.execute(f"CREATE INDEX ON {table} USING hash (c{place})")
+        if wanted.links:  # a join: without statistics it might become a nested loop
+            await backend.execute(f"ANALYZE {table}")
+        self.edits.append(wanted.over(table))
+
+
+async def _chained(
+    first: Sequence[Values], rest: AsyncIterable[Values] | None = None
+) -> AsyncGenerator[Values, None]:
+    for batch in first:
+        yield batch
+    if rest:
+        async for batch in rest:
+            yield batch
+
+
+async def _chunks(
+    columns: Sequence[InputColumn], batches: AsyncIterable[Values]
+) -> AsyncGenerator[bytes, None]:
+    types, binary = [each.carrier for each in columns], [True] * len(columns)
+    step = _SLICE_CELLS // _width(columns) + 1
+    async for batch in batches:
+        for start in range(0, len(batch[0]), step):
+            values = [
+                _carried(column, values[start : start + step])
+                for column, values in zip(columns, batch, strict=True)
+            ]
+            # A DataRow's body is a row of COPY.
+            yield b"".join([row[5:] for row in encode_rows(types, values, binary, Style())])
+            await asyncio.sleep(0)
+
+
+def _width(columns: Sequence[InputColumn]) -> int:
+    """The cells of a row, where each dimension of a vector is one."""
+    return sum(max(each.modifier, 1) if each.type in (VECTOR, HALFVEC) else 1 for each in columns)
+
+
+def _carried(column: InputColumn, values: Sequence[Any]) -> Sequence[Any]:
+    if column.carrier is column.type:
+        return values
+    write, style = column.type.output, Style()
+    return [None if each is None else write(each, style).decode() for each in values]
+
+
+def _joined(batches: Sequence[Values]) -> Values:
+    return [[value for part in parts for value in part] for parts in zip(*batches, strict=True)]
+
+
+def _least(values: Values, place: int, count: int) -> Values:
+    """The rows with the least distances, and all that tie with them."""
+    keys = [math.inf if each is None or each != each else each for each in values[place]]
+    bound = max(nsmallest(count, keys), default=0)
+    chosen = [key <= bound for key in keys]
+    return [list(compress(column, chosen)) for column in values]

@@ -1,0 +1,97 @@
+"""The plan of a relational statement, and the SQL that stands in for each of its inputs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from proxy.catalog.schema import Collection, Field, identifier
+from proxy.expressions.bindings import Late
+from proxy.pgtypes import HALFVEC, SPARSEVEC, TEXT, VECTOR, PgType
+from proxy.relational.text import Edit, type_name
+from proxy.search.select import SelectPlan
+from sqlparse_ext.statements import Span
+
+_STORED_AS_TEXT = (VECTOR, HALFVEC, SPARSEVEC)
+
+
+@dataclass(frozen=True, slots=True)
+class InputColumn:
+    name: str
+    type: PgType
+    modifier: int = -1
+    mirrored: bool = False  # the mirror has a column of this name
+    used: bool = True  # else it is filled with NULL
+
+    @property
+    def carrier(self) -> PgType:
+        """The type that it travels as. Arrays do not nest, and vectors are text over there."""
+        return TEXT if self.type.element or self.type in _STORED_AS_TEXT else self.type
+
+    def sql(self, carried: str) -> str:
+        if self.type in _STORED_AS_TEXT and carried != "NULL":
+            carried = f"pg_catalog.pgmilvus_as_{self.type.name}({carried})"
+        return f"{carried}::{type_name(self.type, self.modifier)} AS {identifier(self.name)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    """Only the rows matter whose `field` has a value that a column of another input has."""
+
+    field: Field
+    provider: int  # where that input starts
+    provided: str  # the name of its field
+    temporary: str = ""  # the name of the provider, if it is a temporary table and no input
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    """Rows that stand in for one table of the statement, or for one search."""
+
+    span: Span
+    alias: str  # as SQL, and whatever else has to follow the rows
+    columns: tuple[InputColumn, ...]
+    read: SelectPlan | None  # with an output for each used column; None if the caller has the rows
+    name: str
+    links: tuple[Link, ...] = ()
+    matters: Late[bool] = lambda _: True  # false under LIMIT 0 or WHERE false
+    best: tuple[str, Late[int | None]] | None = None  # only so many least of a column matter
+    selective: bool = False
+    probed: bool = False  # it may be scanned again for each row of another
+
+    @property
+    def used(self) -> list[InputColumn]:
+        return [each for each in self.columns if each.used]
+
+    def over(self, carrier: str) -> Edit:
+        """The input, read from a relation that has the used columns as c0, c1, ..."""
+        places = {each.name: f"c{place}" for place, each in enumerate(self.used)}
+        columns = ", ".join(each.sql(places.get(each.name, "NULL")) for each in self.columns)
+        return self.span, f"(SELECT {columns} FROM {carrier}) AS {self.alias}"
+
+    def described(self, mirrored: bool) -> Edit:
+        """The input without rows. Over the mirror, a result's columns tell their origin."""
+        mirror = f"public.{identifier(self.name)}"
+        fields = self.read.source.collection.fields if self.read else ()
+        if mirrored and [each.mirrored for each in self.columns] == [True] * len(fields):
+            return self.span, f"{mirror} AS {self.alias}"
+        columns = ", ".join(
+            identifier(each.name) if mirrored and each.mirrored else each.sql("NULL")
+            for each in self.columns
+        )
+        source = f" FROM {mirror}" if mirrored else ""
+        return self.span, f"(SELECT {columns}{source}) AS {self.alias}"
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    text: str
+    inputs: tuple[Input, ...]
+    edits: tuple[Edit, ...]
+    pushed: tuple[Span, ...]  # conditions that Milvus answers, and PostgreSQL only checks
+    removed: tuple[Span, ...]  # what PostgreSQL never sees
+    milvus_parameters: Mapping[int, PgType]  # those that the inputs need, by number
+    # What to keep from Milvus if it declines a read, by position: the likeliest causes first.
+    retreats: tuple[frozenset[int], ...]
+
+    @property
+    def collections(self) -> Sequence[Collection]:
+        return [each.read.source.collection for each in self.inputs if each.read]

@@ -1,0 +1,260 @@
+"""Makes the plan: an input for each table and search, and the edits that go with them."""
+
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from proxy.catalog.schema import Field, identifier
+from proxy.catalog.scope import Scope, score_name
+from proxy.errors import SqlError, State
+from proxy.expressions.trees import named_target, shape
+from proxy.milvus.requests import Source
+from proxy.pgtypes import FLOAT4, FLOAT8
+from proxy.relational.headings import stars
+from proxy.relational.names import Names
+from proxy.relational.parameters import SharedParameters
+from proxy.relational.plan import Input, InputColumn, Plan
+from proxy.relational.pushdown import Pushdown
+from proxy.relational.searches import is_search, plan_search, with_values
+from proxy.relational.spelling import respell
+from proxy.relational.text import Edit, covers, numbering, stand_in
+from proxy.relational.unreadable import blanks
+from proxy.search.distance import plan_distance
+from proxy.search.outputs import Output, Special
+from proxy.search.reads import RowsPlan, ScanPlan, Window
+from proxy.search.select import SelectPlan
+from sqlparse_ext.expressions import Column, Operation, Star
+from sqlparse_ext.outline import Block, Item
+from sqlparse_ext.statements import Span
+
+Supplied = Mapping[Item, Sequence[InputColumn]]
+
+
+def plan_statement(
+    names: Names,
+    supplied: Supplied,
+    oids: Sequence[int],
+    values: Mapping[int, int],
+    withheld: Container[int],
+) -> Plan:
+    """`values` gives, by position, the parameter that holds each subquery's value.
+
+    `withheld` has the positions of conditions and searches that Milvus has declined.
+    """
+    return _Planner(names, SharedParameters(oids), values, withheld).plan(supplied)
+
+
+class _Planner:
+    def __init__(
+        self,
+        names: Names,
+        parameters: SharedParameters,
+        values: Mapping[int, int],
+        withheld: Container[int],
+    ) -> None:
+        self._names, self._parameters, self._values = names, parameters, values
+        self._edits: list[Edit] = []
+        self._gone: list[Span] = []  # text that the companion does not evaluate
+        self._searches: dict[Block, RowsPlan] = {}
+        blocks = names.outline.blocks
+        for block in filter(is_search, blocks):
+            if not self._is_gone(_place(block)) and _place(block) not in withheld:
+                self._plan_search(block)
+        rest = [b for b in blocks if b not in self._searches and not self._is_gone(_place(b))]
+        self._pushdown = Pushdown(names, parameters, rest, withheld)
+        self._gone += self._pushdown.pushed + self._pushdown.milvus_only
+
+    def plan(self, supplied: Supplied) -> Plan:
+        names, outline = self._names, self._names.outline
+        distances = {
+            item: self._distances(item) for item in names.stored if not self._is_gone_table(item)
+        }
+        inputs = [
+            self._input(item, measured)
+            for item, measured in distances.items()
+            if not self._is_gone_table(item)
+        ]
+        inputs += [
+            Input(_span(item), _alias(item), tuple(columns), None, _name(item))
+            for item, columns in supplied.items()
+        ]
+        edits = [
+            *self._edits,
+            *((span, "true") for span in self._pushdown.milvus_only),
+            *numbering(outline),
+            *outline.stand_ins,
+            *blanks(names),
+            *respell(names),
+        ]
+        pushed = tuple(self._pushdown.pushed)
+        removed = tuple(set(self._gone) - set(pushed))
+        used = self._parameters.used()
+        return Plan(
+            outline.text, tuple(inputs), tuple(edits), pushed, removed, used, self._retreats()
+        )
+
+    def _retreats(self) -> tuple[frozenset[int], ...]:
+        plain = {
+            _place(block): select.where
+            for block in self._searches
+            if (select := block.select) and not (select.hybrid or select.options)
+        }
+        filtered = {place for place, where in plain.items() if where}
+        causes = self._pushdown.on_json, self._pushdown.given, filtered, plain.keys()
+        return tuple(frozenset(each) for each in causes if each)
+
+    def _is_gone(self, position: int) -> bool:
+        return covers(self._gone, position)
+
+    def _is_gone_table(self, item: Item) -> bool:
+        return self._is_gone(_span(item).start)
+
+    def _plan_search(self, block: Block) -> None:
+        if rows := plan_search(block, self._names, self._parameters, self._values):
+            assert block.select
+            self._searches[block] = rows
+            self._names.searches.add(block)
+            self._gone.append(Span(_span(block.items[0]).end, block.select.span.end))
+
+    def _distances(self, item: Item) -> dict[int, Output]:
+        """The distances from a constant that the proxy works out, by their operator's position."""
+        block, outputs = item.block, dict[int, Output]()
+        if not block.distances or not self._can_hide_columns(item):
+            return outputs
+        scope = Scope(self._names.stored[item].collection, item.table)
+        names: dict[object, str] = {}  # one for equal distances, as DISTINCT and GROUP BY need
+        for written, span in block.distances:
+            operation = with_values(written, self._values)
+            assert isinstance(operation, Operation)
+            columns = [e for e in (operation.left, operation.right) if isinstance(e, Column)]
+            owners = [self._names.locate(each, block.items) for each in columns]
+            if self._is_gone(span.start) or owners != [item]:
+                continue
+            with suppress(SqlError), self._parameters.attempt():
+                distance = plan_distance(operation, scope, self._parameters)
+                name = names.setdefault(shape(operation), stand_in(distance.field.name, span))
+                outputs[operation.position] = Output(name, FLOAT8, distance)
+                self._edits.append((span, f"(+{identifier(item.alias)}.{identifier(name)})"))
+                self._gone.append(span)
+        return outputs
+
+    def _can_hide_columns(self, item: Item) -> bool:
+        """Whether every use of all its columns is a * that can be written out."""
+        listed = [each.expression for each in item.block.targets]
+        alone = len(item.block.items) == 1
+        return not item.column_aliases and all(
+            (each in listed and each.position >= 0 and (alone or bool(each.qualifiers)))
+            if isinstance(each, Star)
+            else not self._names.is_whole_row(each, item)
+            for _, each in self._names.references(item)
+        )
+
+    def _input(self, item: Item, distances: Mapping[int, Output]) -> Input:
+        names, block, stored = self._names, item.block, self._names.stored[item]
+        if item.obstacle:
+            raise SqlError(
+                State.FEATURE_NOT_SUPPORTED,
+                f"{item.obstacle} is not supported on a collection",
+                position=_span(item).start,
+            )
+        needs, search = names.needs(item, self._is_gone), self._searches.get(block)
+        outputs = {
+            name: Output(name, field.type, field)
+            for name, field in stored.fields.items()
+            if needs is None or name in needs or field.name in needs or (search and field.primary)
+        }
+        columns = [
+            InputColumn(name, field.type, field.modifier, mirrored=True, used=name in outputs)
+            for name, field in stored.fields.items()
+        ]
+        hidden = {each.name: each for each in (*self._scores(item), *distances.values())}
+        columns += [InputColumn(each.name, each.type) for each in hidden.values()]
+        if hidden:
+            self._edits += self._written_out(item)
+        outputs |= hidden
+        self._edits += self._grouped_with_key(item, list(outputs))
+        fields = tuple(each.source for each in outputs.values() if isinstance(each.source, Field))
+        source = Source(stored.collection, stored.partitions, fields)
+        read = SelectPlan(source, search or self._scan(item), tuple(outputs.values()), ())
+        planned = Input(_span(item), _alias(item), tuple(columns), read, stored.collection.name)
+        planned = replace(planned, matters=self._pushdown.matters(block))
+        if search is None:
+            return self._with_shortcuts(planned, item, distances)
+        assert block.select
+        span = Span(planned.span.start, block.select.span.end)
+        return replace(
+            planned, span=span, alias=planned.alias + ")" * block.brackets, selective=True
+        )
+
+    def _scan(self, item: Item) -> ScanPlan:
+        enough = self._pushdown.enough(item.block)
+        return ScanPlan(self._pushdown.condition(item), lambda bound: Window(enough(bound), 0))
+
+    def _with_shortcuts(self, planned: Input, item: Item, distances: Mapping[int, Output]) -> Input:
+        block, best = item.block, None
+        for key in block.order[:1]:
+            output = distances.get(named_target(key.expression, block).position)
+            if output and not key.descending and not key.nulls_first:
+                best = output.name, self._pushdown.enough(block, in_order=True)
+        links = tuple(self._pushdown.links[item])
+        selective = bool(self._pushdown.conditions[item] or block.limit)
+        return replace(
+            planned, links=links, best=best, selective=selective, probed=block.sees_outside
+        )
+
+    def _scores(self, item: Item) -> Iterator[Output]:
+        block = item.block
+        if block in self._searches:
+            used = {each.name.text for each in block.references if isinstance(each, Column)}
+            has_star = any(isinstance(each.expression, Star) for each in block.targets)
+            if has_star and block.select and block.select.hybrid:
+                used.add(self._score_name(item))
+            for name in sorted(used & {"_score", self._score_name(item)}):
+                yield Output(name, FLOAT4, Special.SCORE)
+
+    def _score_name(self, item: Item) -> str:
+        return score_name(self._names.stored[item].collection)
+
+    def _written_out(self, item: Item) -> Iterator[Edit]:
+        """Each * of an input that has more columns than its table."""
+        names, select = list(self._names.stored[item].fields), item.block.select
+        if select and select.hybrid:
+            names.append(self._score_name(item))
+        for target in item.block.targets:
+            if stars(target, item):
+                yield target.span, _qualified(item, names)
+
+    def _grouped_with_key(self, item: Item, used: Sequence[str]) -> Iterator[Edit]:
+        """A table's key fixes its other columns. PostgreSQL cannot know that of an input."""
+        block, stored = item.block, self._names.stored[item]
+        for written in block.group:
+            is_own = isinstance(written, Column) and self._names.locate(written, block.items)
+            key = written if is_own else named_target(written, block)
+            origin = isinstance(key, Column) and self._names.origin(key, block.items)
+            if origin == (item, stored.collection.key):
+                yield Span(block.group_position, block.group_position), f"{_qualified(item, used)},"
+                return
+
+
+def _qualified(item: Item, names: Sequence[str]) -> str:
+    return ", ".join(f"{identifier(item.alias)}.{identifier(name)}" for name in names)
+
+
+def _place(block: Block) -> int:
+    """Somewhere in a block's text."""
+    return block.targets[0].span.start if block.targets else -1
+
+
+def _span(item: Item) -> Span:
+    assert item.table
+    return item.table.span
+
+
+def _name(item: Item) -> str:
+    assert item.table
+    return item.table.name.text
+
+
+def _alias(item: Item) -> str:
+    renamed = ", ".join(map(identifier, item.column_aliases))
+    return identifier(item.alias) + (renamed and f" ({renamed})")

@@ -1,0 +1,249 @@
+"""What Milvus can do for a scan without changing the answer: filter, stop early, look keys up."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
+from contextlib import suppress
+
+from proxy.catalog.scope import Scope
+from proxy.conditions import Condition, plan_condition
+from proxy.conditions.filters import NEVER, TEXT_MATCHES, Filter, all_of, one_of
+from proxy.errors import NotNative, SqlError, is_declined
+from proxy.expressions.bindings import Bindings, Late
+from proxy.expressions.coercion import INTEGERS, STRINGS
+from proxy.expressions.trees import parts, substitute
+from proxy.pgtypes import JSONB, UUID, PgType
+from proxy.relational.names import Names, Origin
+from proxy.relational.parameters import SharedParameters
+from proxy.relational.plan import Link
+from proxy.search.reads import Window, plan_window
+from sqlparse_ext.expressions import (
+    Call,
+    Column,
+    Constant,
+    ConstantKind,
+    Expression,
+    Name,
+    Operation,
+)
+from sqlparse_ext.outline import Block, Conjunct, Item
+from sqlparse_ext.statements import Span
+
+_COMPARABLE = (INTEGERS, STRINGS, (UUID,))
+_KEY_DIGITS = 18  # any such number is a bigint
+
+
+class Declined(NotNative):
+    """Milvus cannot evaluate the condition at `place`, with the values that it has now."""
+
+    def __init__(self, cause: SqlError, place: int) -> None:
+        super().__init__(cause.message, position=cause.position, hint=cause.hint)
+        self.sqlstate, self.place = cause.sqlstate, place
+
+
+class Pushdown:
+    def __init__(
+        self,
+        names: Names,
+        parameters: SharedParameters,
+        blocks: Sequence[Block],
+        withheld: Container[int],
+    ) -> None:
+        self.given: set[int] = set()  # the places of conditions that Milvus is given
+        self.on_json: set[int] = set()  # those of them that read JSON
+        self._names, self._parameters = names, parameters
+        self.conditions: dict[Item, list[Condition]] = defaultdict(list)
+        self.links: dict[Item, list[Link]] = defaultdict(list)
+        self.pushed: list[Span] = []
+        self.milvus_only: list[Span] = []  # PostgreSQL would refuse them, or read them otherwise
+        self._gates: dict[Block, list[Condition]] = defaultdict(list)
+        self._filtered: set[Block] = set()  # with a condition that is left to the companion
+        for block in blocks:
+            for conjunct in block.conjuncts:
+                if _place(conjunct) in withheld:
+                    self._filtered.add(block)
+                elif not self._push(block, conjunct):
+                    self._filtered.add(block)
+                    self._link(conjunct)
+
+    def condition(self, item: Item) -> Condition:
+        conditions = self.conditions[item]
+        return Condition(lambda bindings: all_of(*(each.bind(bindings) for each in conditions)))
+
+    def matters(self, block: Block) -> Late[bool]:
+        """Whether anything is asked of a block's tables, by it and by the levels that read it."""
+        chain = list(self._chain(block))
+        gates = [gate for each in chain for gate in self._gates[each]]
+        windows = list(filter(None, map(self._window, chain)))
+        return lambda bindings: (
+            all(each.bind(bindings) != NEVER for each in gates)
+            and all(each(bindings).limit != 0 for each in windows)
+        )
+
+    def enough(self, block: Block, *, in_order: bool = False) -> Late[int | None]:
+        """How many rows of a block's table will do: any, or the first `in_order`."""
+        windows: list[Late[Window]] = []
+        for each in self._chain(block):
+            sorts = each.order and not (in_order and each is block)
+            plain = len(each.items) == 1 and self._names.is_row_wise(each)
+            if sorts or not plain or each in self._filtered or not (window := self._window(each)):
+                break
+            windows.append(window)
+
+        def count(bindings: Bindings) -> int | None:
+            rows = None
+            for window in (each(bindings) for each in reversed(windows)):
+                limits = [each for each in (rows, window.limit) if each is not None]
+                rows = min(limits) + window.offset if limits else None
+            return rows
+
+        return count
+
+    def _chain(self, block: Block) -> Iterator[Block]:
+        """A block, the one that has it in its FROM, and so on."""
+        yield block
+        readers = self._names.readers[block]
+        if len(readers) == 1 and not readers[0].shared:
+            yield from self._chain(readers[0].block)
+
+    def _window(self, block: Block) -> Late[Window] | None:
+        with suppress(SqlError), self._parameters.attempt():
+            return plan_window(block, self._parameters)
+        return None
+
+    def _push(self, block: Block, conjunct: Conjunct) -> bool:
+        names, expression = self._names, conjunct.expression
+        origins = {each: self._filterable(each, conjunct) for each in parts(expression, Column)}
+        found = {column: origin for column, origin in origins.items() if origin}
+        items = {origin.item for origin in found.values()}
+        if len(found) < len(origins) or len(items) > 1:
+            return False
+        item = items.pop() if items else None
+        scope = Scope(names.stored[item].collection if item else None, None)
+
+        def bare(column: Column) -> Column:
+            return Column(
+                (), Name(found[column].field.name, True, column.position), column.position
+            )
+
+        try:
+            with self._parameters.attempt():
+                bared = substitute(expression, Column, bare)
+                condition = plan_condition(bared, scope, self._parameters)
+        except SqlError:  # PostgreSQL has the last word on what is wrong with it
+            return False
+        condition = _declining(condition, place := _place(conjunct))
+        by_text = any(each.name in TEXT_MATCHES for each in parts(expression, Call))
+        if not by_text:
+            self.given.add(place)
+            if any(each.field.type is JSONB for each in found.values()):
+                self.on_json.add(place)
+        if item is None:
+            if conjunct.in_where:
+                self._gates[block].append(condition)
+            return conjunct.in_where
+        self.conditions[item].append(condition)
+        if conjunct.span:
+            special = by_text or any(each.field.dynamic for each in found.values())
+            (self.milvus_only if special else self.pushed).append(conjunct.span)
+        return True
+
+    def _filterable(self, column: Column, conjunct: Conjunct) -> Origin | None:
+        if self._names.locate(column, conjunct.visible) not in conjunct.filters:
+            return None
+        origin = self._names.origin(column, conjunct.visible, movable=True)
+        # Seen through a subquery a dynamic key is jsonb, and no longer takes another type.
+        is_jsonb = origin and origin.field.dynamic and column.position not in self._names.lenient
+        return None if is_jsonb else origin
+
+    def _link(self, conjunct: Conjunct) -> None:
+        if conjunct.exists and self._names.is_row_wise(conjunct.exists):
+            self._link_to_hits(conjunct.exists, conjunct)
+        match conjunct.members or conjunct.expression:
+            case Operation("=", Column() as left, Column() as right):
+                for own, other in ((left, right), (right, left)):
+                    self._link_to(own, other, conjunct.visible, conjunct)
+                    self._look_up(own, self._listed(other, conjunct), conjunct)
+            case (Column() as own, Block(rows=[_, *_] as rows)):
+                self._look_up(own, [row[0] for row in rows], conjunct)
+            case (Column() as own, Block(targets=[target]) as query):
+                if isinstance(target.expression, Column) and query.items:
+                    self._link_to(own, target.expression, query.items, conjunct)
+
+    def _link_to_hits(self, query: Block, conjunct: Conjunct) -> None:
+        """Under EXISTS. Not to a scan, which is itself narrowed by the keys of the outer table."""
+        names = self._names
+        for inner in (each.expression for each in query.conjuncts if each.in_where):
+            match inner:
+                case Operation("=", Column() as left, Column() as right):
+                    for own, other in ((left, right), (right, left)):
+                        provider = names.origin(other, query.items)
+                        is_scan = provider and provider.item.block not in names.searches
+                        if query.qualifier(own) in conjunct.visible and not is_scan:
+                            self._link_to(own, other, query.items, conjunct)
+
+    def _listed(self, column: Column, conjunct: Conjunct) -> list[Expression]:
+        """The values of a column, if it is one of a VALUES."""
+        item = self._names.locate(column, conjunct.visible)
+        if not item or not item.query or item.shared or column.name.text not in item.column_aliases:
+            return []
+        place = item.column_aliases.index(column.name.text)
+        return [each for row in item.query.rows for each in row[place : place + 1]]
+
+    def _look_up(self, column: Column, listed: Sequence[Expression], conjunct: Conjunct) -> None:
+        if listed and (own := self._filterable(column, conjunct)):
+            keys = [key for each in listed if (key := _key(each, own.field.type)) is not None]
+            if len(keys) == len(listed):
+                among = one_of(own.field, keys)
+                self.conditions[own.item].append(Condition(lambda _: among))
+                self.given.add(_place(conjunct))
+
+    def _link_to(
+        self, column: Column, other: Column, visible: Sequence[Item], conjunct: Conjunct
+    ) -> None:
+        if (own := self._filterable(column, conjunct)) is None:
+            return
+        is_here = visible is conjunct.visible
+        find = self._names.origin_anywhere if is_here else self._names.origin
+        if provider := find(other, visible):
+            item, field = provider
+            if item is own.item or not are_comparable(own.field.type, field.type):
+                return
+            assert item.table
+            link = Link(own.field, item.table.span.start, field.name)
+        elif (temporary := self._names.temporary(other, visible)) and temporary.table:
+            table = temporary.table
+            link = Link(own.field, table.span.start, other.name.text, table.name.text)
+        else:
+            return
+        self.links[own.item].append(link)
+        self.given.add(_place(conjunct))
+
+
+def are_comparable(one: PgType, other: PgType) -> bool:
+    return any(one in each and other in each for each in _COMPARABLE)
+
+
+def _key(listed: Expression, kind: PgType) -> int | str | None:
+    """The value of a literal that is compared with a column of this type just as it is."""
+    match listed:
+        case Constant(ConstantKind.INTEGER, text) if kind in INTEGERS:
+            return int(text) if len(text) <= _KEY_DIGITS else None
+        case Constant(ConstantKind.STRING, text) if kind in STRINGS:
+            return text
+    return None
+
+
+def _place(conjunct: Conjunct) -> int:
+    return conjunct.span.start if conjunct.span else -1
+
+
+def _declining(condition: Condition, place: int) -> Condition:
+    def bind(bindings: Bindings) -> Filter:
+        try:
+            return condition.bind(bindings)
+        except SqlError as error:
+            if is_declined(error):
+                raise Declined(error, place) from None
+            raise
+
+    return Condition(bind)

@@ -1,0 +1,247 @@
+"""A prepared relational statement."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from proxy.catalog.schema import Collection
+from proxy.companion import Backend, Batch, read_rows
+from proxy.errors import NotNative, SchemaChanged, SqlError, State
+from proxy.expressions.bindings import Argument, Arguments
+from proxy.pgtypes import TEXT
+from proxy.relational.embed_calls import EmbedCalls
+from proxy.relational.held_catalog import refuse_held, show_held
+from proxy.relational.inputs import Inputs, Supply
+from proxy.relational.plan import Plan
+from proxy.relational.pushdown import Declined
+from proxy.relational.replies import Cursor, Reply
+from proxy.relational.session_calls import session_edits
+from proxy.relational.text import Text, covers, edited
+from proxy.session.context import Context
+from proxy.session.mirrors import Mirrors
+from proxy.session.prepared import Columns, Formats, Prepared, Result
+from proxy.session.tables import Temporaries
+from proxy.session.workspace import Workspace
+from sqlparse_ext.outline import Outline
+from sqlparse_ext.statements import Declare
+
+# Statements that take no parameters, and whose expressions are stored for later.
+_DEFINITIONS = ("AlterTableStmt", "CreateStmt", "IndexStmt")
+_ROW_CHANGES = ("SelectStmt", "InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt")
+_NULL: Argument = (None, False)
+
+
+@dataclass(eq=False, kw_only=True)
+class Relational(Prepared):
+    plan: Plan
+    outline: Outline
+    origin: Text  # of the plan's text, in the user's
+    oids: tuple[int, ...]  # 0 for a parameter that the text does not mention
+    columns: Columns | None
+    values: Mapping[int, "Relational"]  # subqueries that give a parameter to a search
+    embed_calls: EmbedCalls
+    reads_catalog: bool
+    temporaries: object  # their version
+    search_path: str
+    table_oids: tuple[int, ...]
+    views: tuple[Collection, ...]
+    loose_names: Mapping[int, str]  # the table of each bare name that is no column's, by position
+    withheld: frozenset[int]  # the positions of what Milvus has declined
+    prepare_without: Callable[[Context, frozenset[int]], Awaitable["Relational"]]
+
+    def __post_init__(self) -> None:
+        self.parameter_oids = tuple(oid or TEXT.oid for oid in self.oids)
+        replaced = [*self.plan.pushed, *self.plan.removed]
+        self._evaluated = {n for s, n in self.outline.parameters if not covers(replaced, s.start)}
+
+    async def is_current(self, context: Context) -> bool:
+        if context.attached(Temporaries).version is not self.temporaries:
+            return False
+        mirrors = Mirrors(context)
+        for planned, oid in zip(self.plan.collections, self.table_oids, strict=True):
+            if await context.collection(planned.name) != planned:
+                return False
+            if mirrors.mirrored_oid(planned) != oid:
+                return False
+        for view in self.views:
+            if await context.collection(view.name) != view:
+                return False
+        return context.settings["search_path"] == self.search_path
+
+    async def run(
+        self,
+        context: Context,
+        arguments: Sequence[Argument],
+        formats: Formats,
+        supply: Supply | None = None,
+    ) -> Result:
+        try:
+            return await self._run(context, arguments, formats, supply)
+        except NotNative as error:
+            return await (await self._retreat(context, error)).run(
+                context, arguments, formats, supply
+            )
+
+    async def open_cursor(
+        self, context: Context, arguments: Sequence[Argument], command: Declare
+    ) -> Result:
+        try:
+            return await self._open_cursor(context, arguments, command)
+        except NotNative as error:
+            return await (await self._retreat(context, error)).open_cursor(
+                context, arguments, command
+            )
+
+    async def _retreat(self, context: Context, error: NotNative) -> "Relational":
+        """The same statement, with less left to Milvus. Raises `error` if there is no such."""
+        causes = [frozenset({error.place})] if isinstance(error, Declined) else self.plan.retreats
+        for cause in causes:
+            if not cause <= self.withheld:
+                with suppress(SqlError):
+                    other = await self.prepare_without(context, self.withheld | cause)
+                    if is_alike(self, other):
+                        return other
+        raise error
+
+    async def _run(
+        self,
+        context: Context,
+        arguments: Sequence[Argument],
+        formats: Formats,
+        supply: Supply | None,
+    ) -> Result:
+        workspace, lasts = context.attached(Workspace), bool(self.outline.changed)
+        if lasts:
+            self._check_not_read_only(context)
+            refuse_held(context, self.outline.text)
+        keeping = partial(workspace.in_transaction, changing=True)
+        staging = keeping if lasts else partial(workspace.for_query, staging=True)
+        try:
+            inputs, text = await self._feed(context, arguments, staging, supply or {})
+            shows_held = not lasts and await show_held(workspace, self.outline.text)
+            backend = await (keeping() if lasts else workspace.for_query())
+            if lasts:
+                for table in inputs.tables:
+                    workspace.discard_later(f"DROP TABLE IF EXISTS {table}")
+            reply = Reply(workspace, backend, self.columns, formats)
+            with self.origin.map_error_positions(), text.map_error_positions():
+                await reply.start(await _open(backend, text.sql, inputs, formats))
+            if lasts:
+                await reply.complete()
+                await self._note_changes(workspace)
+            elif shows_held:
+                await reply.spool()
+        except BaseException:
+            await _abandon(workspace)
+            raise
+        return reply
+
+    async def _open_cursor(
+        self, context: Context, arguments: Sequence[Argument], command: Declare
+    ) -> Result:
+        workspace = context.attached(Workspace)
+        refuse_held(context, self.outline.text)
+        if any(each.name == "setval" for each in self.outline.calls):  # none would act on it
+            raise SqlError(State.FEATURE_NOT_SUPPORTED, "a cursor cannot call setval()")
+        name = workspace.new_name("cursor")
+        kind = f"{'SCROLL ' * command.scroll}CURSOR{' WITH HOLD' * command.hold}"
+        try:
+            inputs, text = await self._feed(context, arguments, workspace.in_transaction, {})
+            declare = Text([(f"DECLARE {name} {kind} FOR ", None, False), (text.sql, 0, True)])
+            with (
+                self.origin.map_error_positions(),
+                text.map_error_positions(),
+                declare.map_error_positions(),
+            ):
+                await _open(await workspace.in_transaction(), declare.sql, inputs, ())
+            workspace.cursors[name] = context.transaction.mark, command.hold
+        finally:
+            await _abandon(workspace)
+        return Cursor(workspace, name, self.columns, inputs.tables)
+
+    async def _feed(
+        self,
+        context: Context,
+        arguments: Sequence[Argument],
+        staging: Callable[[], Awaitable[Backend]],
+        supply: Supply,
+    ) -> tuple[Inputs, Text]:
+        plan, mirrors = self.plan, Mirrors(context)
+        if self.reads_catalog:
+            await mirrors.refresh()
+        await mirrors.include([])
+        if not await self.is_current(context):
+            raise SchemaChanged(", ".join(each.name for each in (*self.views, *plan.collections)))
+        own = [
+            (oid, argument if number in self._evaluated else _NULL)
+            for number, (oid, argument) in enumerate(
+                zip(self.parameter_oids, arguments, strict=True), 1
+            )
+        ]
+        inputs = Inputs(context.attached(Workspace), staging, own)
+        with self.origin.map_error_positions():
+            embedded = await self.embed_calls.edits(context, arguments)
+        for_milvus = await self._for_milvus(context, arguments)
+        with self.origin.map_error_positions():
+            await inputs.feed(plan.inputs, for_milvus, supply)
+        edits = [*inputs.edits, *embedded, *((span, "true") for span in plan.pushed), *plan.edits]
+        if self.outline.kind not in _DEFINITIONS:
+            edits += await session_edits(context, self.outline)
+        return inputs, edited(plan.text, edits)
+
+    async def _for_milvus(self, context: Context, arguments: Sequence[Argument]) -> Arguments:
+        """The arguments that the inputs need. Others may be of types that only PostgreSQL reads."""
+        needed, given = self.plan.milvus_parameters, dict(enumerate(arguments, 1))
+        for number, subquery in self.values.items():
+            if number in needed:
+                result = await subquery.run(context, arguments, (True,))
+                [[value]] = read_rows(b"".join(await result.fetch(0, (True,))))
+                await result.close()
+                given[number] = value, True
+        numbers = range(1, max(needed, default=0) + 1)
+        return Arguments(
+            [given[number] if number in needed else _NULL for number in numbers],
+            [needed.get(number, TEXT) for number in numbers],
+            context.settings.style,
+            context.transaction.now,
+            context.settings.index_defaults,
+        )
+
+    def _check_not_read_only(self, context: Context) -> None:
+        if self._defines() and context.settings["transaction_read_only"] == "on":
+            raise SqlError(
+                State.READ_ONLY_SQL_TRANSACTION,
+                "cannot define temporary tables in a read-only transaction",
+            )
+
+    def _defines(self) -> bool:
+        selects_into = self.outline.kind == "SelectStmt" and self.columns is None
+        return selects_into or self.outline.kind not in _ROW_CHANGES
+
+    async def _note_changes(self, workspace: Workspace) -> None:
+        if self._defines():
+            await workspace.list_temporaries()
+
+
+def is_alike(one: Prepared, other: Prepared) -> bool:
+    """Whether a client that was told of one statement's columns can read the other's."""
+    types = [[column.type_oid for column in each.columns or ()] for each in (one, other)]
+    return types[0] == types[1]
+
+
+async def _open(backend: Backend, sql: str, inputs: Inputs, formats: Formats) -> Batch:
+    sent = [argument for _, argument in inputs.parameters]
+    return await backend.open(
+        sql,
+        [oid for oid, _ in inputs.parameters],
+        [data for data, _ in sent],
+        binary_arguments=[binary for _, binary in sent],
+        binary_results=formats,
+    )
+
+
+async def _abandon(workspace: Workspace) -> None:
+    """If a reply is arriving it is another portal's, and this statement has not begun."""
+    if not workspace.arriving:
+        await workspace.finish()

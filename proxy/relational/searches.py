@@ -1,0 +1,172 @@
+"""Which levels of a statement are searches that Milvus answers."""
+
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import replace
+
+from proxy.catalog.schema import METRICS, Metric, identifier
+from proxy.catalog.scope import Scope
+from proxy.errors import NotNative, SqlError, State, is_declined
+from proxy.expressions.trees import named_target, parts, shape, substitute
+from proxy.relational.names import Names
+from proxy.relational.parameters import SharedParameters
+from proxy.relational.plan import Input, InputColumn
+from proxy.relational.text import Edit, covers, type_name
+from proxy.search.distance import check_brackets, is_distance
+from proxy.search.outputs import PART_TYPES, Output, is_score, plan_part
+from proxy.search.reads import HybridPlan, PartCall, RowsPlan, distance_key
+from proxy.search.select import plan_rows
+from sqlparse_ext.expressions import Column, Expression, Parameter, Subquery
+from sqlparse_ext.outline import Block, Item, Outline
+from sqlparse_ext.statements import Select, Span
+
+_RANKS = ("row_number", "rank", "dense_rank")
+
+
+def is_search(block: Block) -> bool:
+    """Whether it is written as one. A plain one may yet have to be answered by a scan."""
+    if (select := block.select) is None:
+        return False
+    keys = [named_target(each.expression, block) for each in select.order[:1]]
+    return bool(select.hybrid or select.options or any(map(is_distance, keys)))
+
+
+def check_sort_keys(outline: Outline) -> None:
+    for block in outline.blocks:
+        for key in (*block.order, *(key for each in block.windows for key in each.order or ())):
+            check_brackets(named_target(key.expression, block))
+
+
+def search_values(outline: Outline, stored: Container[Item]) -> list[Span]:
+    """The scalar subqueries whose value a search or a distance could use, if it were known."""
+    found: set[Span] = set()
+    for block in outline.blocks:
+        if any(item in stored for item in block.items):
+            users: list[object] = [operation for operation, _ in block.distances]
+            if block.select and is_search(block):
+                users.append(replace(block.select, targets=()))
+            subqueries = parts(tuple(users), Subquery)
+            found.update(filter(None, (outline.subqueries.get(e.position) for e in subqueries)))
+    # Taken out of its statement, a subquery would mistake a WITH query for a table.
+    shared = [item.position for item in outline.items() if item.shared]
+    return sorted(span for span in found if not any(covers([span], at) for at in shared))
+
+
+def with_values(node: object, values: Mapping[int, int]) -> object:
+    """An expression with a parameter for each subquery that is evaluated ahead."""
+
+    def parameter(subquery: Subquery) -> Expression:
+        number = values.get(subquery.position)
+        return Parameter(number, subquery.position) if number else subquery
+
+    return substitute(node, Subquery, parameter) if values else node
+
+
+def plan_search(
+    block: Block, names: Names, parameters: SharedParameters, values: Mapping[int, int]
+) -> RowsPlan | None:
+    """None if the companion has to sort the rows itself."""
+    select = with_values(block.select, values)
+    assert isinstance(select, Select)
+    stored = names.stored.get(block.items[0]) if block.items else None
+    if stored is None:
+        if select.hybrid or select.options:
+            raise SqlError(
+                State.WRONG_OBJECT_TYPE,
+                "only a collection can be searched",
+                position=select.table.position if select.table else select.position,
+            )
+        return None
+    scope = Scope(stored.collection, select.table)
+    try:
+        with parameters.attempt():
+            _check_uncorrelated(block, select, scope)
+            if not select.hybrid and not _needs_only_hits(block, names):
+                raise NotNative("the select list needs more rows than the search finds")
+            rows = plan_rows(select, stored.collection, scope, parameters)
+            if isinstance(rows, HybridPlan):
+                rows = replace(rows, calls=tuple(_plan_part_calls(block, select, names.outline)))
+            return rows
+    except SqlError as error:
+        if not is_declined(error):
+            raise
+        keys = [named_target(each.expression, block) for each in select.order]
+        by_text = any(
+            is_distance(each) and METRICS[each.operator] is Metric.BM25 and _is_vector(each, scope)
+            for each in keys
+        )
+        wants_score = any(
+            isinstance(each, Column) and not each.qualifiers and is_score(each, scope)
+            for each in (target.expression for target in block.targets)
+        )
+        if select.hybrid or select.options or by_text or (wants_score and not block.sees_outside):
+            raise
+        return None
+
+
+def with_parts(wanted: Input) -> tuple[Input, list[Edit]]:
+    """The input with a column for each branch_rank(n) or the like, and the calls as these."""
+    read = wanted.read
+    if not (read and isinstance(read.rows, HybridPlan) and (calls := read.rows.calls)):
+        return wanted, []
+    outputs = {each.output.name: each.output for each in calls}.values()
+    widened = replace(
+        wanted,
+        columns=(*wanted.columns, *(InputColumn(each.name, each.type) for each in outputs)),
+        read=replace(read, outputs=(*read.outputs, *outputs)),
+    )
+    return widened, [(each.span, each.sql) for each in calls]
+
+
+def _plan_part_calls(block: Block, select: Select, outline: Outline) -> Iterator[PartCall]:
+    """Until the statement runs, a NULL of the call's type and name stands in for each."""
+    listed = [each.span for each in block.targets]
+    nested = [
+        each.select.span
+        for each in outline.blocks
+        if each.select and each.select.hybrid and covers(listed, each.select.span.start)
+    ]
+    for name, span, arguments, _ in outline.calls:
+        if name in PART_TYPES and covers(listed, span.start) and not covers(nested, span.start):
+            number = ",".join(outline.text[start:end] for start, end in arguments)
+            part, kind = plan_part(name, number, select, span.start), PART_TYPES[name]
+            column = f"pgmilvus_{name}_{part.index + 1}"
+            outline.stand_ins.append((span, f"(SELECT NULL::{type_name(kind)} AS {name})"))
+            sql = f"(SELECT {identifier(block.items[0].alias)}.{column} AS {name})"
+            yield PartCall(span, sql, Output(column, kind, part))
+
+
+def _is_vector(distance: Expression, scope: Scope) -> bool:
+    found = [scope.find(replace(each, qualifiers=())) for each in parts(distance, Column)]
+    return any(each and each.storage.is_vector for each in found)
+
+
+def _check_uncorrelated(block: Block, select: Select, scope: Scope) -> None:
+    if not block.sees_outside:
+        return
+    keys = tuple(named_target(each.expression, block) for each in select.order)
+    for column in parts((select.where, keys, select.hybrid, select.limit, select.offset), Column):
+        if column.qualifiers:
+            is_own = column.qualifiers[-1].text == block.items[0].alias
+        else:
+            is_own = scope.find(column) is not None
+        if not is_own:
+            raise NotNative(
+                "a search cannot depend on a row of the query around it",
+                position=column.position,
+                hint="If this is a dynamic key of the table, put the table's name before it.",
+            )
+
+
+def _needs_only_hits(block: Block, names: Names) -> bool:
+    """Ranks by the search's own distance are the same among the hits as among all rows."""
+    assert block.select
+    if names.calls_set_function(block):
+        return False
+    key = shape(distance_key(block.select))
+    return all(
+        window.function in _RANKS
+        and block.offset is None
+        and [(shape(each.expression), each.descending) for each in window.order or ()]
+        == [(key, False)]
+        for window in block.windows
+    )

@@ -1,0 +1,105 @@
+"""SQL that is spliced from a user's text and our own, and the way back for an error's position."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+
+from proxy.catalog.schema import identifier
+from proxy.errors import SqlError
+from proxy.pgtypes import BPCHAR, NUMERIC, VARCHAR, VECTOR, PgType
+from sqlparse_ext.expressions import Name
+from sqlparse_ext.outline import Outline
+from sqlparse_ext.statements import Span
+
+Edit = tuple[Span, str]
+Piece = tuple[str, int | None, bool]  # text, its position in the source, whether it is a copy
+
+_NAME_LENGTH = 63
+_INTERNAL_NAME = re.compile(r"pgmilvus_\d+_for_")
+
+
+class Text:
+    def __init__(self, pieces: Iterable[Piece]) -> None:
+        self.pieces = list(pieces)
+        self.sql = "".join(text for text, _, _ in self.pieces)
+
+    def origin(self, position: int) -> int | None:
+        starts = list(accumulate((len(text) for text, _, _ in self.pieces), initial=0))[:-1]
+        index = bisect_right(starts, position) - 1
+        _, start, is_copy = self.pieces[index]
+        return start + position - starts[index] if is_copy and start is not None else start
+
+    def within(self, source: "Text") -> "Text":
+        """The same text, with the positions that its source has in its own source."""
+        return Text(piece for each in self.pieces for piece in source._traced(*each))
+
+    def _traced(self, text: str, start: int | None, is_copy: bool) -> Iterator[Piece]:
+        if start is None or not is_copy:
+            yield text, None if start is None else self.origin(start), False
+            return
+        at = 0
+        for own, origin, copies in self.pieces:
+            first, stop = max(start, at), min(start + len(text), at + len(own))
+            if first < stop:
+                place = origin + first - at if copies and origin is not None else origin
+                yield text[first - start : stop - start], place, copies
+            at += len(own)
+
+    @contextmanager
+    def map_error_positions(self) -> Iterator[None]:
+        """Errors about this text come out as errors about its source."""
+        try:
+            yield
+        except SqlError as error:
+            if error.position is not None:
+                error.position = self.origin(error.position)
+            error.message = _INTERNAL_NAME.sub("", error.message)
+            raise
+
+
+def edited(source: str, edits: Iterable[Edit], within: Span | None = None) -> Text:
+    """The source with spans replaced. An edit inside another is dropped."""
+    at, end = within or (0, len(source))
+    pieces: list[Piece] = []
+    for span, text in sorted(edits, key=_outermost_first):
+        if at <= span.start and span.end <= end:
+            pieces += [(source[at : span.start], at, True), (f" {text} ", span.start, False)]
+            at = span.end
+    return Text([*pieces, (source[at:end], at, True)])
+
+
+def _outermost_first(edit: Edit) -> tuple[int, bool, int]:
+    start, end = edit[0]
+    return start, start != end, -end
+
+
+def numbering(outline: Outline) -> list[Edit]:
+    """Each ? as its $n."""
+    marks = [(span, n) for span, n in outline.parameters if outline.text[span.start] == "?"]
+    return [(span, f"${number}") for span, number in marks]
+
+
+def stand_in(field: str, span: Span) -> str:
+    """The name of a column that is worked out from a field. Errors show only the field's."""
+    return f"pgmilvus_{span.start}_for_{field}"[:_NAME_LENGTH]
+
+
+def covers(spans: Iterable[Span], position: int) -> bool:
+    return any(start <= position < end for start, end in spans)
+
+
+def type_name(kind: PgType, modifier: int = -1) -> str:
+    if kind.element:
+        return f"{type_name(kind.element, modifier)}[]"
+    name = f"{'public' if kind.oid >= VECTOR.oid else 'pg_catalog'}.{identifier(kind.name)}"
+    if modifier < 0:
+        return name
+    if kind is NUMERIC:
+        return f"{name}({modifier - 4 >> 16}, {modifier - 4 & 0x7FF})"
+    return f"{name}({modifier - 4 if kind in (VARCHAR, BPCHAR) else modifier})"
+
+
+def name_end(name: Name) -> int:
+    return name.position + len(identifier(name.text) if name.quoted else name.text)

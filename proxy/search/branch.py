@@ -1,0 +1,147 @@
+"""One search of one field: a branch of HYBRID, or all of a nearest-neighbour query."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import tzinfo
+from typing import Any
+
+from proxy.catalog.schema import OPERATORS, Index
+from proxy.conditions import Condition
+from proxy.conditions.filters import all_of
+from proxy.errors import SqlError
+from proxy.expressions.bindings import Arguments, Bindings, Late, ParameterTypes, late
+from proxy.expressions.options import (
+    ANY_NUMBER,
+    STRING,
+    Options,
+    evaluate_options,
+    integer,
+    invalid_option,
+    number,
+    option_values,
+    plan_options,
+)
+from proxy.milvus.requests import Branch
+from proxy.pgtypes import parse_timezone
+from proxy.search.distance import Distance
+from sqlparse_ext.statements import Option
+
+BRANCH_OPTIONS = {
+    "timezone": STRING,
+    "metric_type": STRING,
+    "radius": ANY_NUMBER,
+    "range_filter": ANY_NUMBER,
+    "ef": integer(1, 1_000_000),
+    "nprobe": integer(1, 65_536),
+    "search_list": integer(1),
+    "reorder_k": integer(1),
+    "refine_k": number("number of at least 1", lambda value: value >= 1),
+    "rbq_query_bits": integer(0, 8),
+    "max_empty_result_buckets": integer(1, 65_536),
+    "level": integer(1, 10),
+    "drop_ratio_search": number("number from 0 to below 1", lambda value: 0 <= value < 1),
+    "dim_max_score_ratio": number("number from 0.5 to 1.3", lambda value: 0.5 <= value <= 1.3),
+    "itopk_size": integer(1),
+    "search_width": integer(1),
+    "min_iterations": integer(0),
+    "max_iterations": integer(0),
+    "team_size": integer(0, 32),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Tuning:
+    search: dict[str, Any]  # the index's search parameters
+    timezone: tzinfo | None
+    timezone_name: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class BranchPlan:
+    distance: Distance
+    conditions: tuple[Condition, ...]
+    options: Options
+    tuning: Late[Tuning]
+
+    def bind(
+        self,
+        arguments: Arguments,
+        bindings: Bindings,
+        limit: int | None,
+        offset: int = 0,
+        sibling: Branch | None = None,
+    ) -> Branch:
+        """`sibling` is a branch of the same search, which has bound the shared condition."""
+        distance, tuning = self.distance, self.tuning(bindings)
+        search = tuning.search
+        if arguments.index_defaults and (index := distance.field.index):
+            search = _defaults_for(index, arguments.index_defaults, (limit or 0) + offset) | search
+        zoned = arguments.bindings(tuning.timezone) if tuning.timezone else bindings
+        shared, *local = self.conditions
+        in_one_zone = sibling and sibling.timezone == tuning.timezone_name
+        conditions = [sibling.conditions[0] if sibling and in_one_zone else shared.bind(zoned)]
+        for each in local:
+            conditions.append(each.bind(zoned))
+        return Branch(
+            distance.field,
+            distance.metric,
+            distance.query(bindings),
+            all_of(*conditions),
+            limit,
+            search,
+            tuning.timezone_name,
+            conditions,
+        )
+
+
+def plan_branch(
+    distance: Distance,
+    conditions: tuple[Condition, ...],
+    written: Iterable[Option],
+    outer_options: Iterable[str],
+    parameters: ParameterTypes,
+) -> BranchPlan:
+    misplaced = dict.fromkeys(
+        outer_options, "It belongs in the WITH at the end of a HYBRID search."
+    )
+    misplaced["limit"] = "Write LIMIT before WITH."
+    misplaced["offset"] = "Write OFFSET after the statement's own LIMIT."
+    options = plan_options(written, BRANCH_OPTIONS, misplaced, parameters)
+    tuning = late(lambda bindings: _tune(distance, options, bindings), option_values(options))
+    return BranchPlan(distance, conditions, options, tuning)
+
+
+def _defaults_for(index: Index, defaults: Mapping[str, int], depth: int) -> dict[str, Any]:
+    if "ef" in defaults and index.method.startswith("HNSW"):
+        return {"ef": max(defaults["ef"], depth)}  # Milvus refuses an ef below the limit
+    if "nprobe" in defaults and "IVF" in index.method:
+        return {"nprobe": defaults["nprobe"]}
+    return {}
+
+
+def _tune(distance: Distance, options: Options, bindings: Bindings) -> Tuning:
+    values = evaluate_options(options, bindings)
+    metric = distance.metric
+    if (named := values.pop("metric_type", metric)).upper() != metric:
+        raise invalid_option(
+            f"metric_type is {named}, but operator {OPERATORS[metric]} means {metric}",
+            options["metric_type"].position,
+        )
+    if "range_filter" in values:
+        _check_ring(distance, values, options["range_filter"].position)
+    name = values.pop("timezone", "") or None
+    try:
+        return Tuning(values, parse_timezone(name) if name else None, name)
+    except SqlError as error:
+        raise error.at(options["timezone"].value.position) from None
+
+
+def _check_ring(distance: Distance, values: dict[str, Any], position: int) -> None:
+    nearer = distance.metric.is_distance
+    rule = "range_filter <= score < radius" if nearer else "radius < score <= range_filter"
+    hint = f"With {distance.metric}, rows are kept where {rule}."
+    if "radius" not in values:
+        raise invalid_option('option "range_filter" needs "radius"', position, hint)
+    low, high = values["radius"], values["range_filter"]
+    if high >= low if nearer else low >= high:
+        raise invalid_option("radius and range_filter leave no score between them", position, hint)

@@ -1,0 +1,194 @@
+"""`field operator query`: the metric that an operator means, and the query in Milvus's form."""
+
+from dataclasses import dataclass, replace
+from typing import Any, TypeGuard
+
+from proxy.catalog.schema import METRICS, OPERATORS, Field, Metric, Storage
+from proxy.catalog.scope import Scope
+from proxy.errors import NotNative, SqlError, State
+from proxy.expressions import plan_value
+from proxy.expressions.bindings import (
+    Bindings,
+    Late,
+    ParameterTypes,
+    Value,
+    embed,
+    late,
+    means_a_vector,
+)
+from proxy.milvus.requests import QueryValue
+from proxy.pgtypes import JSON, JSONB, SPARSEVEC, TEXT, VARBIT, VECTOR, PgType, can_cast, cast
+from sqlparse_ext.expressions import Column, Constant, ConstantKind, Expression, Operation
+
+
+@dataclass(frozen=True, slots=True)
+class Distance:
+    field: Field
+    metric: Metric
+    operand: Late[QueryValue | None]
+    position: int
+    operand_position: int
+
+    def query(self, bindings: Bindings) -> QueryValue:
+        """What is searched for. Only as a value can a distance be NULL."""
+        if (query := self.operand(bindings)) is None:
+            raise SqlError(
+                State.NULL_VALUE_NOT_ALLOWED,
+                f'the query for "{self.field.name}" is NULL',
+                position=self.operand_position,
+            )
+        return query
+
+
+def is_distance(expression: Expression) -> TypeGuard[Operation]:
+    return isinstance(expression, Operation) and expression.operator in METRICS
+
+
+def check_brackets(key: Expression) -> None:
+    """`column <=> 'a' || $1` is `(column <=> 'a') || $1`, and would sort as text."""
+    while isinstance(key, Operation) and key.operator == "||" and key.left:
+        if is_distance(key.left):
+            raise SqlError(
+                State.FEATURE_NOT_SUPPORTED,
+                f"|| would join the result of {key.left.operator}, and not its query",
+                position=key.position,
+                hint=f"Put the query in brackets: column {key.left.operator} ('a ' || $1).",
+            )
+        key = key.left
+
+
+def plan_distance(operation: Operation, scope: Scope, parameters: ParameterTypes) -> Distance:
+    column, query = operation.left, operation.right
+    if not isinstance(column, Column) and column is not None:
+        column, query = query, column
+    if not isinstance(column, Column):
+        raise NotNative(
+            f"one side of {operation.operator} must be a vector column", position=operation.position
+        )
+    field = scope.find(column) or scope.field(column)
+    metric = METRICS[operation.operator]
+    _check_operator(field, metric, operation)
+    value = plan_value(query, parameters, _written_type(field, metric, query))
+    if field.embedding:
+        value = _for_generated(value, field)
+    target = TEXT if field.function and _is_text(value.type) else _query_type(field, metric)
+    if not _converts(value.type, target):
+        raise SqlError(
+            State.DATATYPE_MISMATCH,
+            f'the query for "{field.name}" must be {target.label}, not {value.type.label}',
+            position=value.position,
+        )
+    checked = late(lambda bindings: _evaluate(value, target, field, bindings), [value])
+    return Distance(field, metric, checked, operation.position, value.position)
+
+
+def check_index(distance: Distance) -> None:
+    """Milvus ranks by the index's metric, whatever a request asks for."""
+    index = distance.field.index
+    if index is not None and index.metric not in (None, distance.metric):
+        operator = next((op for op, metric in METRICS.items() if metric == index.metric), None)
+        raise NotNative(
+            f"operator {OPERATORS[distance.metric]} means {distance.metric}, "
+            f'but the index on "{distance.field.name}" uses {index.metric}',
+            position=distance.position,
+            hint=f"Use {operator}, or build the index with that metric." if operator else None,
+        )
+
+
+def _metrics_of(field: Field) -> tuple[Metric, ...]:
+    if field.storage is Storage.SPARSE_FLOAT_VECTOR:
+        return (Metric.BM25,) if field.is_bm25 else (Metric.IP,)
+    if field.storage is Storage.BINARY_VECTOR:
+        return (Metric.HAMMING, Metric.JACCARD)
+    return (Metric.L2, Metric.COSINE, Metric.IP) if field.storage.is_vector else ()
+
+
+def _check_operator(field: Field, metric: Metric, operation: Operation) -> None:
+    metrics = _metrics_of(field)
+    if not metrics:
+        raise NotNative(f'"{field.name}" is not a vector column', position=operation.position)
+    if metric not in metrics:
+        choices = " or ".join(f"{OPERATORS[each]} ({each})" for each in metrics)
+        raise NotNative(
+            f'operator {operation.operator} means {metric}, but "{field.name}" takes {choices}',
+            position=operation.position,
+        )
+
+
+def _query_type(field: Field, metric: Metric) -> PgType:
+    if metric is Metric.BM25:
+        return TEXT
+    types = {Storage.SPARSE_FLOAT_VECTOR: SPARSEVEC, Storage.BINARY_VECTOR: VARBIT}
+    return types.get(field.storage, VECTOR)
+
+
+def _written_type(field: Field, metric: Metric, query: Expression) -> PgType | None:
+    """What a literal or a parameter is taken for, if it does not say."""
+    if isinstance(query, Constant) and query.kind in (ConstantKind.LIST, ConstantKind.MAP):
+        return None
+    if field.is_generated:
+        return TEXT
+    target = _query_type(field, metric)
+    return field.type if target is VECTOR else target
+
+
+def _for_generated(value: Value, field: Field) -> Value:
+    """The query with words embedded, and with every embed() in it held to the column's model."""
+    is_text = _is_text(value.type)
+    if value.is_constant and not is_text:
+        return value
+
+    def evaluate(bindings: Bindings) -> Any:
+        bindings = replace(bindings, searched=field)
+        query = value.evaluate(bindings)
+        if query is None or not is_text:
+            return query
+        if not means_a_vector(query):
+            return embed(query, None, bindings)
+        try:
+            vector = VECTOR.input(query, bindings.style)
+            _check_size(vector, VECTOR, field)
+        except SqlError as error:
+            error.hint = "Text in brackets is read as a vector. For words, write embed(text)."
+            raise error.at(value.position) from None
+        return vector
+
+    return Value(VECTOR if is_text else value.type, value.position, False, evaluate)
+
+
+def _converts(source: PgType, target: PgType) -> bool:
+    if source in (JSON, JSONB):
+        return target is SPARSEVEC
+    return _is_text(source) if target is TEXT else can_cast(source, target)
+
+
+def _is_text(kind: PgType) -> bool:
+    return kind.name in ("text", "varchar", "bpchar")
+
+
+def _evaluate(value: Value, target: PgType, field: Field, bindings: Bindings) -> QueryValue | None:
+    query = value.evaluate(bindings)
+    if query is None and bindings.vectors and bindings.vectors.missing:
+        return b""  # go on, to find the statement's other texts
+    if query is None:
+        return None
+    try:
+        source = TEXT if value.type in (JSON, JSONB) else value.type
+        converted: QueryValue = cast(query, source, target, bindings.style)
+        _check_size(converted, target, field)
+    except SqlError as error:
+        raise error.at(value.position) from None
+    return converted
+
+
+def _check_size(query: Any, kind: PgType, field: Field) -> None:
+    if kind is TEXT or field.dimension is None:
+        return
+    size = (
+        len(query) // 4 if kind is VECTOR else query.length if kind is VARBIT else query.dimension
+    )
+    if size not in (None, field.dimension):
+        raise SqlError(
+            State.DATA_EXCEPTION,
+            f'expected {field.dimension} dimensions for "{field.name}", not {size}',
+        )

@@ -1,0 +1,142 @@
+"""The native route: a SELECT that is one request to Milvus, or none."""
+
+from collections.abc import Awaitable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from proxy.catalog.schema import Collection, Field
+from proxy.errors import NotNative, SchemaChanged, SqlError
+from proxy.expressions.bindings import Argument, Arguments
+from proxy.pgtypes import UNKNOWN, PgType, by_oid
+from proxy.search.embedding import bind_selects, with_embeddings
+from proxy.search.outputs import Output
+from proxy.search.reading import read_select
+from proxy.search.select import ConstantsPlan, SelectPlan, plan_constants, plan_select
+from proxy.session.context import Context
+from proxy.session.mirrors import Mirrors
+from proxy.session.prepared import Columns, Formats, Prepared, Result, Rows
+from proxy.session.tables import Temporaries, has_changed, plan_freshly
+from proxy.threads import run_in_thread_if_large
+from proxy.wire.backend import ResultColumn
+from sqlparse_ext.statements import Select, Statement, Table
+
+
+class _Planned(Prepared):
+    def __init__(
+        self, outputs: Sequence[Output], parameter_types: Sequence[PgType], table_oid: int = 0
+    ) -> None:
+        self.parameter_oids = tuple(each.oid for each in parameter_types)
+        self.columns: Columns = tuple(_describe(each, table_oid) for each in outputs)
+        self._parameter_types = parameter_types
+        self._types = [each.type for each in outputs]
+
+    def _arguments(self, context: Context, sent: Sequence[Argument]) -> Arguments:
+        settings, now = context.settings, context.transaction.now
+        return Arguments(sent, self._parameter_types, settings.style, now, settings.index_defaults)
+
+
+class Constants(_Planned):
+    def __init__(self, plan: ConstantsPlan) -> None:
+        super().__init__(plan.outputs, plan.parameter_types)
+        self.plan = plan
+
+    async def run(
+        self, context: Context, arguments: Sequence[Argument], formats: Formats
+    ) -> Result:
+        given = self._arguments(context, arguments)
+        row = await with_embeddings(context, given, self.plan.evaluate)
+        return Rows(context, self.columns, self._types, row)
+
+
+class NativeRead(_Planned):
+    def __init__(self, plan: SelectPlan, table: Table, table_oid: int, length: int) -> None:
+        super().__init__(plan.outputs, plan.parameter_types, table_oid)
+        self.plan, self.table_oid = plan, table_oid
+        self._table, self._length = table, length
+
+    async def is_current(self, context: Context) -> bool:
+        planned, temporaries = self.plan.source.collection, context.attached(Temporaries)
+        if temporaries.names and temporaries.hides(self._table):
+            return False
+        return await context.collection(planned.name) is planned
+
+    async def run(
+        self, context: Context, arguments: Sequence[Argument], formats: Formats
+    ) -> Result:
+        planned = self.plan.source.collection
+        if not await self.is_current(context):
+            raise SchemaChanged(planned.name)
+        given = self._arguments(context, arguments)
+        try:
+            [bound] = await bind_selects(context, [self.plan], given, self._length)
+        except SqlError:
+            if await has_changed(context, planned):
+                raise SchemaChanged(planned.name) from None
+            raise
+        batches = read_select(context, bound)
+        # Wait for the first rows here, while a change of schema can still be made good.
+        return Rows(context, self.columns, self._types, await anext(batches, None), batches)
+
+
+class _PlanKey(NamedTuple):
+    database: str
+    text: str
+    position: int  # errors point into the whole query string
+    parameter_oids: tuple[int, ...]
+
+
+async def prepare_select(
+    context: Context, statement: Statement, select: Select, oids: tuple[int, ...]
+) -> Prepared:
+    """Plan a SELECT, or take the plan that any connection of this account has made for it."""
+    key = _PlanKey(context.database, statement.text, statement.position, oids)
+    prepared: Constants | NativeRead | None = context.account.plans.get(key)
+    if isinstance(prepared, Constants):
+        return prepared
+    mirrors = Mirrors(context)
+    has_oid = prepared and prepared.table_oid == mirrors.table_oid(prepared.plan.source.collection)
+    if prepared and has_oid and await prepared.is_current(context):
+        return prepared
+    declared = [_declared_type(oid) for oid in oids]
+    if select.table is None:
+        prepared = Constants(plan_constants(select, declared))
+    else:
+        plan = await _plan(context, select, select.table, declared)
+        mirrors.offer(plan.source.collection)
+        prepared = NativeRead(
+            plan, select.table, mirrors.table_oid(plan.source.collection), _length(select)
+        )
+    if len(statement.text) <= context.config.limits.cached_statement_bytes:
+        context.account.plans.put(key, prepared)
+    return prepared
+
+
+async def _plan(
+    context: Context, select: Select, table: Table, declared: Sequence[PgType | None]
+) -> SelectPlan:
+    def plan(collection: Collection, partitions: Sequence[str]) -> Awaitable[SelectPlan]:
+        return run_in_thread_if_large(
+            _length(select), plan_select, select, collection, partitions, declared
+        )
+
+    return await plan_freshly(context, table, plan, final=(NotNative,))
+
+
+def _length(select: Select) -> int:
+    return select.span.end - select.span.start
+
+
+def _declared_type(oid: int) -> PgType | None:
+    if oid in (0, UNKNOWN.oid):
+        return None
+    if kind := by_oid(oid):
+        return kind
+    raise NotNative(f"a parameter of type OID {oid} cannot be sent to Milvus")
+
+
+def _describe(output: Output, table_oid: int) -> ResultColumn:
+    column, field = ResultColumn(output.name, output.type.oid, output.type.size), output.source
+    if not isinstance(field, Field) or field.dynamic:
+        return column
+    number = field.number if table_oid else 0
+    return replace(column, modifier=field.modifier, table_oid=table_oid, number=number)

@@ -1,0 +1,184 @@
+"""The select list: where each column of the result comes from."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from proxy.catalog.schema import Field, Metric
+from proxy.catalog.scope import Scope, score_name
+from proxy.errors import NotNative, SqlError, State
+from proxy.expressions import plan_value
+from proxy.expressions.bindings import ParameterTypes, Value
+from proxy.pgtypes import FLOAT4, FLOAT8, INT4, INT8, PgType
+from proxy.search.distance import Distance, is_distance, plan_distance
+from sqlparse_ext.expressions import (
+    Array,
+    Call,
+    Cast,
+    Column,
+    Constant,
+    ConstantKind,
+    Expression,
+    Star,
+)
+from sqlparse_ext.statements import Select, Target
+
+_SEARCH_IT = "Search it in ORDER BY. A computed query needs brackets: column <?> ('a ' || $1)."
+MAX_COLUMNS = 1664  # PostgreSQL's own
+PART_TYPES = {"branch_rank": INT4, "branch_score": FLOAT4, "branch_share": FLOAT4}
+
+
+class Special(Enum):
+    SCORE = auto()
+    COUNT = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class BranchPart:
+    """branch_rank(n) and its kin."""
+
+    aspect: str  # a field of `Part`
+    index: int  # of the branch, from 0
+    position: int
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    name: str
+    type: PgType
+    source: Field | Distance | Value | Special | BranchPart
+
+
+def plan_outputs(select: Select, scope: Scope, parameters: ParameterTypes) -> tuple[Output, ...]:
+    outputs: list[Output] = []
+    for target in select.targets:
+        if isinstance(target.expression, Star):
+            outputs += _all_columns(target.expression, select, scope)
+        else:
+            outputs.append(_plan_output(target, select, scope, parameters))
+        if len(outputs) > MAX_COLUMNS:
+            raise SqlError(
+                State.PROGRAM_LIMIT_EXCEEDED, f"target lists can have at most {MAX_COLUMNS} entries"
+            )
+    if not outputs:
+        raise NotNative("the select list is empty", position=select.position)
+    return tuple(outputs)
+
+
+def is_score(column: Column, scope: Scope) -> bool:
+    """A table's own `score` column wins over ours. `_score` is always ours."""
+    scope.check_qualifiers(column.qualifiers)
+    name = column.name.text
+    return name == "_score" or (name == "score" and scope.find(column) is None)
+
+
+def is_count(expression: Expression) -> bool:
+    match expression:
+        case Call(name="count", arguments=(Star(qualifiers=()),)):
+            return True
+    return False
+
+
+def plan_part(function: str, number: str, select: Select, position: int) -> BranchPart:
+    """`number` is the text of the call's argument."""
+    if select.hybrid is None:
+        raise SqlError(
+            State.FEATURE_NOT_SUPPORTED,
+            f"{function} belongs in the select list of a HYBRID search",
+            position=position,
+            hint="Select it there, under a name that the query around it can use.",
+        )
+    count = len(select.hybrid.branches)
+    if not (number.isascii() and number.isdigit() and len(number) < 5 and 0 < int(number) <= count):
+        raise SqlError(
+            State.INVALID_PARAMETER_VALUE,
+            f"{function} takes the number of a branch, written out, from 1 to {count}",
+            position=position,
+        )
+    return BranchPart(function.removeprefix("branch_"), int(number) - 1, position)
+
+
+def _only_integer(call: Call) -> str:
+    match call.arguments:
+        case (Constant(ConstantKind.INTEGER, text),):
+            return text
+    return ""
+
+
+def _all_columns(star: Star, select: Select, scope: Scope) -> Iterator[Output]:
+    if scope.collection is None:
+        raise SqlError(
+            State.SYNTAX_ERROR,
+            "SELECT * with no tables specified is not valid",
+            position=star.position,
+        )
+    scope.check_qualifiers(star.qualifiers)
+    fields = scope.collection.fields
+    yield from (Output(each.name, each.type, each) for each in fields if each.readable)
+    if select.hybrid:
+        yield Output(score_name(scope.collection), FLOAT4, Special.SCORE)
+
+
+def _plan_output(
+    target: Target, select: Select, scope: Scope, parameters: ParameterTypes
+) -> Output:
+    expression = target.expression
+    name = target.alias or _name_of(expression) or "?column?"
+    if isinstance(expression, Column):
+        if (select.hybrid or select.order) and is_score(expression, scope):
+            return Output(name, FLOAT4, Special.SCORE)
+        if _is_whole_row(expression, scope):
+            raise NotNative("Milvus cannot give a whole row", position=expression.position)
+        field = require_readable(scope.field(expression), expression.position)
+        return Output(target.alias or field.name, field.type, field)
+    if isinstance(expression, Call) and expression.name in PART_TYPES:
+        part = plan_part(expression.name, _only_integer(expression), select, expression.position)
+        return Output(name, PART_TYPES[expression.name], part)
+    if scope.collection and is_count(expression):
+        return Output(name, INT8, Special.COUNT)
+    if scope.collection and is_distance(expression):
+        distance = plan_distance(expression, scope, parameters)
+        if distance.metric is Metric.BM25:
+            raise SqlError(
+                State.FEATURE_NOT_SUPPORTED,
+                f"operator {expression.operator} ranks rows, but has no value",
+                position=expression.position,
+                hint='Put it in ORDER BY, and select the column "score".',
+            )
+        return Output(name, FLOAT8, distance)
+    value = plan_value(expression, parameters)
+    return Output(name, value.type, value)
+
+
+def _is_whole_row(column: Column, scope: Scope) -> bool:
+    table = scope.table and (scope.table.alias or scope.table.name)
+    return bool(table and table.text == column.name.text and scope.find(column) is None)
+
+
+def require_readable(field: Field, position: int) -> Field:
+    if not field.readable:
+        made = field.function is not None
+        raise SqlError(
+            State.FEATURE_NOT_SUPPORTED,
+            f'column "{field.name}" cannot be read',
+            position=position,
+            detail="Milvus keeps its values to itself." if made else "Its type is not supported.",
+            hint=_SEARCH_IT if made else None,
+        )
+    return field
+
+
+def _name_of(expression: Expression) -> str | None:
+    """The name that PostgreSQL gives a column without an alias."""
+    match expression:
+        case Column(name=name):
+            return name.text
+        case Call(name=function):
+            return function
+        case Array():
+            return "array"
+        case Cast(operand=operand, type=kind):
+            while isinstance(operand, Cast):
+                operand = operand.operand
+            return _name_of(operand) or kind.name
+    return None

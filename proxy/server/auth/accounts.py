@@ -1,0 +1,165 @@
+"""One `Account` for each set of rights that is in use."""
+
+import asyncio
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from proxy.cache import Cache
+from proxy.catalog.schema import Collection
+from proxy.errors import FatalError, SqlError, State
+from proxy.milvus import Endpoint, Engine
+from proxy.server.auth.policy import Rights, milvus_endpoint
+from proxy.server.auth.scram import sign
+from proxy.session.coordinator import Coordinator
+from proxy.session.services import Account, Services
+
+_DEFAULT_DATABASE = "default"
+_KEEP_UNUSED_SECONDS = 300
+_TRUST_LIST_SECONDS = 30
+_ANSWER_SECONDS = 5
+
+
+class _CoordinatedEngine(Engine):
+    """Sees at once what another account, or another worker, has redefined."""
+
+    def __init__(self, coordinator: Coordinator, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._coordinator = coordinator
+        self._described_at: dict[tuple[str, str], int] = {}
+
+    async def collection(self, database: str, name: str) -> Collection | None:
+        key, definitions = (database, name), self._coordinator.definitions
+        if self._described_at.setdefault(key, definitions) != definitions:
+            self._described_at[key] = definitions
+            self.forget(database, name)
+        if (collection := await super().collection(database, name)) is None:
+            self._described_at.pop(key, None)
+        return collection
+
+
+class KnownDatabases:
+    """Saves most logins a call to Milvus."""
+
+    def __init__(self) -> None:
+        self._names: Sequence[str] = ()
+        self._definitions = 0
+        self._expires = -math.inf
+
+    async def choose(self, account: Account, definitions: int, user: str, wanted: str) -> str:
+        """`postgres` and the user's own name, which clients ask for unbidden, mean the default."""
+        choices = (wanted, _DEFAULT_DATABASE) if wanted in ("postgres", user) else (wanted,)
+        is_current = definitions == self._definitions and time.monotonic() < self._expires
+        if not is_current or not any(each in self._names for each in choices):
+            self._names = _visible(account, await list_databases(account.engine))
+            self._definitions, self._expires = definitions, time.monotonic() + _TRUST_LIST_SECONDS
+        for name in choices:
+            if name in self._names:
+                return name
+        raise FatalError(
+            State.INVALID_CATALOG_NAME,
+            f'database "{wanted}" does not exist',
+            hint=f"The databases are: {', '.join(self._names)}." if self._names else None,
+        )
+
+
+@dataclass(slots=True)
+class _Use:
+    account: Account
+    sessions: int = 0
+    expiry: asyncio.TimerHandle | None = None
+
+
+class Accounts:
+    def __init__(self, services: Services, endpoint: Endpoint, secret: bytes) -> None:
+        self._services = services
+        self._endpoint = endpoint
+        self._secret = secret
+        self._uses: dict[str, _Use] = {}
+        self._closing: set[asyncio.Task[None]] = set()
+        services.companion.make_room = self._free_an_owner
+
+    def endpoint(self, token: str | None) -> Endpoint:
+        own = self._endpoint
+        return milvus_endpoint(self._services.config.milvus, own.uri, token) if token else own
+
+    def acquire(self, rights: Rights) -> Account:
+        name = self._name(rights)
+        use = self._uses.get(name) or self._open(name, rights)
+        use.sessions += 1
+        if use.expiry:
+            use.expiry.cancel()
+        return use.account
+
+    def release(self, account: Account) -> None:
+        use = self._uses[account.name]
+        use.sessions -= 1
+        if not use.sessions:
+            loop = asyncio.get_running_loop()
+            use.expiry = loop.call_later(_KEEP_UNUSED_SECONDS, self._close, account.name)
+
+    async def close(self) -> None:
+        for name in list(self._uses):
+            self._close(name)
+        await asyncio.gather(*self._closing)
+
+    def _name(self, rights: Rights) -> str:
+        if rights.token is None and rights.databases is None:
+            return ""
+        databases = None if rights.databases is None else sorted(rights.databases)
+        return sign(self._secret, repr((rights.token, databases)).encode()).hex()[:32]
+
+    def _open(self, name: str, rights: Rights) -> _Use:
+        config = self._services.config
+        if len(self._uses) >= config.limits.accounts:
+            self._close(self._unused())
+        milvus, coordinator = config.milvus, self._services.coordinator
+        options = milvus.loads_on_use, milvus.consistency, milvus.window
+        engine = _CoordinatedEngine(coordinator, self.endpoint(rights.token), *options)
+        plans: Cache[Any, Any] = Cache(config.limits.cached_statements)
+        use = self._uses[name] = _Use(Account(name, engine, plans, rights.databases))
+        return use
+
+    def _unused(self) -> str:
+        for name, use in self._uses.items():
+            if not use.sessions:
+                return name
+        raise FatalError(
+            State.TOO_MANY_CONNECTIONS,
+            f"{len(self._uses)} different sets of rights are in use, which is the limit",
+            hint="Raise limits.accounts.",
+        )
+
+    def _free_an_owner(self, owners: list[str]) -> None:
+        for name in owners:
+            if name not in self._uses:  # a refresh that outlived its account has brought it back
+                self._services.companion.forget(name)
+                return
+            if not self._uses[name].sessions:
+                self._close(name)
+                return
+
+    def _close(self, name: str) -> None:
+        use = self._uses.pop(name)
+        self._services.companion.forget(name)
+        if use.expiry:
+            use.expiry.cancel()
+        task = asyncio.create_task(use.account.engine.close())
+        self._closing.add(task)
+        task.add_done_callback(self._closing.discard)
+
+
+async def list_databases(engine: Engine, seconds: float = _ANSWER_SECONDS) -> list[str]:
+    """The cheapest call that shows both that Milvus is there, and that it takes the login."""
+    try:
+        async with asyncio.timeout(seconds):
+            return await engine.databases()
+    except TimeoutError:
+        raise SqlError(State.SYSTEM_ERROR, f"Milvus did not answer in {seconds} s") from None
+
+
+def _visible(account: Account, listed: Sequence[str]) -> list[str]:
+    existing = {_DEFAULT_DATABASE, *listed}  # Milvus lists only those where a user has a grant
+    return sorted(existing if account.databases is None else existing & account.databases)

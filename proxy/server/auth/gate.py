@@ -1,0 +1,173 @@
+"""From a client's first packet to the knowledge of who it is."""
+
+import asyncio
+import logging
+import secrets
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+
+from proxy.errors import FatalError, SqlError, State
+from proxy.milvus import Endpoint, Engine
+from proxy.server.auth.accounts import Accounts, list_databases
+from proxy.server.auth.policy import Policy, Rights
+from proxy.server.auth.scram import Exchange
+from proxy.server.auth.throttle import Throttle
+from proxy.server.stream import Stream
+from proxy.session.settings import find_parameter
+from proxy.session.shared_memory import SharedMemory
+from proxy.wire import BodyReader, backend, frontend
+
+_PROTOCOL_OPTION = "_pq_."
+_NOT_SETTINGS = ("user", "database", "options", "replication")
+
+
+def negotiate(stream: Stream, message: frontend.StartupMessage) -> None:
+    """Settle on protocol 3.0."""
+    unknown = [name for name in message.parameters if name.startswith(_PROTOCOL_OPTION)]
+    if message.minor_version or unknown:
+        stream.send(backend.negotiate_protocol_version(unknown))
+    if not message.parameters.get("user"):
+        raise FatalError(
+            State.INVALID_AUTHORIZATION_SPECIFICATION,
+            "no PostgreSQL user name specified in startup packet",
+        )
+
+
+def login_settings(parameters: Mapping[str, str]) -> dict[str, str]:
+    given = dict(_command_line(parameters.get("options", "")))
+    for name, text in parameters.items():
+        if name not in _NOT_SETTINGS and not name.startswith(_PROTOCOL_OPTION):
+            given[name] = text
+    checked = {name.lower(): find_parameter(name).parse(text) for name, text in given.items()}
+    return checked | {"session_authorization": parameters["user"]}
+
+
+def _command_line(options: str) -> Iterator[tuple[str, str]]:
+    """`-c name=value` and `--name=value`, where a backslash keeps a space."""
+    words = shlex.shlex(options.rstrip("\\"), posix=True)
+    words.whitespace_split, words.quotes, words.commenters = True, "", ""
+    for word in words:
+        if setting := word.removeprefix("--") if word.startswith("--") else word.removeprefix("-c"):
+            name, _, value = setting.partition("=")
+            yield name.replace("-", "_"), value
+
+
+_CHECKS_AT_ONCE = 16
+
+_log = logging.getLogger(__name__)
+
+
+class Gate:
+    """Applies one policy. A reload makes a new gate, and logins under way end at the old one."""
+
+    def __init__(self, policy: Policy, accounts: Accounts, memory: SharedMemory) -> None:
+        self._policy = policy
+        self._accounts = accounts
+        self._memory = memory
+        self._checks = asyncio.Semaphore(_CHECKS_AT_ONCE)
+        self._tls = policy.certificate.context() if policy.certificate else None
+        self._binding = policy.certificate.binding() if policy.certificate else None
+
+    async def greet(self, stream: Stream) -> frontend.StartupMessage | frontend.CancelRequest:
+        if not stream.decoder.buffered:
+            await stream.readable()
+        is_direct = bool(hello := stream.decoder.take_tls_hello())
+        if is_direct:
+            if self._tls is None:
+                raise ConnectionAbortedError
+            stream.start_tls(self._tls, hello)
+        while True:
+            message = await stream.receive()
+            if is_direct and not (stream.tls and stream.tls.speaks_postgresql):
+                raise ConnectionAbortedError
+            match message:
+                case frontend.CancelRequest():
+                    return message
+                case frontend.StartupMessage():
+                    negotiate(stream, message)
+                    return message
+                case frontend.SSLRequest() if self._tls and not stream.tls:
+                    stream.send(backend.ENCRYPTION_ACCEPTED)
+                    stream.start_tls(self._tls)
+                case _:
+                    stream.send(backend.ENCRYPTION_REFUSED)
+
+    async def authenticate(self, stream: Stream, user: str) -> Rights:
+        if self._policy.requires_tls and not stream.tls:
+            raise FatalError(
+                State.INVALID_AUTHORIZATION_SPECIFICATION,
+                "this server takes only connections with TLS",
+                hint="Connect with sslmode=require, or stricter.",
+            )
+        if not (self._policy.users or self._policy.pass_through):
+            return Rights()
+        throttle = Throttle(self._memory, stream.peer[0], user)
+        method = self._ask_milvus if self._policy.pass_through else self._scram
+        if rights := await method(stream, user, throttle):
+            return rights
+        raise FatalError(
+            State.INVALID_PASSWORD, f'password authentication failed for user "{user}"'
+        )
+
+    async def _scram(self, stream: Stream, name: str, throttle: Throttle) -> Rights | None:
+        user = self._policy.user(name)
+        exchange = Exchange(user.verifier, self._binding if stream.tls else None)
+        first = await _ask(stream, backend.authentication_sasl(exchange.mechanisms))
+        challenge = exchange.challenge(first.string(), first.value() or b"")
+        final = await _ask(stream, backend.authentication_sasl_continue(challenge))
+        proof = exchange.verify(final.rest())
+        # A right password waits as well, or silence would tell a guesser all there is to know.
+        await throttle.wait(failed=proof is None)
+        if proof is None:
+            return None
+        stream.send(backend.authentication_sasl_final(proof))
+        return user.rights
+
+    async def _ask_milvus(self, stream: Stream, user: str, throttle: Throttle) -> Rights | None:
+        password = (await _ask(stream, backend.AUTHENTICATION_CLEARTEXT)).string()
+        token, endpoint_for = f"{user}:{password}", self._accounts.endpoint
+        await throttle.wait()  # first, so that Milvus is spared too
+        try:
+            async with self._checks:
+                # Milvus cuts a token at its first colon, and would then judge another user.
+                if not password or ":" in user or not await accepts(endpoint_for(token)):
+                    throttle.failed()
+                    return None
+                is_unguarded = await accepts_anyone(endpoint_for, user)
+        except SqlError as error:  # a stranger is not told where Milvus is
+            _log.warning("Milvus cannot check a password: %s", error.message)
+            raise FatalError(State.SYSTEM_ERROR, "Milvus cannot check the password now") from None
+        if is_unguarded:
+            raise FatalError(State.INVALID_AUTHORIZATION_SPECIFICATION, CHECKS_NO_PASSWORD)
+        return Rights(token)
+
+
+async def _ask(stream: Stream, request: bytes) -> BodyReader:
+    stream.send(request)
+    answer = await stream.receive()
+    if not isinstance(answer, frontend.PasswordMessage):
+        raise ConnectionAbortedError
+    return BodyReader("password", answer.data)
+
+
+CHECKS_NO_PASSWORD = (
+    'this Milvus accepts any password, so login = "milvus" would let anyone in. '
+    "Turn on its authentication (common.security.authorizationEnabled)."
+)
+
+
+async def accepts(endpoint: Endpoint) -> bool:
+    engine = Engine(endpoint)
+    try:
+        await list_databases(engine)
+    except SqlError as error:
+        if error.sqlstate != State.INVALID_AUTHORIZATION_SPECIFICATION:
+            raise
+        return False
+    finally:
+        await engine.close()
+    return True
+
+
+async def accepts_anyone(endpoint_for: Callable[[str], Endpoint], user: str = "pgmilvus") -> bool:
+    return await accepts(endpoint_for(f"{user}:{secrets.token_hex(16)}"))

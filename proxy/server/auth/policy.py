@@ -1,0 +1,156 @@
+"""The configuration's word on who gets in, checked, and with its secrets read."""
+
+import ipaddress
+import os
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import mode
+
+from proxy.config import Config, MilvusConfig, UserConfig
+from proxy.errors import StartupError
+from proxy.milvus import Endpoint
+from proxy.server.auth.certificates import Certificate, load_certificate
+from proxy.server.auth.scram import ITERATIONS, SALT_BYTES, Verifier, sign
+
+_SET_A_PASSWORD = (
+    "Set PGMILVUS_PASSWORD or PGMILVUS_PASSWORD_FILE, or add [[users]] to the configuration."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Rights:
+    token: str | None = field(default=None, repr=False)  # None for the proxy's own
+    databases: frozenset[str] | None = None
+    read_only: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class User:
+    verifier: Verifier
+    rights: Rights = Rights()
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    users: Mapping[str, User]
+    pass_through: bool
+    certificate: Certificate | None
+    requires_tls: bool
+    iterations: int  # what most users' verifiers have
+    secret: bytes = field(repr=False)
+
+    def user(self, name: str) -> User:
+        """An unknown user has a salt that stays the same, and a password that nobody knows."""
+        nobody = Verifier(self.iterations, _salt(self.secret, name), *_random_keys())
+        return self.users.get(name, User(nobody))
+
+
+def load_policy(config: Config, secret: bytes | None = None) -> Policy:
+    """Refuses what is unsafe before it creates anything. A reload passes the first `secret`."""
+    password = read_secret("password", config.password, config.password_file)
+    _check_login(config, has_users=bool(password or config.users))
+    requires_tls = _check_tls(config)
+    users = {each.name: _user(each) for each in config.users}
+    if len(users) < len(config.users) or (password and config.user in users):
+        raise StartupError("invalid configuration: two users have the same name")
+    certificate = load_certificate(config.tls, config.host)
+    # The key outlasts a restart, as real salts do. Derived from a password, salts would betray it.
+    secret = secret or sign(certificate.key if certificate else secrets.token_bytes(), b"salts")
+    iterations = mode([each.verifier.iterations for each in users.values()] or [ITERATIONS])
+    if password:
+        users[config.user] = User(Verifier.of(password, _salt(secret, config.user), iterations))
+    return Policy(users, config.login == "milvus", certificate, requires_tls, iterations, secret)
+
+
+def milvus_endpoint(milvus: MilvusConfig, uri: str, token: str | None = None) -> Endpoint:
+    token = token or read_secret("milvus.token", milvus.token, milvus.token_file)
+    return Endpoint(
+        uri, token, milvus.ca_file, milvus.cert_file, milvus.key_file, milvus.server_name
+    )
+
+
+def read_secret(name: str, value: str | None, file: str | None) -> str | None:
+    if file is not None:
+        if value is not None:
+            raise StartupError(f"give either {name} or {name}_file, not both")
+        try:
+            value = Path(file).read_text(encoding="utf-8-sig").rstrip("\r\n")
+        except OSError as error:
+            raise StartupError(f"cannot read {name}_file {file}: {error.strerror}") from None
+        except ValueError:
+            raise StartupError(f"{name}_file {file} is not UTF-8 text") from None
+    if value == "":
+        raise StartupError(f"{name} is empty: give it a value, or leave it out")
+    return value
+
+
+def _check_login(config: Config, *, has_users: bool) -> None:
+    milvus = config.milvus
+    token = read_secret("milvus.token", milvus.token, milvus.token_file)
+    if not milvus.is_embedded:
+        token = milvus_endpoint(milvus, milvus.uri, token).token
+    if config.login == "milvus":
+        if has_users:
+            raise StartupError('with login = "milvus", Milvus has the users: remove those here')
+        if milvus.is_embedded:
+            raise StartupError('login = "milvus" needs a Milvus that checks passwords')
+    elif not has_users and not _is_loopback(config.host):
+        raise StartupError(
+            f"refusing to listen on {config.host!r}: without a login, only loopback is served. "
+            + _SET_A_PASSWORD
+        )
+    elif not has_users and (token or milvus.cert_file):
+        raise StartupError(
+            "refusing to start: without a login, anyone on this machine could use the "
+            f"credentials for Milvus. {_SET_A_PASSWORD}"
+        )
+
+
+def _check_tls(config: Config) -> bool:
+    """Whether clients must use TLS."""
+    tls = config.tls
+    if bool(tls.cert_file) != bool(tls.key_file):
+        raise StartupError("tls.cert_file and tls.key_file must be given together")
+    if config.login == "milvus" and tls.required is False:
+        raise StartupError('login = "milvus" sends passwords, so tls.required cannot be false')
+    by_default = config.login == "milvus" or not _is_loopback(config.host)
+    required = by_default if tls.required is None else tls.required
+    if required and not (tls.cert_file or tls.folder):
+        raise StartupError(
+            "TLS is required, but there is no certificate. Set tls.cert_file and tls.key_file, "
+            "or tls.folder (PGMILVUS_TLS_FOLDER) to have one made."
+        )
+    return required
+
+
+def _user(user: UserConfig) -> User:
+    try:
+        verifier = Verifier.parse(user.verifier)
+    except ValueError:
+        raise StartupError(
+            f"the verifier of user {user.name!r} is malformed: make one with `pgmilvus password`"
+        ) from None
+    variable = user.milvus_token_variable
+    token = os.environ.get(variable) if variable else user.milvus_token
+    if variable and not token:
+        raise StartupError(f"user {user.name!r}: the variable {variable} is unset or empty")
+    token = read_secret(f"user {user.name!r}: milvus_token", token, user.milvus_token_file)
+    databases = None if user.databases is None else frozenset(user.databases)
+    return User(verifier, Rights(token, databases, user.read_only))
+
+
+def _salt(secret: bytes, name: str) -> bytes:
+    return sign(secret, b"salt:" + name.encode())[:SALT_BYTES]
+
+
+def _random_keys() -> tuple[bytes, bytes]:
+    return secrets.token_bytes(32), secrets.token_bytes(32)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

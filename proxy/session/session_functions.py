@@ -1,0 +1,135 @@
+"""What drivers and pools ask about the session. It takes neither Milvus nor the companion."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+from proxy.errors import NotNative, SqlError, State
+from proxy.expressions import plan_value
+from proxy.expressions.bindings import Argument, Arguments, ParameterTypes, Value
+from proxy.pgtypes import BOOL, INT2, INT4, NAME, TEXT, VARCHAR, PgType, by_oid
+from proxy.session.context import Context
+from proxy.session.prepared import Columns, Formats, Prepared, Result, Rows
+from proxy.session.settings import PARAMETERS
+from proxy.wire.backend import ResultColumn
+from sqlparse_ext.expressions import Call, Constant
+from sqlparse_ext.statements import Select
+
+_VOID = PgType(2278, "void", "void", 4, TEXT.input, TEXT.output, TEXT.receive, TEXT.send)
+_WIDENED = {VARCHAR: TEXT, INT2: INT4}
+_SCHEMAS = ("public", "pg_catalog", "information_schema")
+_PRODUCT = f"pgmilvus {version('pgmilvus')}"
+
+
+def version_text(context: Context) -> str:
+    return f"PostgreSQL {context.settings['server_version']} ({_PRODUCT})"
+
+
+async def _set_config(context: Context, name: str | None, text: str | None, local: bool) -> str:
+    if name is None:
+        raise SqlError(State.NULL_VALUE_NOT_ALLOWED, "SET requires parameter name")
+    context.settings.set(name, text, local=bool(local))
+    return context.settings[name]
+
+
+async def _current_schema(context: Context) -> str | None:
+    path = (each.strip(' "') for each in context.settings["search_path"].split(","))
+    return next((each for each in path if each in _SCHEMAS), None)
+
+
+def _signal(*, terminate: bool) -> Callable[..., Awaitable[bool | None]]:
+    async def signal(context: Context, pid: int | None) -> bool | None:
+        if pid is None:
+            return None
+        found = await context.services.peers.signal(context.user, pid, terminate=terminate)
+        if not found:
+            context.report(
+                SqlError(State.WARNING, f"PID {pid} is not a PostgreSQL backend process")
+            )
+        return found
+
+    return signal
+
+
+def _known(answer: Callable[..., object]) -> Callable[..., Awaitable[object]]:
+    async def call(context: Context, *arguments: object) -> object:
+        return answer(context, *arguments)
+
+    return call
+
+
+@dataclass(frozen=True, slots=True)
+class SessionFunction:
+    takes: tuple[PgType, ...]
+    gives: PgType
+    call: Callable[..., Awaitable[object]]
+
+
+FUNCTIONS = {
+    "current_catalog": SessionFunction((), NAME, _known(lambda context: context.database)),
+    "current_database": SessionFunction((), NAME, _known(lambda context: context.database)),
+    "current_schema": SessionFunction((), NAME, _current_schema),
+    "current_setting": SessionFunction(
+        (TEXT,), TEXT, _known(lambda context, key: context.settings[key])
+    ),
+    "current_user": SessionFunction((), NAME, _known(lambda context: context.user)),
+    "pg_advisory_unlock_all": SessionFunction((), _VOID, _known(lambda _: "")),  # none can be taken
+    "pg_backend_pid": SessionFunction((), INT4, _known(lambda context: context.pid)),
+    "pg_cancel_backend": SessionFunction((INT4,), BOOL, _signal(terminate=False)),
+    "pg_terminate_backend": SessionFunction((INT4,), BOOL, _signal(terminate=True)),
+    "session_user": SessionFunction((), NAME, _known(lambda context: context.user)),
+    "set_config": SessionFunction((TEXT, TEXT, BOOL), TEXT, _set_config),
+    "version": SessionFunction((), TEXT, _known(version_text)),
+}
+
+
+class _SessionCalls(Prepared):
+    def __init__(self, select: Select, calls: Sequence[Call], parameters: ParameterTypes) -> None:
+        self._calls = [(FUNCTIONS[each.name], _plan_arguments(each, parameters)) for each in calls]
+        self._parameter_types = parameters.resolved()
+        self._types = [function.gives for function, _ in self._calls]
+        self.parameter_oids = tuple(each.oid for each in self._parameter_types)
+        self.columns: Columns = tuple(
+            ResultColumn(target.alias or call.name, kind.oid, kind.size)
+            for target, call, kind in zip(select.targets, calls, self._types, strict=True)
+        )
+
+    async def run(
+        self, context: Context, arguments: Sequence[Argument], formats: Formats
+    ) -> Result:
+        style, now = context.settings.style, context.transaction.now
+        bindings = Arguments(arguments, self._parameter_types, style, now).bindings()
+        row: list[list[Any]] = [
+            [await function.call(context, *(each.evaluate(bindings) for each in values))]
+            for function, values in self._calls
+        ]
+        return Rows(context, self.columns, self._types, row)
+
+
+def prepare_session_functions(select: Select, oids: tuple[int, ...]) -> Prepared | None:
+    """None unless the SELECT is just a list of these calls."""
+    calls = [each.expression for each in select.targets if isinstance(each.expression, Call)]
+    clauses = select.where or select.order or select.limit or select.offset or select.options
+    if clauses or not calls or len(calls) < len(select.targets) or not all(map(_is_known, calls)):
+        return None
+    if any(oid and not by_oid(oid) for oid in oids):
+        return None
+    return _SessionCalls(select, calls, ParameterTypes([by_oid(oid) for oid in oids]))
+
+
+def _is_known(call: Call) -> bool:
+    if call.name not in FUNCTIONS or len(call.arguments) != len(FUNCTIONS[call.name].takes):
+        return False
+    if call.name not in ("current_setting", "set_config"):
+        return True
+    name = call.arguments[0]
+    return isinstance(name, Constant) and name.text.lower() in PARAMETERS
+
+
+def _plan_arguments(call: Call, parameters: ParameterTypes) -> list[Value]:
+    takes = FUNCTIONS[call.name].takes
+    values = [plan_value(e, parameters, t) for e, t in zip(call.arguments, takes, strict=True)]
+    if tuple(_WIDENED.get(each.type, each.type) for each in values) != takes:
+        raise NotNative(f"{call.name}() takes other arguments", position=call.position)
+    return values

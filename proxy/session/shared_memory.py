@@ -1,0 +1,123 @@
+"""Memory and locks that all processes of one proxy share.
+
+It is a file without a name, so nothing is left of it however the proxy ends. It has a row
+of 64-bit cells for each worker. A worker writes only its own row, and anyone reads a column: no
+count needs a lock.
+"""
+
+import asyncio
+import fcntl
+import mmap
+import os
+import tempfile
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import asynccontextmanager
+from functools import lru_cache
+from hashlib import blake2b
+from typing import Self
+
+DEFINITIONS, CONNECTIONS, SESSIONS_BEGUN = range(3)
+METRICS = range(8, 256)
+WRITE_TIMES = range(256, 1280, 2)  # a timestamp, and then when it came
+FAILURES = range(1280, 17_664, 2)  # a count, and then the time of the latest
+COMMITS = range(17_664, 25_856)  # by table
+_WAITS = range(25_856, 29_952)  # for locks
+_ROW = _WAITS.stop
+_CELL_BYTES = 8
+_LOCK_POLL_SECONDS = 0.002
+
+
+class SharedMemory:
+    def __init__(self, descriptor: int, worker: int = 0) -> None:
+        self.descriptor = descriptor
+        self.worker = worker
+        self._cells = memoryview(mmap.mmap(descriptor, 0)).cast("q")
+        self.workers = len(self._cells) // _ROW
+        self.own = self.row(worker)
+        self._members: Counter[str] = Counter()
+        self._vacant: list[int] = []
+        self.withdraw(_WAITS)  # those of a worker that died in this place
+
+    @classmethod
+    def create(cls, workers: int) -> Self:
+        with tempfile.TemporaryFile() as file:
+            file.write(bytes(workers * _ROW * _CELL_BYTES))  # now, before the disk can be full
+            file.flush()
+            return cls(os.dup(file.fileno()))
+
+    def row(self, worker: int) -> memoryview:
+        return self._cells[worker * _ROW : (worker + 1) * _ROW]
+
+    def column(self, cell: int) -> memoryview:
+        return self._cells[cell::_ROW]
+
+    @asynccontextmanager
+    async def locked(self, name: str) -> AsyncIterator[None]:
+        """Keep other processes out, but not other tasks of this one. Death frees the lock."""
+        turnstile = 2 * _number(name)
+        # Who waits holds the turnstile, so a busy worker cannot take the lock again and again.
+        await self._lock(turnstile)
+        try:
+            await self._lock(turnstile + 1)
+        finally:
+            fcntl.lockf(self.descriptor, fcntl.LOCK_UN, 1, turnstile)
+        try:
+            yield
+        finally:
+            fcntl.lockf(self.descriptor, fcntl.LOCK_UN, 1, turnstile + 1)
+
+    @asynccontextmanager
+    async def joined(self, group: str) -> AsyncIterator[None]:
+        """Be one of a group, whose gate the caller holds for the moment."""
+        fcntl.lockf(self.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, 2 * _number(group))
+        self._members[group] += 1
+        try:
+            yield
+        finally:
+            self._members[group] -= 1
+            if not self._members[group]:
+                del self._members[group]
+                fcntl.lockf(self.descriptor, fcntl.LOCK_UN, 1, 2 * _number(group))
+
+    async def others_gone(self, group: str, *, is_member: bool) -> None:
+        """Wait for the members of a group, whose gate the caller holds."""
+        while self._members[group] > is_member:
+            await asyncio.sleep(_LOCK_POLL_SECONDS)
+        await self._lock(byte := 2 * _number(group))
+        fcntl.lockf(self.descriptor, fcntl.LOCK_SH if is_member else fcntl.LOCK_UN, 1, byte)
+
+    def post(self, waits: list[int]) -> list[int]:
+        """Show numbers to all workers. Gives the cells, for `withdraw`."""
+        cells = [self._vacant.pop() for _ in waits[: len(self._vacant)]]
+        for cell, wait in zip(cells, waits, strict=False):
+            self.own[cell] = wait
+        return cells
+
+    def withdraw(self, cells: Iterable[int]) -> None:
+        for cell in cells:
+            self.own[cell] = 0
+            self._vacant.append(cell)
+
+    def waits(self) -> Iterator[int]:
+        for worker in range(self.workers):
+            yield from filter(None, self.row(worker)[_WAITS.start : _WAITS.stop])
+
+    async def _lock(self, byte: int) -> None:
+        while True:
+            try:
+                fcntl.lockf(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+            except BlockingIOError:
+                await asyncio.sleep(_LOCK_POLL_SECONDS)
+            else:
+                return
+
+
+def cell_for(name: str, region: range) -> int:
+    """The same cell in every process. Names may share one."""
+    return region[_number(name) % len(region)]
+
+
+@lru_cache(1024)
+def _number(name: str) -> int:
+    return int.from_bytes(blake2b(name.encode(), digest_size=7).digest())

@@ -1,0 +1,135 @@
+"""Which collection a table's name means."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from functools import lru_cache
+from typing import TypeVar
+
+from proxy.catalog.schema import Collection
+from proxy.catalog.scope import SCHEMA, match_name
+from proxy.catalog.views import is_view
+from proxy.errors import NotNative, SqlError, State, suggest
+from proxy.session.context import Attachment, Context
+from sqlparse_ext.statements import Table
+
+_Plan = TypeVar("_Plan")
+
+
+class IsView(NotNative):
+    """Only the relational route reads a view, and nothing writes to one."""
+
+    def __init__(self, name: str, position: int) -> None:
+        hint = "A view can be read, replaced by CREATE OR REPLACE VIEW, and removed by DROP VIEW."
+        super().__init__(f'"{name}" is not a table', position=position, hint=hint)
+        self.sqlstate = State.WRONG_OBJECT_TYPE
+
+
+def not_a_view(found: Collection) -> SqlError:
+    return SqlError(State.WRONG_OBJECT_TYPE, f'"{found.name}" is not a view')
+
+
+def as_table(found: Collection, written: Table) -> Collection:
+    if is_view(found):
+        raise IsView(found.name, written.position)
+    return found
+
+
+def is_in_schema(context: Context, table: Table) -> bool:
+    """Whether its qualifiers, if it has any, are those of this database's collections."""
+    path = (SCHEMA, context.database)
+    return all(match_name(q, [p]) for q, p in zip(table.qualifiers[::-1], path, strict=False))
+
+
+async def find_collection(context: Context, table: Table) -> Collection | None:
+    """A table, an alias, or the collection that holds a view."""
+    if not is_in_schema(context, table):
+        return None
+    name = table.name
+    collection = await context.collection(name.text)
+    if collection is None and not name.quoted:
+        spelling = match_name(name, await context.collection_names())
+        collection = await context.collection(spelling) if spelling else None
+    return collection
+
+
+async def require_collection(context: Context, table: Table) -> Collection:
+    if is_on_path(context, table) and (collection := await find_collection(context, table)):
+        return as_table(collection, table)
+    path = ".".join(each.text for each in (*table.qualifiers, table.name))
+    if path.startswith(("pg_", "information_schema.")):
+        raise NotNative("the catalog cannot be read", position=table.position)
+    raise SqlError(
+        State.UNDEFINED_TABLE,
+        f'relation "{path}" does not exist',
+        position=table.position,
+        hint=suggest(table.name.text, await context.collection_names())
+        if is_on_path(context, table)
+        else f'Collections are in the schema "{SCHEMA}", which is not in search_path.',
+    )
+
+
+class Temporaries(Attachment):
+    """The names of a session's temporary relations, which hide collections."""
+
+    names: frozenset[str] = frozenset()
+    version: object = None  # another object after each change; None while there are none
+
+    def holds(self, *path: str) -> bool:
+        return path[-2:-1] == ("pg_temp",) or (len(path) == 1 and path[0] in self.names)
+
+    def hides(self, table: Table) -> bool:
+        return self.holds(*(each.text for each in (*table.qualifiers, table.name)))
+
+
+def may_be_catalog(context: Context, table: Table) -> bool:
+    """Whether PostgreSQL's own schemas are to be searched for it first."""
+    if table.qualifiers:
+        return table.qualifiers[-1].text.startswith(("pg_", "information_schema"))
+    path = _schemas(context.settings["search_path"])
+    return SCHEMA not in path or "information_schema" in path or table.name.text.startswith("pg_")
+
+
+def is_on_path(context: Context, table: Table) -> bool:
+    """Whether a collection could be meant."""
+    return bool(table.qualifiers) or SCHEMA in _schemas(context.settings["search_path"])
+
+
+async def is_temporary(context: Context, table: Table) -> bool:
+    return await means_temporary(context, *(each.text for each in (*table.qualifiers, table.name)))
+
+
+async def means_temporary(context: Context, *name: str) -> bool:
+    """A temporary table hides a collection, unless search_path has pg_temp after public."""
+    if not context.attached(Temporaries).holds(*name):
+        return False
+    path = _schemas(context.settings["search_path"])
+    is_behind = SCHEMA in path and "pg_temp" in path[path.index(SCHEMA) :]
+    return not (is_behind and len(name) == 1 and await context.collection(name[0]))
+
+
+@lru_cache(maxsize=64)
+def _schemas(search_path: str) -> tuple[str, ...]:
+    names = map(str.strip, search_path.split(","))
+    return tuple(each[1:-1] if each.startswith('"') else each.lower() for each in names)
+
+
+async def has_changed(context: Context, collection: Collection) -> bool:
+    """Before the user is blamed for a wrong column or length: is it our schema that is old?"""
+    context.engine.forget(collection.database, collection.name)
+    return await context.collection(collection.name) != collection
+
+
+async def plan_freshly(
+    context: Context,
+    table: Table,
+    plan: Callable[[Collection, Sequence[str]], Awaitable[_Plan]],
+    final: tuple[type[SqlError], ...] = (),
+) -> _Plan:
+    """`plan(collection, partitions)`, again if it failed on an old schema, except with `final`."""
+    while True:
+        collection = await require_collection(context, table)
+        partitions = await context.engine.partitions(collection) if table.partitions else ()
+        try:
+            return await plan(collection, partitions)
+        except SqlError as error:
+            if isinstance(error, final) or not await has_changed(context, collection):
+                raise

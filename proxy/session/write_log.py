@@ -1,0 +1,158 @@
+"""What one transaction has written to one table: a log of changes, and an index of its keys.
+
+Both move to private temporary files as they grow, so memory does not follow the number of rows.
+"""
+
+import errno
+import pickle
+import sqlite3
+import weakref
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from enum import IntEnum
+from tempfile import SpooledTemporaryFile
+from typing import IO, Any, NamedTuple
+
+import orjson
+
+from proxy.config import Limits
+from proxy.errors import SqlError, State
+from proxy.milvus.writes.rows import Records
+
+_INDEX = """
+    PRAGMA journal_mode = OFF;
+    PRAGMA cache_size = -16384;
+    CREATE TABLE versions (key, entry, place, kind, PRIMARY KEY (key, entry)) WITHOUT ROWID;
+    BEGIN;
+"""
+_AMONG = "key IN (SELECT value FROM json_each(?))"
+_INDEX_BYTES_PER_KEY = 24
+
+
+class Kind(IntEnum):
+    INSERT = 0
+    UPDATE = 1
+    DELETE = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One change to some rows, each named once. Their values are kept apart."""
+
+    kind: Kind
+    keys: Sequence[Any]
+    partitions: Sequence[str] = ()
+    watched: tuple[str, ...] = ()  # the columns that were read before the change
+    digests: Sequence[int] = ()  # of those columns, to tell if another has changed the row since
+    lines: Sequence[int] = ()  # of a COPY
+    conditional: bool = False  # an insert that would not have been made had the key been there
+
+
+class Version(NamedTuple):
+    entry: int
+    place: int
+    kind: Kind
+
+
+class WriteLog:
+    def __init__(self, limits: Limits) -> None:
+        self._log = SpooledTemporaryFile(limits.held_bytes_in_memory)  # noqa: SIM115
+        self._index = sqlite3.connect("", isolation_level=None, check_same_thread=False)
+        self._index.executescript(_INDEX)
+        self._offsets = array("q", [0])  # of each entry and of its rows, then the end
+        self._keys = 0
+        self.only_inserts = True  # then no key comes twice
+        self.close = weakref.finalize(self, _close, self._log, self._index)
+
+    def __len__(self) -> int:
+        return len(self._offsets) // 2
+
+    @property
+    def size(self) -> int:
+        return self._offsets[-1] + _INDEX_BYTES_PER_KEY * self._keys
+
+    def add(self, entry: Entry, rows: Records | None) -> None:
+        with _storing():
+            self._log.seek(self._offsets[-1])
+            ends = []
+            for part in entry, rows:
+                pickle.dump(part, self._log, pickle.HIGHEST_PROTOCOL)
+                ends.append(self._log.tell())
+            self._log.flush()
+            self._offsets.extend(ends)
+            self._keys += len(entry.keys)
+            self.only_inserts &= entry.kind is Kind.INSERT
+            self._index.execute(
+                "INSERT INTO versions SELECT value, ?, key, ? FROM json_each(?)",
+                (len(self) - 1, entry.kind.value, _listed(entry.keys)),
+            )
+
+    def drop_last(self) -> None:
+        last = len(self) - 1
+        keys = self.entry(last).keys
+        with _storing():
+            delete = f"DELETE FROM versions WHERE {_AMONG} AND entry = ?"
+            self._index.execute(delete, (_listed(keys), last))
+        self._keys -= len(keys)
+        del self._offsets[-2:]
+
+    def entry(self, number: int) -> Entry:
+        entry: Entry = self._load(2 * number)
+        return entry
+
+    def rows(self, number: int) -> Records:
+        rows: Records = self._load(2 * number + 1)
+        return rows
+
+    def weight(self, number: int) -> int:
+        """About how many bytes an entry's rows take."""
+        return self._offsets[2 * number + 2] - self._offsets[2 * number + 1]
+
+    def latest(self, keys: Sequence[Any], length: int) -> dict[Any, Version]:
+        """The last change to each of these keys among the first `length` entries."""
+        return self._versions("max", keys, length) if length else {}
+
+    def earliest(self, keys: Sequence[Any]) -> dict[Any, Version]:
+        return self._versions("min", keys, len(self))
+
+    def _versions(self, pick: str, keys: Sequence[Any], length: int) -> dict[Any, Version]:
+        with _storing():
+            found = self._index.execute(
+                f"SELECT key, {pick}(entry), place, kind FROM versions "
+                f"WHERE {_AMONG} AND entry < ? GROUP BY key",
+                (_listed(keys), length),
+            )
+            return {key: Version(entry, place, Kind(kind)) for key, entry, place, kind in found}
+
+    def _load(self, part: int) -> Any:
+        with _storing():
+            self._log.seek(self._offsets[part])
+            return pickle.loads(self._log.read(self._offsets[part + 1] - self._offsets[part]))
+
+
+def _listed(keys: Sequence[Any]) -> str:
+    return orjson.dumps(list(keys)).decode()
+
+
+def _close(log: IO[bytes], index: sqlite3.Connection) -> None:
+    index.close()
+    with suppress(OSError):  # what a full disk left in its buffer
+        log.close()
+
+
+@contextmanager
+def _storing() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.DatabaseError) as error:
+        if isinstance(error, OSError):
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        else:
+            full = error.sqlite_errorcode == sqlite3.SQLITE_FULL
+        raise SqlError(
+            State.DISK_FULL if full else State.IO_ERROR,
+            f"could not hold this transaction's rows in a temporary file: {error}",
+            hint="Commit in smaller parts, or give the proxy a TMPDIR with more room.",
+        ) from None

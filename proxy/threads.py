@@ -1,0 +1,19 @@
+"""Keeps pure work that grows with a client's input from holding up the other clients."""
+
+import asyncio
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+_LARGE = 32 * 1024  # bytes of input
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+async def run_in_thread_if_large(
+    size: int, work: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs
+) -> _T:
+    """In a thread if the input is large: the loop then gets the GIL every few milliseconds."""
+    if size > _LARGE:
+        return await asyncio.to_thread(work, *args, **kwargs)
+    return work(*args, **kwargs)

@@ -1,0 +1,391 @@
+"""Reads `definitions`, `views` and `vacuum`. A clause without a typed form reads as Refused."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from sqlparse_ext import ddl, milvus_commands
+from sqlparse_ext.ddl import CreateView, DropView, Vacuum
+from sqlparse_ext.errors import SYNTAX_ERROR, ParseError
+from sqlparse_ext.expressions import Constant, ConstantKind, Name
+from sqlparse_ext.parse_expressions import read_expression, read_type
+from sqlparse_ext.parse_query import read_table
+from sqlparse_ext.reader import Reader, scalar_text, strings, unwrap
+from sqlparse_ext.source import Node
+from sqlparse_ext.statements import Command, Option, Table, Unsupported
+
+_Read = Callable[[Reader, Node], Command]
+_Clauses = dict[str, tuple[str, str | None]]  # by pglast's name: the clause in words, and a hint
+
+_BY_THE_APPLICATION = "Milvus cannot enforce it. Leave it out, and check in the application."
+_NEW_TABLE = "Create a table as you want it, fill it with INSERT ... SELECT, and rename it."
+_FILL_IT = "Create the table with its key, then fill it with INSERT ... SELECT."
+_ONE_COLUMN = "A Milvus index covers all rows of one column."
+_CONSTRAINTS = {
+    "CONSTR_CHECK": "a CHECK constraint",
+    "CONSTR_FOREIGN": "a foreign key",
+    "CONSTR_EXCLUSION": "an exclusion constraint",
+}
+_TABLE_CLAUSES: _Clauses = {
+    "partbound": ("PARTITION OF", "Write CREATE PARTITION name ON table."),
+    "inhRelations": ("INHERITS", None),
+    "ofTypename": ("a typed table", None),
+    "tablespacename": ("TABLESPACE", None),
+    "accessMethod": ("a table access method", None),
+}
+_COLUMN_CLAUSES: _Clauses = {
+    "compression": ("COMPRESSION", None),
+    "storage_name": ("STORAGE", None),
+    "fdwoptions": ("OPTIONS", None),
+}
+_KEY_CLAUSES: _Clauses = {
+    "deferrable": ("a deferrable constraint", None),
+    "including": ("INCLUDE", _ONE_COLUMN),
+    "options": ("a key with options", None),
+    "indexname": ("USING INDEX", None),
+    "indexspace": ("TABLESPACE", None),
+    "without_overlaps": ("WITHOUT OVERLAPS", None),
+}
+_INDEX_CLAUSES: _Clauses = {
+    "unique": ("a unique index", "Only the primary key is unique in Milvus."),
+    "whereClause": ("a partial index", _ONE_COLUMN),
+    "indexIncludingParams": ("INCLUDE", _ONE_COLUMN),
+    "tableSpace": ("TABLESPACE", None),
+}
+_INDEX_COLUMN_CLAUSES: _Clauses = {
+    "expr": ("an index on an expression", _ONE_COLUMN),
+    "collation": ("COLLATE", None),
+    "opclassopts": ("an operator class with options", None),
+}
+_COLUMN_PARTS = ("CONSTR_DEFAULT", "CONSTR_GENERATED", "CONSTR_IDENTITY")  # at most one of them
+_KEYS = ("CONSTR_PRIMARY", "CONSTR_UNIQUE")
+_NO_EFFECT = ("CONSTR_ATTR_NOT_DEFERRABLE", "CONSTR_ATTR_IMMEDIATE")
+_BIGINT_CHARACTERS = 20
+_DATABASE_DEFAULTS = {"encoding": ("utf8", "utf-8"), "template": ("template0", "template1")}
+
+
+class _RefusalError(Exception):
+    def __init__(self, clause: str, position: int, hint: str | None = None) -> None:
+        self.command = ddl.Refused(clause, position, hint)
+
+
+def _refuse_any(fields: Node, clauses: _Clauses, position: int) -> None:
+    for key, (clause, hint) in clauses.items():
+        if key in fields:
+            raise _RefusalError(clause, position, hint)
+
+
+def _past(reader: Reader, index: int, key: str) -> int:
+    while reader.tokens[index].key != key:
+        index += 1
+    return index + 1
+
+
+def _create_table(reader: Reader, fields: Node) -> Command:
+    table = read_table(reader, fields["relation"])
+    _refuse_any(fields, _TABLE_CLAUSES, table.position)
+    columns, constraints = [], []
+    keys: dict[str, list[Name]] = {kind: [] for kind in _KEYS}
+    for kind, element in map(unwrap, fields.get("tableElts", ())):
+        if kind == "ColumnDef":
+            columns.append(_column(reader, element))
+            for constraint in _constraints(element):
+                constraints.append(constraint)
+                keys.get(constraint["contype"], []).append(columns[-1].name)
+        elif kind == "Constraint":
+            _check_constraint(reader, element, _KEYS)
+            constraints.append(element)
+            keys[element["contype"]].append(_key_column(reader, element))
+        else:
+            raise _RefusalError("LIKE", table.position, "Start from SHOW CREATE TABLE.")
+    return ddl.CreateTable(
+        table,
+        tuple(columns),
+        tuple(keys["CONSTR_PRIMARY"]),
+        tuple(keys["CONSTR_UNIQUE"]),
+        _partition_key(reader, fields["partspec"]) if "partspec" in fields else None,
+        _options(reader, fields),
+        "if_not_exists" in fields,
+        next((e.get("conname", "") for e in constraints if e["contype"] == "CONSTR_PRIMARY"), ""),
+    )
+
+
+def _create_table_as(reader: Reader, fields: Node) -> Command:
+    if fields["objtype"] != "OBJECT_TABLE":
+        return _object_kind("CREATE", fields["objtype"])
+    return ddl.Refused("CREATE TABLE ... AS", reader.statement.start, _FILL_IT)
+
+
+def _constraints(column: Node) -> list[Node]:
+    return [node["Constraint"] for node in column.get("constraints", ())]
+
+
+def _check_constraint(reader: Reader, fields: Node, allowed: tuple[str, ...]) -> None:
+    kind, position = fields["contype"], reader.position(fields)
+    if kind in _CONSTRAINTS:
+        raise _RefusalError(_CONSTRAINTS[kind], position, _BY_THE_APPLICATION)
+    if kind not in allowed:
+        raise _RefusalError("this constraint", position)
+    if kind in _KEYS:
+        _refuse_any(fields, _KEY_CLAUSES, position)
+
+
+def _key_column(reader: Reader, fields: Node) -> Name:
+    first, *more = strings(fields["keys"])
+    if more:
+        hint = "A Milvus key is one column: an integer, text or uuid."
+        raise _RefusalError("a key of several columns", reader.position(fields), hint)
+    return reader.name(_past(reader, reader.index(fields), "("), first)
+
+
+def _column(reader: Reader, fields: Node) -> ddl.ColumnDefinition:
+    name = reader.name(reader.index(fields), fields["colname"])
+    _refuse_any(fields, _COLUMN_CLAUSES, name.position)
+    if "collClause" in fields and strings(fields["collClause"]["collname"])[-1] != "C":
+        raise _RefusalError("this collation", name.position, 'Milvus compares as COLLATE "C" does.')
+    written = fields.get("typeName")
+    if written is None or (type_name := read_type(reader, written)) is None:
+        raise _RefusalError("this type", name.position)
+    column = ddl.ColumnDefinition(name, type_name)
+    allowed = (*_KEYS, *_COLUMN_PARTS, *_NO_EFFECT, "CONSTR_NULL", "CONSTR_NOTNULL")
+    for constraint in _constraints(fields):
+        _check_constraint(reader, constraint, allowed)
+        column = _constrained(reader, column, constraint)
+    return column
+
+
+def _constrained(
+    reader: Reader, column: ddl.ColumnDefinition, fields: Node
+) -> ddl.ColumnDefinition:
+    kind, position, name = fields["contype"], reader.position(fields), column.name.text
+    if kind in ("CONSTR_NULL", "CONSTR_NOTNULL"):
+        nullable = kind == "CONSTR_NULL"
+        if column.nullable not in (None, nullable):
+            message = f'conflicting NULL/NOT NULL declarations for column "{name}"'
+            raise ParseError(SYNTAX_ERROR, message, position)
+        return replace(column, nullable=nullable)
+    if kind not in _COLUMN_PARTS:
+        return column
+    if column.default or column.generated or column.identity:
+        raise ParseError(
+            SYNTAX_ERROR, f'multiple default values specified for column "{name}"', position
+        )
+    if kind == "CONSTR_DEFAULT":
+        return replace(column, default=read_expression(reader, fields["raw_expr"]))
+    if kind == "CONSTR_GENERATED":
+        return replace(column, generated=read_expression(reader, fields["raw_expr"]))
+    for _, option in map(unwrap, fields.get("options", ())):
+        counts_from_one = option.get("arg") == {"Integer": {"ival": 1}}
+        if not (
+            counts_from_one and option["defname"] in ("start", "increment", "minvalue", "cache")
+        ):
+            hint = "An identity starts at 1 and counts in steps of 1."
+            raise _RefusalError("this sequence option", reader.position(option), hint)
+    return replace(column, identity="always" if fields["generated_when"] == "a" else "by default")
+
+
+def _partition_key(reader: Reader, fields: Node) -> Name:
+    (_, first), *more = map(unwrap, fields["partParams"])
+    if more or "HASH" not in fields["strategy"] or set(first) - {"location"} != {"name"}:
+        hint = "Write PARTITION BY HASH (column), or name partitions with CREATE PARTITION."
+        raise _RefusalError("this way of partitioning", reader.position(fields), hint)
+    return reader.name(reader.index(first), first["name"])
+
+
+def _options(reader: Reader, fields: Node) -> tuple[Option, ...]:
+    return tuple(_option(reader, node["DefElem"]) for node in fields.get("options", ()))
+
+
+def _option(reader: Reader, fields: Node) -> Option:
+    """As in PostgreSQL, the value is text, whether or not it was quoted."""
+    position = reader.position(fields)
+    value = fields.get("arg", {"String": {"sval": "true"}})
+    word = value.get("TypeName")
+    text = ".".join(strings(word["names"])) if word else scalar_text(value)
+    name = ".".join(fields[part] for part in ("defnamespace", "defname") if part in fields)
+    return Option(
+        Name(name.lower(), False, position), Constant(ConstantKind.STRING, text, position)
+    )
+
+
+def _object_names(reader: Reader, index: int, objects: list[Node]) -> list[tuple[Name, ...]]:
+    """The dotted names of a list that starts at a token. pglast gives these no locations."""
+    found = []
+    for node in objects:
+        names, index = reader.dotted_name(index, strings(node["List"]["items"]))
+        found.append(names)
+        index += 1
+    return found
+
+
+def _table(names: tuple[Name, ...]) -> Table:
+    return Table(names[:-1], names[-1], None, (), names[0].position)
+
+
+def _object_kind(verb: str, kind: str) -> Unsupported:
+    words = kind.removeprefix("OBJECT_").replace("MATVIEW", "MATERIALIZED_VIEW")
+    return Unsupported(f"{verb} {words.replace('_', ' ')}")
+
+
+def _drop(reader: Reader, fields: Node) -> Command:
+    kind = fields["removeType"]
+    if kind not in ("OBJECT_TABLE", "OBJECT_INDEX", "OBJECT_VIEW"):
+        return _object_kind("DROP", kind)
+    if_exists, concurrently = "missing_ok" in fields, "concurrent" in fields
+    start = reader.first() + 2 + concurrently + 2 * if_exists
+    named = tuple(map(_table, _object_names(reader, start, fields["objects"])))
+    if kind == "OBJECT_INDEX":
+        return ddl.DropIndex(named, if_exists, concurrently)
+    command = DropView if kind == "OBJECT_VIEW" else ddl.DropTable
+    return command(named, if_exists, fields["behavior"] == "DROP_CASCADE")
+
+
+def _truncate(reader: Reader, fields: Node) -> Command:
+    tables = tuple(read_table(reader, node["RangeVar"]) for node in fields["relations"])
+    return ddl.Truncate(tables, "restart_seqs" in fields)
+
+
+def _rename(reader: Reader, fields: Node) -> Command:
+    if fields["renameType"] == "OBJECT_COLUMN":
+        raise _RefusalError("renaming a column", reader.statement.start, _NEW_TABLE)
+    if fields["renameType"] != "OBJECT_TABLE":
+        return _object_kind("ALTER", fields["renameType"])
+    name = reader.name(reader.after(reader.statement) - 1, fields["newname"])
+    return ddl.RenameTable(read_table(reader, fields["relation"]), name, "missing_ok" in fields)
+
+
+def _alter_table(reader: Reader, fields: Node) -> Command:
+    if fields["objtype"] != "OBJECT_TABLE":
+        return _object_kind("ALTER", fields["objtype"])
+    table = read_table(reader, fields["relation"])
+    changes = [node["AlterTableCmd"] for node in fields["cmds"]]
+    if any(change["subtype"] != "AT_AddColumn" for change in changes):
+        hint = f"ALTER TABLE can RENAME TO and ADD COLUMN. {_NEW_TABLE}"
+        raise _RefusalError("this form of ALTER TABLE", table.position, hint)
+    if len(changes) > 1:
+        raise _RefusalError("adding several columns", table.position, "Add one a statement.")
+    written = changes[0]["def"]["ColumnDef"]
+    column = _column(reader, written)
+    if any(each["contype"] in _KEYS for each in _constraints(written)):
+        raise _RefusalError("adding a key", column.name.position, _NEW_TABLE)
+    return ddl.AddColumn(table, column, "missing_ok" in fields, "missing_ok" in changes[0])
+
+
+def _comment(reader: Reader, fields: Node) -> Command:
+    kind, text = fields["objtype"], fields.get("comment", "")
+    if kind not in ("OBJECT_TABLE", "OBJECT_COLUMN"):
+        return _object_kind("COMMENT ON", kind)
+    (names,) = _object_names(reader, reader.first() + 3, [fields["object"]])
+    if kind == "OBJECT_TABLE":
+        return ddl.Comment(_table(names), None, text)
+    if len(names) == 1:
+        raise ParseError(SYNTAX_ERROR, "column name must be qualified", names[0].position)
+    return ddl.Comment(_table(names[:-1]), names[-1], text)
+
+
+def _create_index(reader: Reader, fields: Node) -> Command:
+    table = read_table(reader, fields["relation"])
+    _refuse_any(fields, _INDEX_CLAUSES, reader.statement.start)
+    (_, column), *more = map(unwrap, fields["indexParams"])
+    index = _past(reader, reader.after(table.span), "(")
+    position = reader.tokens[index].start
+    if more:
+        raise _RefusalError("an index on several columns", position, _ONE_COLUMN)
+    _refuse_any(column, _INDEX_COLUMN_CLAUSES, position)
+    return ddl.CreateIndex(
+        table,
+        fields.get("idxname"),
+        fields["accessMethod"].lower(),
+        reader.name(index, column["name"]),
+        strings(column["opclass"])[-1] if "opclass" in column else None,
+        _options(reader, fields),
+        "if_not_exists" in fields,
+        "concurrent" in fields,
+    )
+
+
+def _alter_sequence(reader: Reader, fields: Node) -> Command:
+    (_, option), *more = map(unwrap, fields["options"])
+    sequence = fields["sequence"]
+    if more or option["defname"] != "restart" or sequence.get("schemaname", "public") != "public":
+        hint = "A sequence of a table can only RESTART [WITH n]."
+        return ddl.Refused("this form of ALTER SEQUENCE", reader.statement.start, hint)
+    written = scalar_text(option["arg"]) if "arg" in option else "1"
+    if not written.removeprefix("-").isdecimal() or len(written) > _BIGINT_CHARACTERS:
+        raise ParseError(SYNTAX_ERROR, "RESTART takes a bigint", reader.position(option))
+    return ddl.RestartSequence(sequence["relname"], int(written))
+
+
+def _create_database(reader: Reader, fields: Node) -> Command:
+    for option in _options(reader, fields):
+        value = option.value.text.lower() if isinstance(option.value, Constant) else None
+        if value not in _DATABASE_DEFAULTS.get(option.name.text, ()):
+            raise _RefusalError(f"a database with this {option.name.text}", option.name.position)
+    return ddl.CreateDatabase(reader.name(reader.first() + 2, fields["dbname"]))
+
+
+def _drop_database(reader: Reader, fields: Node) -> Command:
+    if_exists = "missing_ok" in fields
+    name = reader.name(reader.first() + 2 + 2 * if_exists, fields["dbname"])
+    return ddl.DropDatabase(name, if_exists, "options" in fields)  # FORCE is the only one
+
+
+def _create_view(reader: Reader, fields: Node) -> Command:
+    tokens, named = reader.tokens, fields["view"]
+    index = reader.index(named)
+    if named["relpersistence"] != "p" or tokens[index - 2].key == "recursive":
+        return Unsupported(f"CREATE {tokens.text(index - 2).upper()} VIEW")
+    if "options" in fields or fields["withCheckOption"] != "NO_CHECK_OPTION":
+        return Unsupported("CREATE VIEW with options")
+    while tokens[index].key != "as":
+        index = tokens.after(index)
+    start = tokens[index + 1].start
+    return CreateView(
+        read_table(reader, named),
+        tuple(strings(fields.get("aliases", []))),
+        reader.sql[start : reader.statement.end],
+        start,
+        "replace" in fields,
+    )
+
+
+def _vacuum(reader: Reader, fields: Node) -> Command:
+    named = (node["VacuumRelation"]["relation"] for node in fields.get("rels", ()))
+    verb = "VACUUM" if "is_vacuumcmd" in fields else "ANALYZE"
+    return Vacuum(verb, tuple(read_table(reader, each) for each in named))
+
+
+def _milvus_command(reader: Reader, fields: Node) -> Command:
+    command = milvus_commands.read_command(reader.tokens, reader.first(), reader.name)
+    return command or Unsupported("LOAD")
+
+
+def _or_refused(read: _Read) -> _Read:
+    """Refuse when the statement runs, not when it is parsed: a temporary table may do anything."""
+
+    def guarded(reader: Reader, fields: Node) -> Command:
+        try:
+            return read(reader, fields)
+        except _RefusalError as refusal:
+            return refusal.command
+
+    return guarded
+
+
+READERS: dict[str, _Read] = {
+    "AlterSeqStmt": _alter_sequence,
+    "AlterTableStmt": _or_refused(_alter_table),
+    "CommentStmt": _comment,
+    "CreateExtensionStmt": lambda _, fields: ddl.CreateExtension(fields["extname"]),
+    "CreateStmt": _or_refused(_create_table),
+    "CreateTableAsStmt": _create_table_as,
+    "CreatedbStmt": _or_refused(_create_database),
+    "DropStmt": _drop,
+    "DropdbStmt": _drop_database,
+    "IndexStmt": _or_refused(_create_index),
+    "LoadStmt": _milvus_command,
+    "ReindexStmt": lambda _, fields: ddl.Reindex(),
+    "RenameStmt": _or_refused(_rename),
+    "TruncateStmt": _truncate,
+    "VacuumStmt": _vacuum,
+    "ViewStmt": _create_view,
+}
