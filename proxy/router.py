@@ -1,58 +1,202 @@
-"""Which route takes which statement."""
+"""Which route takes a statement, the plan cache, and the one loop that tries a statement again.
 
+A query is planned for Milvus first. If the planner declines it, it goes to the companion. Milvus
+may also decline it only when it runs, and a table may change between planning and running.
+`Routed` makes both good, so that no route has to retry anything itself.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
-from proxy import ddl, dml, explain, relational
+from proxy import ddl, dml, relational
 from proxy.dml.copy_to import Copying, copied_query
-from proxy.errors import NATIVE_GAPS, NotNative, SqlError, State, is_declined
-from proxy.fallback import WithFallback
+from proxy.errors import (
+    NATIVE_GAPS,
+    NotNative,
+    ResultTypeChanged,
+    SchemaChanged,
+    SqlError,
+    State,
+    is_declined,
+)
+from proxy.explain import prepare_explain
+from proxy.expressions.bindings import Argument
+from proxy.relational.running import is_alike
 from proxy.search.native import prepare_select
+from proxy.search.reading import WATCHER
+from proxy.session.commands import SESSION_ROUTES
 from proxy.session.context import Context
-from proxy.session.prepared import Prepared, Routes
+from proxy.session.prepared import Formats, Prepared, Result, Routes
+from proxy.session.session import Session
 from proxy.session.session_functions import prepare_session_functions
-from proxy.session.tables import IsView, Temporaries, may_be_catalog
+from proxy.session.tables import IsView, has_changed, may_be_catalog
+from sqlparse_ext.explain import Explain
 from sqlparse_ext.expressions import Call, Column, Constant, ConstantKind, Star
-from sqlparse_ext.statements import CopyTo, Query, Select, Statement, Target, Unsupported
+from sqlparse_ext.statements import CopyTo, Declare, Query, Select, Statement, Target, Unsupported
+
+Oids = tuple[int, ...]  # the type of each parameter, or 0 to have it inferred
+
+_Tree = TypeVar("_Tree", Select, Statement)
+
+_REPLANS = 3
+_OUTSIDE_TROUBLE = ("53", "57", "58")  # the classes of error that no other plan would avoid
 
 
-async def prepare(context: Context, statement: Statement, oids: tuple[int, ...]) -> Prepared:
-    """`oids` has the type of each of the statement's parameters, or 0 to have it inferred."""
-    command = statement.command
-    may_be_temporary = not isinstance(command, Query | CopyTo)
-    if may_be_temporary and (
-        prepared := await relational.prepare_temporary(context, statement, oids)
-    ):
-        return prepared
-    return await _ROUTES[type(command)](context, statement, command, oids)
+async def route(session: Session, statement: Statement, oids: Oids) -> Prepared:
+    if own := SESSION_ROUTES.get(type(statement.command)):
+        return await own(session, statement, statement.command, oids)
+    return await prepare(session.context, statement, oids)
 
 
-async def _query(
-    context: Context, statement: Statement, query: Query, oids: tuple[int, ...]
-) -> Prepared:
-    select, companion = query.select, context.services.companion
-    if select and _may_be_native(context, select):
+async def prepare(context: Context, statement: Statement, oids: Oids) -> Prepared:
+    return Routed(statement, await _plan(context, statement, oids))
+
+
+async def try_native(
+    context: Context, template: Statement, oids: Oids, arguments: Sequence[Argument]
+) -> tuple[Prepared, Result] | None:
+    """Run a query whose values were lifted out. None if its own text has to run instead."""
+    query = template.command
+    assert isinstance(query, Query)
+    try:
+        if prepared := await _native(context, template, query.select, oids):
+            return prepared, await prepared.run(context, arguments, ())
+    except SqlError as error:
+        if error.sqlstate.startswith(_OUTSIDE_TROUBLE) and error.position is None:
+            raise
+    return None
+
+
+class Routed(Prepared):
+    """One session's statement with its current plan. Its columns change if the table's do."""
+
+    def __init__(self, statement: Statement, plan: Prepared) -> None:
+        self.parameter_oids, self.columns = plan.parameter_oids, plan.columns
+        self._statement, self._plan = statement, plan
+
+    async def run(
+        self,
+        context: Context,
+        arguments: Sequence[Argument],
+        formats: Formats,
+        cursor: Declare | None = None,
+    ) -> Result:
+        plan, replans, watcher = self._plan, 0, WATCHER.get()
+        while True:
+            watched = watcher.follow(plan) if watcher else plan
+            try:
+                if cursor:
+                    return await watched.open_cursor(context, arguments, cursor)
+                return await watched.run(context, arguments, formats)
+            except SchemaChanged:
+                if (replans := replans + 1) > _REPLANS:
+                    raise
+                plan = self._plan = await _plan(context, self._statement, self.parameter_oids)
+                self.columns = plan.columns
+                # Bind has checked the number of formats, but against the old columns.
+                if len(formats) not in (0, 1, len(plan.columns or formats)):
+                    raise ResultTypeChanged from None
+            except SqlError as error:
+                plan = await self._fall_back(context, plan, error, bool(cursor and cursor.scroll))
+
+    async def open_cursor(
+        self, context: Context, arguments: Sequence[Argument], command: Declare
+    ) -> Result:
+        return await self.run(context, arguments, (), command)
+
+    async def _fall_back(
+        self, context: Context, plan: Prepared, error: SqlError, scrolls: bool
+    ) -> Prepared:
+        """The companion's plan for a query that Milvus has declined. Else raises `error`."""
+        query = self._statement.command
+        is_native = isinstance(query, Query) and not isinstance(plan, relational.Relational)
+        if not (is_native and is_declined(error)):
+            raise error
         try:
-            if select.table is None and (answer := prepare_session_functions(select, oids)):
-                return answer
-            if select.table and len(select.targets) == 1:
-                select = _counting_rows(select, select.targets[0])
-            native = await prepare_select(context, statement, select, oids)
-            may_decline = (select.where or select.order or _computes(select)) and not (
-                select.hybrid or companion.unavailable
-            )
-            return WithFallback(native, statement) if may_decline else native
-        except NotNative as error:
-            if companion.unavailable and not isinstance(error, IsView):
-                error.hint = f"{error.hint or ''} {companion.unavailable}".strip()
-                raise
+            other = await _relational(context, self._statement, self.parameter_oids)
+        except SqlError as failure:
+            raise failure if scrolls else error from None
+        if not (scrolls or is_alike(plan, other)):
+            raise error
+        return other
+
+
+async def _plan(context: Context, statement: Statement, oids: Oids) -> Prepared:
+    """An error counts only if the schemas that it came of are still current."""
+    command, replans = statement.command, 0
+    while True:
+        context.consulted = {}
+        consulted = context.consulted
+        try:
+            may_be_temporary = not isinstance(command, Query | CopyTo)
+            if may_be_temporary and (
+                prepared := await relational.prepare_temporary(context, statement, oids)
+            ):
+                return prepared
+            return await _ROUTES[type(command)](context, statement, command, oids)
         except SqlError as error:
-            if companion.unavailable or not _companion_may_answer(error, statement, select):
+            if (
+                error.sqlstate.startswith(_OUTSIDE_TROUBLE)
+                or (replans := replans + 1) > _REPLANS
+                or not any([await has_changed(context, each) for each in consulted.values()])
+            ):
                 raise
-    return await relational.prepare(context, statement, oids)
 
 
-def _computes(select: Select) -> bool:
-    return any(not isinstance(each.expression, Column | Constant | Star) for each in select.targets)
+async def _query(context: Context, statement: Statement, query: Query, oids: Oids) -> Prepared:
+    select, unavailable = query.select, context.services.companion.unavailable
+    try:
+        if native := await _native(context, statement, select, oids):
+            return native
+    except NotNative as error:
+        if unavailable and not isinstance(error, IsView):
+            error.hint = f"{error.hint or ''} {unavailable}".strip()
+            raise
+    except SqlError as error:
+        if unavailable or not (select and _companion_may_answer(error, statement, select)):
+            raise
+    return await _relational(context, statement, oids)
+
+
+async def _native(
+    context: Context, statement: Statement, select: Select | None, oids: Oids
+) -> Prepared | None:
+    """None if it reads anything but one collection."""
+    if select is None:
+        return None
+    if (table := select.table) is None:
+        if answer := prepare_session_functions(select, oids):
+            return answer
+    elif may_be_catalog(context, table) or context.temporaries.hides(table):
+        return None
+    elif len(select.targets) == 1:
+        select = _counting_rows(select, select.targets[0])
+    return await _cached(context, statement, oids, prepare_select, select)
+
+
+async def _relational(context: Context, statement: Statement, oids: Oids) -> Prepared:
+    return await _cached(context, statement, oids, relational.prepare, statement)
+
+
+async def _cached(
+    context: Context,
+    statement: Statement,
+    oids: Oids,
+    plan: Callable[[Context, _Tree, Oids], Awaitable[Prepared]],
+    tree: _Tree,
+) -> Prepared:
+    """The plan that any session of the account has made by this route, or else a new one."""
+    # The position counts too, as errors point into the whole query string.
+    key = plan, context.database, statement.text, statement.position, oids
+    prepared: Prepared | None = context.account.plans.get(key)
+    if prepared and await prepared.is_current(context):
+        return prepared
+    prepared = await plan(context, tree, oids)
+    if len(statement.text) <= context.config.limits.cached_statement_bytes:
+        context.account.plans.put(key, prepared)
+    return prepared
 
 
 def _companion_may_answer(error: SqlError, statement: Statement, select: Select) -> bool:
@@ -76,15 +220,13 @@ def _counting_rows(select: Select, target: Target) -> Select:
     return select
 
 
-def _may_be_native(context: Context, select: Select) -> bool:
-    if (table := select.table) is None:
-        return True
-    return not (may_be_catalog(context, table) or context.attached(Temporaries).hides(table))
-
-
-async def _copy_to(
-    context: Context, statement: Statement, command: CopyTo, oids: tuple[int, ...]
+async def _explain(
+    context: Context, statement: Statement, command: Explain, oids: Oids
 ) -> Prepared:
+    return await prepare_explain(partial(prepare, context, oids=oids), command)
+
+
+async def _copy_to(context: Context, statement: Statement, command: CopyTo, oids: Oids) -> Prepared:
     if statement.parameter_count:
         raise SqlError(State.UNDEFINED_PARAMETER, "COPY takes no parameters")
     text = await copied_query(context, command)
@@ -94,7 +236,7 @@ async def _copy_to(
 
 
 async def _unsupported(
-    context: Context, statement: Statement, command: Unsupported, oids: tuple[int, ...]
+    context: Context, statement: Statement, command: Unsupported, oids: Oids
 ) -> Prepared:
     raise SqlError(
         State.FEATURE_NOT_SUPPORTED,
@@ -106,8 +248,8 @@ async def _unsupported(
 _ROUTES: Routes = {
     Query: _query,
     CopyTo: _copy_to,
+    Explain: _explain,
     Unsupported: _unsupported,
     **dml.ROUTES,
     **ddl.ROUTES,
-    **explain.ROUTES,
 }

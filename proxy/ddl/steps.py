@@ -52,6 +52,7 @@ def _gives_up_a_table(context: Context) -> bool:
 
 class Definition(Step):
     def __init__(self, context: Context, leaves: Mapping[str, Collection | None]) -> None:
+        self._context = context
         self.leaves = self.defines = leaves
         self.touches = frozenset(leaves)
         # What an earlier step defines cannot be checked against Milvus.
@@ -62,18 +63,18 @@ class Definition(Step):
             for name in step.leaves
         }
 
-    async def apply(self, context: Context) -> None:
-        async with administering(context, *self.leaves) as admin:
-            work = self._apply(context, admin)
+    async def apply(self) -> None:
+        async with administering(self._context, *self.leaves) as admin:
+            work = self._apply(admin)
             # A cancellation must not come between giving up a table and making its successor.
-            whole = _gives_up_a_table(context) and not self.keeps_rows
-            await (context.transaction.finish(work) if whole else work)
+            whole = _gives_up_a_table(self._context) and not self.keeps_rows
+            await (self._context.transaction.finish(work) if whole else work)
 
-    async def _apply(self, context: Context, admin: Admin) -> None:
+    async def _apply(self, admin: Admin) -> None:
         raise NotImplementedError
 
-    async def _require(self, context: Context, name: str) -> Collection:
-        table = await stored(context, name)
+    async def _require(self, name: str) -> Collection:
+        table = await stored(self._context, name)
         if table is None or table.real_name != name:
             raise SqlError(
                 State.SERIALIZATION_FAILURE,
@@ -81,12 +82,12 @@ class Definition(Step):
             )
         return table
 
-    async def _check_present(self, context: Context, name: str) -> None:
+    async def _check_present(self, name: str) -> None:
         if name not in self._held:
-            await self._require(context, name)
+            await self._require(name)
 
-    async def _check_absent(self, context: Context, name: str) -> None:
-        if name not in self._held and await stored(context, name):
+    async def _check_absent(self, name: str) -> None:
+        if name not in self._held and await stored(self._context, name):
             raise duplicate_table(name)
 
 
@@ -98,33 +99,33 @@ class Create(Definition):
         self._if_not_exists = if_not_exists
         self._needed = True
 
-    async def check(self, context: Context) -> None:
-        name, steps = self._table.name, context.write_buffer.steps
+    async def check(self) -> None:
+        name, steps = self._table.name, self._context.write_buffer.steps
         others = [step for step in steps if step is not self]
-        if self._if_not_exists and name not in self._held and await stored(context, name):
+        if self._if_not_exists and name not in self._held and await stored(self._context, name):
             # Another session was first. That is fine, unless we have counted on an empty table.
             self._needed = any(name in step.touches for step in others)
         if not self._needed:
             self.restarts = frozenset()
             return
-        await self._check_absent(context, name)
-        if _gives_up_a_table(context):
-            await self._rehearse(context)
+        await self._check_absent(name)
+        if _gives_up_a_table(self._context):
+            await self._rehearse()
 
-    async def _rehearse(self, context: Context) -> None:
+    async def _rehearse(self) -> None:
         """Only Milvus knows all its limits. Meet them before an old table is given up."""
         trial = f"_pgmilvus_trial_{token_hex(8)}"
-        name, steps, final = self._table.name, context.write_buffer.steps, self._table
+        name, steps, final = self._table.name, self._context.write_buffer.steps, self._table
         for step in steps[steps.index(self) :]:
             if isinstance(step, Definition) and name in step.leaves:
                 if (left := step.leaves[name]) is None:
                     break
                 final = left
-        admin = Admin(context.engine, context.database)
+        admin = Admin(self._context.engine, self._context.database)
         await admin.create(replace(final, name=trial, real_name=trial), load=False)
         await admin.drop(trial)
 
-    async def _apply(self, context: Context, admin: Admin) -> None:
+    async def _apply(self, admin: Admin) -> None:
         if self._needed:
             await admin.create(self._table)
 
@@ -134,10 +135,10 @@ class Drop(Definition):
         super().__init__(context, dict.fromkeys([name, *aliases]))
         self._name, self._aliases = name, aliases
 
-    async def _apply(self, context: Context, admin: Admin) -> None:
+    async def _apply(self, admin: Admin) -> None:
         for alias in self._aliases:
             await admin.drop_alias(alias)
-        table = await stored(context, self._name)
+        table = await stored(self._context, self._name)
         if table and table.real_name == self._name:  # or the name has become an alias
             await admin.drop(self._name)
 
@@ -150,11 +151,11 @@ class Empty(Definition):
         self.restarts = self.touches if restart else frozenset()
         self._name = table.name
 
-    async def check(self, context: Context) -> None:
-        await self._check_present(context, self._name)
+    async def check(self) -> None:
+        await self._check_present(self._name)
 
-    async def _apply(self, context: Context, admin: Admin) -> None:
-        await admin.truncate(await self._require(context, self._name))
+    async def _apply(self, admin: Admin) -> None:
+        await admin.truncate(await self._require(self._name))
 
 
 class Rename(Definition):
@@ -163,11 +164,11 @@ class Rename(Definition):
         super().__init__(context, {table.name: None, name: renamed})
         self.old, self.new = table.name, name
 
-    async def check(self, context: Context) -> None:
-        await self._check_present(context, self.old)
-        await self._check_absent(context, self.new)
+    async def check(self) -> None:
+        await self._check_present(self.old)
+        await self._check_absent(self.new)
 
-    async def _apply(self, context: Context, admin: Admin) -> None:
+    async def _apply(self, admin: Admin) -> None:
         await admin.rename(self.old, self.new)
 
 
@@ -182,10 +183,10 @@ class Alter(Definition):
         if self.keeps_rows and table.name not in context.write_buffer.tables:
             self.defines = {}  # reads go on, and must be planned for what Milvus has
 
-    async def check(self, context: Context) -> None:
+    async def check(self) -> None:
         if self._name not in self._held:
-            self._change(await self._require(context, self._name))
+            self._change(await self._require(self._name))
 
-    async def _apply(self, context: Context, admin: Admin) -> None:
-        table = await self._require(context, self._name)
+    async def _apply(self, admin: Admin) -> None:
+        table = await self._require(self._name)
         await admin.alter(table, self._change(table))

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 
 import orjson
 
-from proxy import relational
 from proxy.companion.quoting import literal
 from proxy.errors import SqlError, State
 from proxy.expressions.trees import parts
 from proxy.relational.preparing import prepare_text
 from proxy.relational.text import Edit, Text, edited
 from proxy.session.context import Context
+from proxy.session.mirrors import ask
 from sqlparse_ext.expressions import Constant
 from sqlparse_ext.outline import Literal, Outline
 from sqlparse_ext.statements import Option
@@ -45,7 +45,7 @@ async def fix_times(context: Context, outline: Outline) -> list[Edit]:
     if not times:
         return []
     casts = [f"{literal(e.text)}::pg_catalog.{kind}::pg_catalog.text" for e, kind in times.items()]
-    listed = await relational.ask(context, f"pg_catalog.to_json(ARRAY[{', '.join(casts)}])")
+    listed = await ask(context, f"pg_catalog.to_json(ARRAY[{', '.join(casts)}])")
     fixed = orjson.loads(listed or "")
     return [(each.span, literal(text)) for each, text in zip(times, fixed, strict=True)]
 

@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-from proxy import relational
 from proxy.catalog.schema import Collection, identifier
 from proxy.catalog.scope import SCHEMA
 from proxy.catalog.views import VERSION, View, ViewColumn, columns_of, is_view, view_of
@@ -22,6 +21,7 @@ from proxy.relational.preparing import prepare_text
 from proxy.relational.search_calls import expand_search_calls
 from proxy.relational.text import Edit, Text, edited
 from proxy.session.context import Context
+from proxy.session.mirrors import ask
 from proxy.session.tables import (
     find_collection,
     is_in_schema,
@@ -48,26 +48,26 @@ class _Save(Definition):
         self.locks = frozenset(view_of(view).reads)
         self._view, self._or_replace = view, or_replace
 
-    async def check(self, context: Context) -> None:
+    async def check(self) -> None:
         for name in self.locks - self._held:
-            if not await stored(context, name):
+            if not await stored(self._context, name):
                 message = f'"{name}" was dropped or renamed before this transaction committed'
                 raise SqlError(State.SERIALIZATION_FAILURE, message)
         if self._view.name not in self._held:
-            await self._is_there(context)
+            await self._is_there()
 
-    async def _apply(self, context: Context, admin: Admin) -> None:
-        if not await self._is_there(context):
+    async def _apply(self, admin: Admin) -> None:
+        if not await self._is_there():
             try:
                 await admin.create_view(self._view)
                 return
             except MilvusError:
-                if not await self._is_there(context):  # unless another proxy was faster
+                if not await self._is_there():  # unless another proxy was faster
                     raise
         await admin.replace_view(self._view)
 
-    async def _is_there(self, context: Context) -> bool:
-        if present := await stored(context, self._view.name):
+    async def _is_there(self) -> bool:
+        if present := await stored(self._context, self._view.name):
             _check_replaceable(present, self._or_replace)
             _check_columns(view_of(present), view_of(self._view))
         return present is not None
@@ -162,7 +162,7 @@ async def _check_new_columns(context: Context, columns: list[ViewColumn]) -> Non
         if count > 1:
             raise SqlError(State.DUPLICATE_COLUMN, f'column "{name}" specified more than once')
     foreign = {str(each.type_oid): each.name for each in columns if not by_oid(each.type_oid)}
-    if foreign and (oid := await relational.ask(context, _UNFIT_TYPES.format(",".join(foreign)))):
+    if foreign and (oid := await ask(context, _UNFIT_TYPES.format(",".join(foreign)))):
         message = f'column "{foreign[oid]}" has a type that a view cannot keep'
         raise SqlError(State.INVALID_TABLE_DEFINITION, message, hint="Cast it to text or jsonb.")
 

@@ -12,7 +12,7 @@ from proxy.milvus.writes.rows import Records
 from proxy.pgtypes import TEXT, PgType
 from proxy.session.context import Context
 from proxy.session.prepared import Prepared
-from proxy.session.tables import plan_freshly
+from proxy.session.tables import require_partitioned
 from sqlparse_ext.statements import Table
 
 
@@ -35,11 +35,9 @@ _Prepared = TypeVar("_Prepared", bound=Prepared)
 async def plan_against(
     context: Context, table: Table, plan: Callable[[Destination], Awaitable[_Prepared]]
 ) -> _Prepared:
-    """Before the user is blamed for a mistake, try once more with a fresh schema."""
+    collection, partitions = await require_partitioned(context, table)
     capabilities = await context.engine.capabilities()
-    return await plan_freshly(
-        context, table, lambda found, known: plan(Destination(found, table, known, capabilities))
-    )
+    return await plan(Destination(collection, table, partitions, capabilities))
 
 
 @asynccontextmanager

@@ -10,7 +10,6 @@ from proxy.dml.embedding import generated_values
 from proxy.dml.targets import DEFAULT, Destination, Given, default_values
 from proxy.errors import SchemaChanged, SqlError, State
 from proxy.milvus.writes.rows import Records
-from proxy.milvus.writes.sequences import Sequences
 from proxy.milvus.writes.writer import Writer
 from proxy.session.commit import CALL_ROWS, digests, duplicate_key
 from proxy.session.context import Context
@@ -174,7 +173,7 @@ class Writing:
             async with context.lock_sequences(name):
                 if (table := await context.engine.collection(context.database, name)) is None:
                     raise SchemaChanged(name)
-                sequences = context.account.shared(Sequences)
+                sequences = context.account.sequences
                 values = await sequences.draw(context.engine, table, field, count)
         if values[-1] >= (limit := 1 << (8 * field.type.size - 1)):
             message = f'reached maximum value of sequence "{name}_{field.name}_seq" ({limit - 1})'

@@ -5,7 +5,5 @@ is no second planner that could drift from the first.
 """
 
 from proxy.explain.statement import prepare_explain
-from proxy.session.prepared import Routes
-from sqlparse_ext.explain import Explain
 
-ROUTES: Routes = {Explain: prepare_explain}
+__all__ = ["prepare_explain"]

@@ -6,13 +6,11 @@ from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
 
-from proxy import relational
 from proxy.catalog.capabilities import Capabilities
 from proxy.catalog.schema import Collection
-from proxy.errors import SqlError, State, is_declined
+from proxy.errors import SqlError, State
 from proxy.explain.options import Options
 from proxy.expressions.bindings import Argument
-from proxy.fallback import WithFallback
 from proxy.milvus.reads.outlines import Node, outline
 from proxy.milvus.requests import Batch, Candidates, Count, Hybrid, Part, Read, reading
 from proxy.pgtypes import decode
@@ -22,7 +20,6 @@ from proxy.search.native import NativeRead
 from proxy.search.reading import WATCHER, Reading
 from proxy.session.context import Context
 from proxy.session.prepared import Prepared, Result
-from sqlparse_ext.statements import Statement
 
 _EFFECTS = ("pg_", "set_config", "nextval", "setval")
 
@@ -47,7 +44,7 @@ class Step:
 
 
 class _StopError(Exception):
-    """Stops a relational statement before its first read."""
+    """Stops a statement before its first read."""
 
 
 class Recorder:
@@ -60,22 +57,7 @@ class Recorder:
         self._analyze, self._key = options.analyze, options.key
         self._ahead = False
 
-    async def run(
-        self, prepared: Prepared, statement: Statement, arguments: Sequence[Argument]
-    ) -> None:
-        if isinstance(prepared, WithFallback):
-            try:
-                return await self.run(prepared.native, statement, arguments)
-            except SqlError as error:
-                if not is_declined(error):
-                    raise
-            prepared = await relational.prepare(self._context, statement, prepared.parameter_oids)
-        if isinstance(prepared, Relational):
-            prepared = self._follow(prepared)
-        elif isinstance(prepared, NativeRead):
-            self.tables = [prepared.plan.source.collection]
-        elif not self._analyze:
-            return None  # it reads nothing, and may be a call with an effect
+    async def run(self, prepared: Prepared, arguments: Sequence[Argument]) -> None:
         token = WATCHER.set(self)
         try:
             with suppress(_StopError):
@@ -89,6 +71,16 @@ class Recorder:
                 self.rows += len(rows)
         finally:
             await result.close()
+
+    def follow(self, prepared: Prepared) -> Prepared:
+        self.steps, self.plan, self._ahead = [], None, False
+        if isinstance(prepared, Relational):
+            return self._follow(prepared)
+        if isinstance(prepared, NativeRead):
+            self.tables = [prepared.plan.source.collection]
+        elif not self._analyze:
+            raise _StopError  # it reads nothing, and may be a call with an effect
+        return prepared
 
     def _follow(self, prepared: Relational) -> Relational:
         """Start anew with this plan, and with any that replaces it when Milvus declines a part."""

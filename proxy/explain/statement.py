@@ -1,6 +1,6 @@
 """The EXPLAIN statement: prepares its query, and puts the report together."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from time import perf_counter
 
 from proxy.errors import SqlError, State
@@ -26,20 +26,16 @@ _UNREAD = "not looked for: LIMIT 0 or a condition leaves no row to ask Milvus fo
 
 
 async def prepare_explain(
-    context: Context, statement: Statement, command: Explain, oids: tuple[int, ...]
+    prepare: Callable[[Statement], Awaitable[Prepared]], command: Explain
 ) -> Prepared:
-    from proxy.router import prepare
-
     options, text = read_options(command.options), Text([(command.query, command.position, True)])
     with text.map_error_positions():
-        query = parse_query(text.sql)
-        return _Explaining(await prepare(context, query, oids), query, text, options)
+        return _Explaining(await prepare(parse_query(text.sql)), text, options)
 
 
 class _Explaining(Prepared):
-    def __init__(self, query: Prepared, statement: Statement, text: Text, options: Options) -> None:
+    def __init__(self, query: Prepared, text: Text, options: Options) -> None:
         self._query, self._text, self._options = query, text, options
-        self._statement = statement
         self._type = JSON if options.json else TEXT
         self.parameter_oids = query.parameter_oids
         self.columns: Columns = (ResultColumn("QUERY PLAN", self._type.oid),)
@@ -50,7 +46,7 @@ class _Explaining(Prepared):
         options, started = self._options, perf_counter()
         recorder = Recorder(context, await context.engine.capabilities(), options)
         with self._text.map_error_positions():
-            await recorder.run(self._query, self._statement, arguments)
+            await recorder.run(self._query, arguments)
         seconds = perf_counter() - started
         report = {
             "Plan": self._root(recorder),

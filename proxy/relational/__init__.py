@@ -27,14 +27,13 @@ text. `batches` raises SchemaChanged, before any row, if the query has to be pre
 from proxy.relational.parsing import parse_query
 from proxy.relational.plan import InputColumn
 from proxy.relational.preparing import prepare, prepare_temporary
+from proxy.relational.running import Relational
 from proxy.relational.subqueries import InternalQuery, prepare_subquery
-from proxy.session.workspace import ask, discard_temporary
 
 __all__ = [
     "InputColumn",
     "InternalQuery",
-    "ask",
-    "discard_temporary",
+    "Relational",
     "parse_query",
     "prepare",
     "prepare_subquery",

@@ -9,7 +9,6 @@ from proxy.pgtypes import HALFVEC, SPARSEVEC, VECTOR
 from proxy.relational.text import Text
 from proxy.session.context import Context
 from proxy.session.prepared import Formats, Prepared, Result
-from proxy.session.workspace import Workspace
 from sqlparse_ext.statements import Statement
 
 _VECTORS = (VECTOR.oid, HALFVEC.oid, SPARSEVEC.oid)
@@ -24,7 +23,7 @@ class CopyIntoTemporary(Prepared):
     async def run(
         self, context: Context, arguments: Sequence[Argument], formats: Formats
     ) -> Result:
-        workspace, client = context.attached(Workspace), context.client
+        workspace, client = context.workspace, context.client
         vectors: list[str] = []
         try:
             backend = await workspace.in_transaction(changing=True)

@@ -6,7 +6,6 @@ from proxy.catalog.schema import Collection
 from proxy.errors import SqlError, State
 from proxy.session.context import Context
 from proxy.session.mirrors import Mirrors
-from proxy.session.workspace import Workspace
 
 # Any way to a table's definition has one of these words. One too many only costs time.
 _CATALOG = re.compile(r"\bpg_|information_schema|reg(class|type)|_description|_privilege", re.I)
@@ -20,12 +19,12 @@ def _held(context: Context, sql: str) -> dict[str, Collection | None]:
     return held if held and _CATALOG.search(f"{sql} {path}") else {}
 
 
-async def show_held(workspace: Workspace, sql: str) -> bool:
+async def show_held(context: Context, sql: str) -> bool:
     """Until `finish`. If True, other sessions may wait for that, so it must not be put off."""
-    if held := _held(workspace.context, sql):
-        mirrors = Mirrors(workspace.context)
+    if held := _held(context, sql):
+        mirrors = Mirrors(context)
         await mirrors.refresh()
-        await mirrors.preview(await workspace.for_query(staging=True), held)
+        await mirrors.preview(await context.workspace.for_query(staging=True), held)
     return bool(held)
 
 

@@ -23,8 +23,8 @@ from proxy.relational.text import Edit, type_name
 from proxy.search.embedding import bind_selects
 from proxy.search.reading import WATCHER, Reading, read
 from proxy.search.select import BoundSelect
+from proxy.session.context import Context
 from proxy.session.prepared import Values
-from proxy.session.workspace import Workspace
 
 Supply = Mapping[str, Sequence[Values]]
 
@@ -45,14 +45,14 @@ class Inputs:
 
     def __init__(
         self,
-        workspace: Workspace,
+        context: Context,
         backend: Callable[[], Awaitable[Backend]],
         parameters: list[tuple[int, Argument]],
     ) -> None:
         self.edits: list[Edit] = []
         self.parameters = parameters  # the statement's own, and then those that carry rows
         self.tables: list[str] = []
-        self._workspace, self._context, self._backend = workspace, workspace.context, backend
+        self._workspace, self._context, self._backend = context.workspace, context, backend
         self._small: dict[int, dict[str, Sequence[Any]]] = {}  # by input and field
         self._pulled = 0
 

@@ -29,16 +29,13 @@ from proxy.session.context import Context
 from proxy.session.mirrors import Mirrors
 from proxy.session.prepared import Columns, Prepared
 from proxy.session.tables import (
-    Temporaries,
     find_collection,
-    has_changed,
     is_on_path,
     is_temporary,
     may_be_catalog,
     means_temporary,
     require_collection,
 )
-from proxy.session.workspace import Workspace
 from proxy.threads import run_in_thread_if_large
 from sqlparse_ext.outline import Item, Outline
 from sqlparse_ext.statements import CreateTemporary, Statement, Table
@@ -54,28 +51,15 @@ _ON_TEMPORARIES = {
 }
 
 
-class _Functions:
-    """The names of aggregates, and of functions that return sets."""
-
-    aggregates: Mapping[str, bool] = {}
-
-
 async def prepare(context: Context, statement: Statement, oids: tuple[int, ...]) -> Relational:
-    key = (Relational, context.database, statement.text, statement.position, oids)
-    prepared: Relational | None = context.account.plans.get(key)
-    if prepared and await prepared.is_current(context):
-        return prepared
-    prepared = await prepare_text(context, Text([(statement.text, statement.position, True)]), oids)
-    if len(statement.text) <= context.config.limits.cached_statement_bytes:
-        context.account.plans.put(key, prepared)
-    return prepared
+    return await prepare_text(context, Text([(statement.text, statement.position, True)]), oids)
 
 
 async def prepare_temporary(
     context: Context, statement: Statement, oids: tuple[int, ...]
 ) -> Prepared | None:
     """None unless the statement makes or changes temporary relations."""
-    temporaries = context.attached(Temporaries)
+    temporaries = context.temporaries
     if not isinstance(statement.command, CreateTemporary):
         text = statement.text.lower()
         if not any(name.lower().replace('"', '""') in text for name in temporaries.names):
@@ -130,8 +114,8 @@ class _Preparation:
         self._withheld, self._expansion = withheld, Expansion(context, relations)
         self._context, self._relations, self._dynamic_keys = context, relations, dynamic_keys
         self._mirrors = Mirrors(context)
-        self._workspace = context.attached(Workspace)
-        self._temporaries = context.attached(Temporaries)
+        self._workspace = context.workspace
+        self._temporaries = context.temporaries
         self._stored: dict[Item, Stored] = {}
         self._supplied: dict[Item, Sequence[InputColumn]] = {}
         self._temporary: set[Item] = set()
@@ -161,21 +145,12 @@ class _Preparation:
             check_calls(outline)
             check_sort_keys(outline)
             self._check_changed(outline)
-        while True:
-            with text.map_error_positions():
-                await self._find_tables(outline)
-            try:
-                return await self._prepare(text, outline, oids)
-            except RecursionError:
-                problem = "too many WITH queries depend on each other"
-                raise SqlError(State.STATEMENT_TOO_COMPLEX, problem) from None
-            except SqlError as error:
-                planned = {each.collection.name: each.collection for each in self._stored.values()}
-                may_be_stale = error.sqlstate.startswith(("42", "22", "0A"))
-                if not may_be_stale or not any(
-                    [await has_changed(self._context, each) for each in planned.values()]
-                ):
-                    raise
+            await self._find_tables(outline)
+        try:
+            return await self._prepare(text, outline, oids)
+        except RecursionError:
+            problem = "too many WITH queries depend on each other"
+            raise SqlError(State.STATEMENT_TOO_COMPLEX, problem) from None
 
     def _check_changed(self, outline: Outline) -> None:
         for path in outline.changed:
@@ -320,14 +295,14 @@ class _Preparation:
         }
 
     async def _set_functions(self) -> Mapping[str, bool]:
-        functions = self._context.account.shared(_Functions)
-        if self._stored and not functions.aggregates:
+        account = self._context.account
+        if self._stored and not account.set_functions:
             try:
                 rows = await (await self._workspace.backend()).rows(_SET_FUNCTIONS)
             finally:
                 await self._workspace.finish()
-            functions.aggregates = {str(name): aggregates == "true" for name, aggregates in rows}
-        return functions.aggregates
+            account.set_functions = {str(name): aggregates == "true" for name, aggregates in rows}
+        return account.set_functions
 
     async def _describe(
         self, plan: Plan, outline: Outline, oids: Sequence[int]
@@ -345,7 +320,7 @@ class _Preparation:
         wanted = [oid or known.get(number, 0) for number, oid in enumerate(oids, 1)]
         declared = [oid or (0 if n in kept else TEXT.oid) for n, oid in enumerate(wanted, 1)]
         try:
-            await show_held(self._workspace, outline.text)
+            await show_held(self._context, outline.text)
             with text.map_error_positions():
                 found, columns = await (await self._workspace.backend()).describe(
                     text.sql, declared

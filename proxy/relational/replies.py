@@ -7,8 +7,8 @@ from proxy.companion import Backend, Batch
 from proxy.companion.link import lost
 from proxy.errors import SqlError, State
 from proxy.relational.session_calls import Listener
+from proxy.session.context import Context
 from proxy.session.prepared import Columns, Formats, Result, Scrollable, spread
-from proxy.session.workspace import Workspace
 from sqlparse_ext.statements import Fetch
 
 _IN_MEMORY = 1 << 20
@@ -18,12 +18,13 @@ class Reply(Result):
     """Read as the client asks for it, or into a file if the backend is needed for other work."""
 
     def __init__(
-        self, workspace: Workspace, backend: Backend, columns: Columns | None, formats: Formats
+        self, context: Context, backend: Backend, columns: Columns | None, formats: Formats
     ) -> None:
         super().__init__("")
         self.columns = columns
-        self._workspace, self._backend, self._formats = workspace, backend, formats
-        self._listener = backend.on_notice = Listener(workspace)
+        self._context, self._workspace = context, context.workspace
+        self._backend, self._formats = backend, formats
+        self._listener = backend.on_notice = Listener(context)
         self._rows: list[bytes] = []
         self._sent = 0
         self._file: SpooledTemporaryFile[bytes] | None = None
@@ -54,7 +55,7 @@ class Reply(Result):
         if not self._is_arriving():
             return
         self._file = file = SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
-        megabytes = self._workspace.context.config.companion.temporary_mb
+        megabytes = self._context.config.companion.temporary_mb
         self._error = SqlError(State.QUERY_CANCELED, "the portal's query was cancelled")
         try:
             while self._is_arriving():
@@ -115,21 +116,21 @@ class Reply(Result):
 
 class Cursor(Scrollable):
     def __init__(
-        self, workspace: Workspace, name: str, columns: Columns | None, tables: list[str]
+        self, context: Context, name: str, columns: Columns | None, tables: list[str]
     ) -> None:
         super().__init__("SELECT {}")
         self.columns = columns
-        self._workspace, self._name, self._tables = workspace, name, tables
+        self._context, self._name, self._tables = context, name, tables
 
     async def step(self, command: Fetch, formats: Formats) -> Result:
-        workspace = self._workspace
+        workspace = self._context.workspace
         verb = "MOVE" if command.move else "FETCH"
         count = "ALL" if command.count is None else command.count
         try:
             backend = await workspace.in_transaction()
             if self._name not in workspace.cursors:
                 raise lost()
-            reply = Reply(workspace, backend, None if command.move else self.columns, formats)
+            reply = Reply(self._context, backend, None if command.move else self.columns, formats)
             sql = f"{verb} {command.direction} {count} FROM {self._name}"
             await reply.start(await backend.open(sql, binary_results=formats))
         except BaseException:
@@ -147,7 +148,7 @@ class Cursor(Scrollable):
         return rows
 
     async def close(self) -> None:
-        await self._workspace.close_cursor(self._name, self._tables)
+        await self._context.workspace.close_cursor(self._name, self._tables)
 
 
 def _split(data: bytes) -> list[bytes]:

@@ -21,7 +21,6 @@ from proxy.relational.text import Text, covers, edited
 from proxy.session.context import Context
 from proxy.session.mirrors import Mirrors
 from proxy.session.prepared import Columns, Formats, Prepared, Result
-from proxy.session.tables import Temporaries
 from proxy.session.workspace import Workspace
 from sqlparse_ext.outline import Outline
 from sqlparse_ext.statements import Declare
@@ -56,7 +55,7 @@ class Relational(Prepared):
         self._evaluated = {n for s, n in self.outline.parameters if not covers(replaced, s.start)}
 
     async def is_current(self, context: Context) -> bool:
-        if context.attached(Temporaries).version is not self.temporaries:
+        if context.temporaries.version is not self.temporaries:
             return False
         mirrors = Mirrors(context)
         for planned, oid in zip(self.plan.collections, self.table_oids, strict=True):
@@ -111,7 +110,7 @@ class Relational(Prepared):
         formats: Formats,
         supply: Supply | None,
     ) -> Result:
-        workspace, lasts = context.attached(Workspace), bool(self.outline.changed)
+        workspace, lasts = context.workspace, bool(self.outline.changed)
         if lasts:
             self._check_not_read_only(context)
             refuse_held(context, self.outline.text)
@@ -119,12 +118,12 @@ class Relational(Prepared):
         staging = keeping if lasts else partial(workspace.for_query, staging=True)
         try:
             inputs, text = await self._feed(context, arguments, staging, supply or {})
-            shows_held = not lasts and await show_held(workspace, self.outline.text)
+            shows_held = not lasts and await show_held(context, self.outline.text)
             backend = await (keeping() if lasts else workspace.for_query())
             if lasts:
                 for table in inputs.tables:
                     workspace.discard_later(f"DROP TABLE IF EXISTS {table}")
-            reply = Reply(workspace, backend, self.columns, formats)
+            reply = Reply(context, backend, self.columns, formats)
             with self.origin.map_error_positions(), text.map_error_positions():
                 await reply.start(await _open(backend, text.sql, inputs, formats))
             if lasts:
@@ -140,7 +139,7 @@ class Relational(Prepared):
     async def _open_cursor(
         self, context: Context, arguments: Sequence[Argument], command: Declare
     ) -> Result:
-        workspace = context.attached(Workspace)
+        workspace = context.workspace
         refuse_held(context, self.outline.text)
         if any(each.name == "setval" for each in self.outline.calls):  # none would act on it
             raise SqlError(State.FEATURE_NOT_SUPPORTED, "a cursor cannot call setval()")
@@ -158,7 +157,7 @@ class Relational(Prepared):
             workspace.cursors[name] = context.transaction.mark, command.hold
         finally:
             await _abandon(workspace)
-        return Cursor(workspace, name, self.columns, inputs.tables)
+        return Cursor(context, name, self.columns, inputs.tables)
 
     async def _feed(
         self,
@@ -179,7 +178,7 @@ class Relational(Prepared):
                 zip(self.parameter_oids, arguments, strict=True), 1
             )
         ]
-        inputs = Inputs(context.attached(Workspace), staging, own)
+        inputs = Inputs(context, staging, own)
         with self.origin.map_error_positions():
             embedded = await self.embed_calls.edits(context, arguments)
         for_milvus = await self._for_milvus(context, arguments)

@@ -13,7 +13,6 @@ from proxy.session.context import Context
 from proxy.session.sequences import set_value
 from proxy.session.session_functions import FUNCTIONS, version_text
 from proxy.session.settings import PARAMETERS, is_forwarded
-from proxy.session.workspace import Workspace
 from sqlparse_ext.outline import Function, Outline
 from sqlparse_ext.statements import Span
 
@@ -63,8 +62,8 @@ async def session_edits(context: Context, outline: Outline) -> list[Edit]:
 class Listener:
     """Passes the companion's notices on, and keeps what the functions ask to have done."""
 
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self._effects: dict[str, None] = {}  # each once, in the order of their last call
 
     def __call__(self, notice: SqlError, severity: str) -> None:
@@ -73,13 +72,13 @@ class Listener:
             self._effects[notice.message] = None
         elif severity in _LEVELS:
             notice.position = None
-            self._workspace.context.report(notice, _LEVELS[severity])
+            self._context.report(notice, _LEVELS[severity])
 
     async def act(self) -> None:
         for name, *arguments in map(orjson.loads, self._effects):
-            self._workspace.forget_settings()
+            self._context.workspace.forget_settings()
             call = set_value if name == "setval" else FUNCTIONS[name].call
-            await call(self._workspace.context, *arguments)
+            await call(self._context, *arguments)
 
 
 def _told(call: Function, session: str) -> Edit:

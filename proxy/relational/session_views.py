@@ -1,20 +1,16 @@
 """pg_stat_activity and pg_cursors. Only the proxy knows their rows."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 
 import orjson
 
 from proxy.catalog.schema import identifier
 from proxy.companion.quoting import literal
 from proxy.relational.text import Edit
-from proxy.session.context import Attachment, Context
-from proxy.session.services import Activity
+from proxy.session.context import Context
+from proxy.session.state import Activity
 from sqlparse_ext.outline import Outline
 from sqlparse_ext.statements import Declare, Table
-
-
-class OpenCursors(Attachment):
-    listed: Callable[[], Sequence[Declare]] = list
 
 
 async def session_views(context: Context, outline: Outline) -> list[Edit]:
@@ -26,7 +22,7 @@ async def session_views(context: Context, outline: Outline) -> list[Edit]:
             rows = map(_activity_row, await context.services.peers.activity(context.user))
             edits.append(_filled(table, item.alias, rows))
         elif table.name.text == "pg_cursors" and not item.column_aliases:
-            rows = map(_cursor_row, context.attached(OpenCursors).listed())
+            rows = map(_cursor_row, context.open_cursors())
             edits.append(_filled(table, item.alias, rows))
     return edits
 

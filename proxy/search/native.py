@@ -1,10 +1,9 @@
 """The native route: a SELECT that is one request to Milvus, or none."""
 
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
-from proxy.catalog.schema import Collection, Field
+from proxy.catalog.schema import Field
 from proxy.errors import NotNative, SchemaChanged, SqlError
 from proxy.expressions.bindings import Argument, Arguments
 from proxy.pgtypes import UNKNOWN, PgType, by_oid
@@ -15,10 +14,10 @@ from proxy.search.select import ConstantsPlan, SelectPlan, plan_constants, plan_
 from proxy.session.context import Context
 from proxy.session.mirrors import Mirrors
 from proxy.session.prepared import Columns, Formats, Prepared, Result, Rows
-from proxy.session.tables import Temporaries, has_changed, plan_freshly
+from proxy.session.tables import has_changed, require_partitioned
 from proxy.threads import run_in_thread_if_large
 from proxy.wire.backend import ResultColumn
-from sqlparse_ext.statements import Select, Statement, Table
+from sqlparse_ext.statements import Select, Table
 
 
 class _Planned(Prepared):
@@ -40,6 +39,9 @@ class Constants(_Planned):
         super().__init__(plan.outputs, plan.parameter_types)
         self.plan = plan
 
+    async def is_current(self, context: Context) -> bool:
+        return True
+
     async def run(
         self, context: Context, arguments: Sequence[Argument], formats: Formats
     ) -> Result:
@@ -55,7 +57,11 @@ class NativeRead(_Planned):
         self._table, self._length = table, length
 
     async def is_current(self, context: Context) -> bool:
-        planned, temporaries = self.plan.source.collection, context.attached(Temporaries)
+        oid = Mirrors(context).table_oid(self.plan.source.collection)
+        return oid == self.table_oid and await self._has_same_table(context)
+
+    async def _has_same_table(self, context: Context) -> bool:
+        planned, temporaries = self.plan.source.collection, context.temporaries
         if temporaries.names and temporaries.hides(self._table):
             return False
         return await context.collection(planned.name) is planned
@@ -64,7 +70,7 @@ class NativeRead(_Planned):
         self, context: Context, arguments: Sequence[Argument], formats: Formats
     ) -> Result:
         planned = self.plan.source.collection
-        if not await self.is_current(context):
+        if not await self._has_same_table(context):
             raise SchemaChanged(planned.name)
         given = self._arguments(context, arguments)
         try:
@@ -78,52 +84,18 @@ class NativeRead(_Planned):
         return Rows(context, self.columns, self._types, await anext(batches, None), batches)
 
 
-class _PlanKey(NamedTuple):
-    database: str
-    text: str
-    position: int  # errors point into the whole query string
-    parameter_oids: tuple[int, ...]
-
-
-async def prepare_select(
-    context: Context, statement: Statement, select: Select, oids: tuple[int, ...]
-) -> Prepared:
-    """Plan a SELECT, or take the plan that any connection of this account has made for it."""
-    key = _PlanKey(context.database, statement.text, statement.position, oids)
-    prepared: Constants | NativeRead | None = context.account.plans.get(key)
-    if isinstance(prepared, Constants):
-        return prepared
-    mirrors = Mirrors(context)
-    has_oid = prepared and prepared.table_oid == mirrors.table_oid(prepared.plan.source.collection)
-    if prepared and has_oid and await prepared.is_current(context):
-        return prepared
+async def prepare_select(context: Context, select: Select, oids: tuple[int, ...]) -> Prepared:
     declared = [_declared_type(oid) for oid in oids]
     if select.table is None:
-        prepared = Constants(plan_constants(select, declared))
-    else:
-        plan = await _plan(context, select, select.table, declared)
-        mirrors.offer(plan.source.collection)
-        prepared = NativeRead(
-            plan, select.table, mirrors.table_oid(plan.source.collection), _length(select)
-        )
-    if len(statement.text) <= context.config.limits.cached_statement_bytes:
-        context.account.plans.put(key, prepared)
-    return prepared
-
-
-async def _plan(
-    context: Context, select: Select, table: Table, declared: Sequence[PgType | None]
-) -> SelectPlan:
-    def plan(collection: Collection, partitions: Sequence[str]) -> Awaitable[SelectPlan]:
-        return run_in_thread_if_large(
-            _length(select), plan_select, select, collection, partitions, declared
-        )
-
-    return await plan_freshly(context, table, plan, final=(NotNative,))
-
-
-def _length(select: Select) -> int:
-    return select.span.end - select.span.start
+        return Constants(plan_constants(select, declared))
+    collection, partitions = await require_partitioned(context, select.table)
+    length = select.span.end - select.span.start
+    plan = await run_in_thread_if_large(
+        length, plan_select, select, collection, partitions, declared
+    )
+    mirrors = Mirrors(context)
+    mirrors.offer(collection)
+    return NativeRead(plan, select.table, mirrors.table_oid(collection), length)
 
 
 def _declared_type(oid: int) -> PgType | None:

@@ -3,23 +3,25 @@
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from contextvars import ContextVar
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from proxy.milvus.requests import Batch, Read
-from proxy.relational.plan import Input
 from proxy.search.select import BoundSelect
 from proxy.session.context import Context
-from proxy.session.prepared import Values
+from proxy.session.prepared import Prepared, Values
 
 
 class Reading(NamedTuple):
     request: Read
     cut: slice | None = None  # what the proxy keeps of its rows
-    input: Input | None = None  # of the companion, if they are for it
+    input: Any = None  # the input of a relational plan that they are for
 
 
 class Watcher(Protocol):
-    def expect(self, inputs: Sequence[Input], readings: Sequence[Reading]) -> None:
+    def follow(self, prepared: Prepared) -> Prepared:
+        """The router is about to run a plan, in the place of any that it has tried before."""
+
+    def expect(self, inputs: Sequence[Any], readings: Sequence[Reading]) -> None:
         """A relational plan is bound, and nothing of it has been read yet."""
 
     def read(self, reading: Reading) -> AsyncGenerator[Batch, None]:

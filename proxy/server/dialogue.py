@@ -5,16 +5,20 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from proxy import router
 from proxy.errors import FatalError, SqlError, State
 from proxy.pgtypes import DataRows
 from proxy.server.interrupt import Alarm, Interrupt
 from proxy.server.ops.metrics import Meter
-from proxy.server.session import Session, check_described
+from proxy.server.parsing.lifting import Lifted
+from proxy.server.parsing.parser import Parser
 from proxy.server.stream import Stream
 from proxy.session.portals import Parsed, Portal
 from proxy.session.prepared import Columns, Formats, Prepared, Result, spread
+from proxy.session.session import Session, check_described
 from proxy.session.settings import milliseconds
 from proxy.wire import backend, frontend
+from sqlparse_ext.statements import Statement
 
 _IDLE_SETTING = "idle_in_transaction_session_timeout"
 
@@ -22,9 +26,9 @@ _log = logging.getLogger(__name__)
 
 
 class Dialogue:
-    def __init__(self, stream: Stream, session: Session, meter: Meter) -> None:
+    def __init__(self, stream: Stream, session: Session, parser: Parser, meter: Meter) -> None:
         self._limits = limits = session.context.config.limits
-        self.session = session
+        self.session, self._parser = session, parser
         self.interrupt = Interrupt(stream.task, session.context.settings, limits.statement_seconds)
         self.idle = True  # between cycles: nothing has been asked since ReadyForQuery
         self._stream = stream
@@ -91,7 +95,7 @@ class Dialogue:
     async def _query(self, message: frontend.Query) -> None:
         self.session.statements.discard("")
         with self.interrupt:
-            lifted = await self.session.lift(message.sql)
+            lifted = await self._parser.lift(message.sql)
             statements = (lifted,) if lifted else await self.session.parse(message.sql)
         if not statements:
             self._stream.send(backend.EMPTY_QUERY_RESPONSE)
@@ -99,7 +103,7 @@ class Dialogue:
             started, count = time.monotonic(), 0
             try:
                 with self.interrupt:
-                    tag, count = await self._run_whole(await self.session.portal_for(statement))
+                    tag, count = await self._run_whole(await self._portal_for(statement))
                     if statement is statements[-1] and not self._transaction.in_block:
                         await self._transaction.commit()  # so that no tag precedes its failure
                     elif self._stream.ends_turn():
@@ -108,6 +112,25 @@ class Dialogue:
                 self._measure(statement.text, started, count)
             self._stream.send(backend.command_complete(tag))
         self._ready()
+
+    async def _portal_for(self, statement: Statement | Lifted) -> Portal:
+        session = self.session
+        if isinstance(lifted := statement, Lifted):
+            session.check_not_failed(lifted.template)
+            session.note_start(lifted.text)
+            if started := await router.try_native(
+                session.context, lifted.template, lifted.oids, lifted.arguments
+            ):
+                return Portal(Parsed(None, started[0]), result=started[1])
+            [statement] = await session.parse(lifted.sql)
+        assert isinstance(statement, Statement)
+        if statement.parameter_count:
+            raise SqlError(
+                State.UNDEFINED_PARAMETER,
+                "the statement has parameters, but no values were bound",
+                position=statement.position,
+            )
+        return Portal(await session.prepare(statement))
 
     async def _run_whole(self, portal: Portal) -> tuple[str, int]:
         try:

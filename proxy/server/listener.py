@@ -8,19 +8,20 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from datetime import UTC, datetime
 
+from proxy import router
 from proxy.errors import FatalError, SqlError, State
-from proxy.server.auth.accounts import Accounts, KnownDatabases
+from proxy.server.auth.accounts import Accounts, choose_database
 from proxy.server.auth.gate import Gate, login_settings
 from proxy.server.auth.policy import Rights
 from proxy.server.dialogue import Dialogue
 from proxy.server.ops.metrics import Meter
 from proxy.server.parsing.parser import Parser
 from proxy.server.registry import Entry, Registry
-from proxy.server.session import Session
 from proxy.server.stream import Stream
 from proxy.session.context import Context
-from proxy.session.services import Services
+from proxy.session.session import Session
 from proxy.session.settings import Settings
+from proxy.session.state import Services
 from proxy.session.transaction import Transaction
 from proxy.wire import backend, frontend
 
@@ -134,7 +135,7 @@ class Listener:
         user, transaction = parameters["user"], Transaction()
         version = self._services.companion.version_settings
         settings = Settings(transaction, login_settings(parameters) | version)
-        database = await account.shared(KnownDatabases).choose(
+        database = await choose_database(
             account,
             self._services.coordinator.definitions,
             user,
@@ -156,7 +157,8 @@ class Listener:
         key = secrets.token_bytes(4)
         stream.send(backend.backend_key_data(context.pid, key))
         stream.decoder.logged_in()
-        dialogue = Dialogue(stream, Session(context, self._parser), self._meter)
+        session = Session(context, router.route, self._parser.parse)
+        dialogue = Dialogue(stream, session, self._parser, self._meter)
         held.push_async_callback(dialogue.close)
         self._registry.entries[context.pid] = Entry(key, stream, dialogue, datetime.now(UTC))
         return dialogue

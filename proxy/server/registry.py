@@ -12,8 +12,8 @@ from proxy.server.dialogue import Dialogue
 from proxy.server.stream import Stream
 from proxy.server.workers.calls import call
 from proxy.session.context import Context
-from proxy.session.services import Activity
 from proxy.session.shared_memory import CONNECTIONS, SESSIONS_BEGUN, SharedMemory
+from proxy.session.state import Activity
 from proxy.session.transaction import Status
 
 _IDLE_STATES = {

@@ -9,14 +9,12 @@ import zlib
 from collections import defaultdict
 from collections.abc import AsyncIterator, Container, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from proxy.errors import SqlError, State
 from proxy.session.settings import milliseconds
+from proxy.session.state import SessionState
 from proxy.session.transaction import Participant
-
-if TYPE_CHECKING:
-    from proxy.session.context import Context
 
 ROW_LOCKS = 256  # in one table; past that, a transaction locks all its rows
 _DEADLOCK_CHECK_SECONDS = 0.25
@@ -28,8 +26,8 @@ _Lock = AbstractAsyncContextManager[None]
 class Locks(Participant):
     commit_order = 3
 
-    def __init__(self, context: "Context") -> None:
-        self._context = context
+    def __init__(self, state: SessionState) -> None:
+        self._state = state
         self._held: dict[str, tuple[int, _Lock]] = {}  # with the mark under which it was taken
         self._rows: dict[str, set[str]] = defaultdict(set)
         self.unguarded: set[str] = set()  # tables whose further rows only COMMIT checks
@@ -51,7 +49,7 @@ class Locks(Participant):
             return await self._change_all_rows(table, group)
         for name in sorted(wanted):
             await self._join(group)
-            await self._take(name, self._context.services.coordinator.exclusive(name))
+            await self._take(name, self._state.services.coordinator.exclusive(name))
             rows.add(name)
         return bool(wanted)
 
@@ -70,7 +68,7 @@ class Locks(Participant):
         await self.roll_back(mark)
 
     def _name(self, table: str, part: str) -> str:
-        return f"{self._context.database}/{table}/{part}"
+        return f"{self._state.database}/{table}/{part}"
 
     async def _change_all_rows(self, table: str, group: str) -> bool:
         try:
@@ -84,14 +82,14 @@ class Locks(Participant):
         return True
 
     async def _join(self, group: str) -> None:
-        coordinator, gate = self._context.services.coordinator, f"{group}/gate"
+        coordinator, gate = self._state.services.coordinator, f"{group}/gate"
         if group not in self._held and gate not in self._held:
             await self._take(gate, coordinator.exclusive(gate))
             await self._take(group, coordinator.memory.joined(group))
             await self._release([gate])
 
     async def _be_alone(self, group: str) -> bool:
-        coordinator, gate = self._context.services.coordinator, f"{group}/gate"
+        coordinator, gate = self._state.services.coordinator, f"{group}/gate"
         if gate in self._held:
             return False
         await self._take(gate, coordinator.exclusive(gate))
@@ -100,7 +98,7 @@ class Locks(Participant):
         return True
 
     async def _take(self, name: str, lock: _Lock) -> None:
-        transaction = self._context.transaction
+        transaction = self._state.transaction
         transaction.enlist(self)
         async with self._waiting(name):
             await lock.__aenter__()
@@ -113,7 +111,7 @@ class Locks(Participant):
     @asynccontextmanager
     async def _waiting(self, name: str) -> AsyncIterator[None]:
         """A waiter posts what it wants, and which of its own locks others want meanwhile."""
-        memory, loop = self._context.services.coordinator.memory, asyncio.get_running_loop()
+        memory, loop = self._state.services.coordinator.memory, asyncio.get_running_loop()
         wanted, posted, is_deadlocked = _number(name), list[int](), False
         timer: asyncio.TimerHandle
 
@@ -129,7 +127,7 @@ class Locks(Participant):
                 posted = memory.post([wanted << _NUMBER_BITS | each for each in (0, *contested)])
                 timer = loop.call_later(_DEADLOCK_CHECK_SECONDS, look)
 
-        limit = asyncio.timeout(milliseconds(self._context.settings["lock_timeout"]) / 1000 or None)
+        limit = asyncio.timeout(milliseconds(self._state.settings["lock_timeout"]) / 1000 or None)
         timer = loop.call_later(_DEADLOCK_CHECK_SECONDS, look)
         try:
             async with limit:

@@ -1,12 +1,9 @@
 """Keeps the companion's catalog in step with Milvus, when a statement needs it."""
 
 import asyncio
-import math
 import time
-from collections import defaultdict
 from collections.abc import Coroutine, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 from proxy.catalog.layout import UnknownMetadata
@@ -25,31 +22,13 @@ _ESTIMATE_SECONDS = 30.0
 _CALLS_AT_ONCE = 8
 
 
-@dataclass(slots=True)
-class _Database:
-    collections: dict[str, Collection] = field(default_factory=dict)
-    applied: dict[str, Collection] = field(default_factory=dict)
-    rows: dict[str, int] = field(default_factory=dict)
-    listed_at: float = -math.inf
-    counted_at: float = -math.inf
-    definitions: int = -1
-    refreshing: asyncio.Task[None] | None = None
-
-
-class _Known:
-    def __init__(self) -> None:
-        self.databases: dict[str, _Database] = defaultdict(_Database)
-        self.tasks: set[asyncio.Task[None]] = set()
-
-
 class Mirrors:
     """The mirrors of a session's database. All sessions of an account share them."""
 
     def __init__(self, context: Context) -> None:
         self.space = Space(context.account.name, context.database)
         self._context, self._companion = context, context.services.companion
-        self._known = context.account.shared(_Known)
-        self._database = self._known.databases[context.database]
+        self._database = context.account.mirrors[context.database]
 
     def names(self) -> Iterable[str]:
         return self._database.collections
@@ -111,8 +90,8 @@ class Mirrors:
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
-        self._known.tasks.add(task)
-        task.add_done_callback(self._known.tasks.discard)
+        self._database.tasks.add(task)
+        task.add_done_callback(self._database.tasks.discard)
         # Whoever cannot do without it meets the error again.
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
         return task
@@ -159,3 +138,17 @@ def _is_readable(view: Collection) -> bool:
     with suppress(SqlError):
         return bool(view_of(view))
     return False
+
+
+async def ask(context: Context, expression: str) -> str | None:
+    """The value of an expression of our own, as text. What it sets does not last."""
+    await Mirrors(context).include([])
+    workspace = context.workspace
+    try:
+        [[value]] = await (await workspace.for_query()).rows(f"SELECT {expression}")
+    except SqlError as error:
+        error.position = None
+        raise
+    finally:
+        await workspace.finish()
+    return value

@@ -48,12 +48,16 @@ class Prepared:
     parameter_oids: tuple[int, ...] = ()
     columns: Columns | None = None  # None if it returns no rows
 
+    async def is_current(self, context: Context) -> bool:
+        """Whether this session may take it from the plan cache."""
+        return False
+
     async def run(
         self, context: Context, arguments: Sequence[Argument], formats: Formats
     ) -> Result:
         """Run it. `formats` are those that the first fetch will ask for.
 
-        After SchemaChanged, the session prepares the statement anew and tries again.
+        After SchemaChanged, the router prepares the statement anew and tries again.
         """
         raise NotImplementedError
 

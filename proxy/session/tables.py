@@ -1,6 +1,6 @@
 """Which collection a table's name means."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import TypeVar
 
@@ -8,7 +8,7 @@ from proxy.catalog.schema import Collection
 from proxy.catalog.scope import SCHEMA, match_name
 from proxy.catalog.views import is_view
 from proxy.errors import NotNative, SqlError, State, suggest
-from proxy.session.context import Attachment, Context
+from proxy.session.context import Context
 from sqlparse_ext.statements import Table
 
 _Plan = TypeVar("_Plan")
@@ -48,6 +48,8 @@ async def find_collection(context: Context, table: Table) -> Collection | None:
     if collection is None and not name.quoted:
         spelling = match_name(name, await context.collection_names())
         collection = await context.collection(spelling) if spelling else None
+    if collection:
+        context.consulted[collection.name] = collection
     return collection
 
 
@@ -65,19 +67,6 @@ async def require_collection(context: Context, table: Table) -> Collection:
         if is_on_path(context, table)
         else f'Collections are in the schema "{SCHEMA}", which is not in search_path.',
     )
-
-
-class Temporaries(Attachment):
-    """The names of a session's temporary relations, which hide collections."""
-
-    names: frozenset[str] = frozenset()
-    version: object = None  # another object after each change; None while there are none
-
-    def holds(self, *path: str) -> bool:
-        return path[-2:-1] == ("pg_temp",) or (len(path) == 1 and path[0] in self.names)
-
-    def hides(self, table: Table) -> bool:
-        return self.holds(*(each.text for each in (*table.qualifiers, table.name)))
 
 
 def may_be_catalog(context: Context, table: Table) -> bool:
@@ -99,7 +88,7 @@ async def is_temporary(context: Context, table: Table) -> bool:
 
 async def means_temporary(context: Context, *name: str) -> bool:
     """A temporary table hides a collection, unless search_path has pg_temp after public."""
-    if not context.attached(Temporaries).holds(*name):
+    if not context.temporaries.holds(*name):
         return False
     path = _schemas(context.settings["search_path"])
     is_behind = SCHEMA in path and "pg_temp" in path[path.index(SCHEMA) :]
@@ -113,23 +102,12 @@ def _schemas(search_path: str) -> tuple[str, ...]:
 
 
 async def has_changed(context: Context, collection: Collection) -> bool:
-    """Before the user is blamed for a wrong column or length: is it our schema that is old?"""
+    """Whether Milvus now describes it otherwise, so that an error may be our old schema's."""
     context.engine.forget(collection.database, collection.name)
     return await context.collection(collection.name) != collection
 
 
-async def plan_freshly(
-    context: Context,
-    table: Table,
-    plan: Callable[[Collection, Sequence[str]], Awaitable[_Plan]],
-    final: tuple[type[SqlError], ...] = (),
-) -> _Plan:
-    """`plan(collection, partitions)`, again if it failed on an old schema, except with `final`."""
-    while True:
-        collection = await require_collection(context, table)
-        partitions = await context.engine.partitions(collection) if table.partitions else ()
-        try:
-            return await plan(collection, partitions)
-        except SqlError as error:
-            if isinstance(error, final) or not await has_changed(context, collection):
-                raise
+async def require_partitioned(context: Context, table: Table) -> tuple[Collection, Sequence[str]]:
+    """A table and, if the statement names any of its partitions, all that it has."""
+    collection = await require_collection(context, table)
+    return collection, await context.engine.partitions(collection) if table.partitions else ()

@@ -13,11 +13,10 @@ from proxy.companion import Backend, Space
 from proxy.companion.link import lost
 from proxy.companion.quoting import literal
 from proxy.errors import SqlError
-from proxy.session.context import Attachment, Context
-from proxy.session.mirrors import Mirrors
 from proxy.session.settings import PARAMETERS, is_forwarded
-from proxy.session.tables import Temporaries
+from proxy.session.state import SessionState
 from proxy.session.transaction import Participant
+from sqlparse_ext.statements import Table
 
 _SAVE = "SAVEPOINT pgmilvus_query"
 _RESTORE = "ROLLBACK TO pgmilvus_query; RELEASE pgmilvus_query"
@@ -34,15 +33,28 @@ class Arriving(Protocol):
     async def close(self) -> None: ...
 
 
-class Workspace(Attachment, Participant):
+class Temporaries:
+    """The names of a session's temporary relations, which hide collections."""
+
+    names: frozenset[str] = frozenset()
+    version: object = None  # another object after each change; None while there are none
+
+    def holds(self, *path: str) -> bool:
+        return path[-2:-1] == ("pg_temp",) or (len(path) == 1 and path[0] in self.names)
+
+    def hides(self, table: Table) -> bool:
+        return self.holds(*(each.text for each in (*table.qualifiers, table.name)))
+
+
+class Workspace(Participant):
     commit_order = -1  # it may fail, and Milvus cannot take a write back
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self, state: SessionState, temporaries: Temporaries) -> None:
+        self._state = state
         self.arriving: Arriving | None = None
         self.cursors: dict[str, tuple[int, bool]] = {}  # mark, and whether WITH HOLD
-        self._companion = context.services.companion
-        self._temporaries = context.attached(Temporaries)
+        self._companion = state.services.companion
+        self._temporaries = temporaries
         self._backend: Backend | None = None
         self._numbers = count(1)
         self._settings: Mapping[str, str] | None = None  # the backend's, if they are known
@@ -50,9 +62,7 @@ class Workspace(Attachment, Participant):
         self._marks: list[int] = []
         self._changed = False  # temporary relations, in this transaction
         self._undo = ""
-        self._deferred_cleanup: list[
-            str
-        ] = []  # commands that wait for a transaction which has not failed
+        self._deferred_cleanup: list[str] = []  # waits for a transaction that has not failed
 
     def new_name(self, kind: str) -> str:
         return f"pgmilvus_{kind}_{next(self._numbers)}"
@@ -61,10 +71,10 @@ class Workspace(Attachment, Participant):
         """The backend, ready for a request. `finish` has to follow."""
         if self.arriving:
             await self.arriving.spool()
-        wanted = {k: v for k, v in self.context.settings.changed.items() if is_forwarded(k)}
+        wanted = {k: v for k, v in self._state.settings.changed.items() if is_forwarded(k)}
         if self._backend is None:
-            space = Space(self.context.account.name, self.context.database)
-            self._backend = await self._companion.lease(space, self.context.user, wanted)
+            space = Space(self._state.account.name, self._state.database)
+            self._backend = await self._companion.lease(space, self._state.user, wanted)
             self._ever_set = set(wanted)
         elif not self._backend.is_open:
             self._release()
@@ -90,7 +100,7 @@ class Workspace(Attachment, Participant):
 
     async def in_transaction(self, *, changing: bool = False) -> Backend:
         """The backend, for work that lasts if the session's transaction does."""
-        backend, transaction = await self.backend(), self.context.transaction
+        backend, transaction = await self.backend(), self._state.transaction
         transaction.enlist(self)
         self._changed |= changing
         if self._marks[-1:] != [transaction.mark]:
@@ -127,6 +137,14 @@ class Workspace(Attachment, Participant):
         self._temporaries.names = frozenset(str(name) for [name] in rows)
         self._temporaries.version = object() if rows else None
 
+    async def discard_temporaries(self) -> None:
+        if self._temporaries.names:
+            try:
+                await (await self.in_transaction(changing=True)).execute("DISCARD TEMP")
+                await self.list_temporaries()
+            finally:
+                await self.finish()
+
     async def close_cursor(self, name: str, tables: list[str]) -> None:
         if self.cursors.pop(name, None):
             # A rollback may have taken it by the time that this can run.
@@ -149,8 +167,9 @@ class Workspace(Attachment, Participant):
             with suppress(SqlError):  # the backend is lost, and all that there was to undo
                 await self._end(command, mark, kept)
 
-    async def close(self) -> None:
-        self.arriving = None
+    def close(self) -> None:
+        """Let go of everything, at DISCARD ALL and at the session's end."""
+        self.arriving, self._ever_set = None, set()
         self._release()
 
     async def _end(self, command: str, mark: int, cursors: dict[str, tuple[int, bool]]) -> None:
@@ -185,30 +204,6 @@ class Workspace(Attachment, Participant):
         self._backend, self._changed, self._undo = None, False, ""
         self._marks, self._deferred_cleanup, self.cursors = [], [], {}
         self._temporaries.names, self._temporaries.version = frozenset(), None
-
-
-async def discard_temporary(context: Context) -> None:
-    if context.attached(Temporaries).names:
-        workspace = context.attached(Workspace)
-        try:
-            await (await workspace.in_transaction(changing=True)).execute("DISCARD TEMP")
-            await workspace.list_temporaries()
-        finally:
-            await workspace.finish()
-
-
-async def ask(context: Context, expression: str) -> str | None:
-    """The value of an expression of our own, as text. What it sets does not last."""
-    await Mirrors(context).include([])
-    workspace = context.attached(Workspace)
-    try:
-        [[value]] = await (await workspace.for_query()).rows(f"SELECT {expression}")
-    except SqlError as error:
-        error.position = None
-        raise
-    finally:
-        await workspace.finish()
-    return value
 
 
 def _set_config(key: str, value: str | None) -> str:

@@ -1,11 +1,8 @@
 """The changes that a transaction holds back until it commits."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import AsyncExitStack, aclosing
-from typing import TYPE_CHECKING
 
 from proxy.catalog.schema import Collection
 from proxy.errors import NotNative, SchemaChanged, SqlError, State
@@ -14,12 +11,10 @@ from proxy.milvus.writes import sequences
 from proxy.milvus.writes.rows import Records, stored_fields
 from proxy.milvus.writes.writer import Writer
 from proxy.session.commit import TableCommit, serialization_error
+from proxy.session.state import SessionState
 from proxy.session.table_view import TableView
 from proxy.session.transaction import Participant
 from proxy.session.write_log import Entry, WriteLog
-
-if TYPE_CHECKING:
-    from proxy.session.context import Context
 
 
 class Step:
@@ -37,10 +32,10 @@ class Step:
     restarts: frozenset[str] = frozenset()  # touched tables whose sequences start over
     keeps_rows = False  # it changes no row and no column, so reads and writes can go on past it
 
-    async def check(self, context: Context) -> None:
+    async def check(self) -> None:
         """Raise if it can no longer be applied. All steps are checked before any is applied."""
 
-    async def apply(self, context: Context) -> None:
+    async def apply(self) -> None:
         raise NotImplementedError
 
     def discard(self) -> None:
@@ -52,30 +47,30 @@ class _Writes(Step):
 
     keeps_rows = True
 
-    def __init__(self, held: TableView, log: WriteLog, writer: Writer) -> None:
+    def __init__(self, state: SessionState, held: TableView, log: WriteLog, writer: Writer) -> None:
         self.touches = frozenset({writer.table.name})
-        self.held, self.log, self.writer = held, log, writer
+        self._state, self.held, self.log, self.writer = state, held, log, writer
         self.start = self.stop = len(log)
         self.commit: TableCommit | None = None
 
-    async def check(self, context: Context) -> None:
-        writer, table = self.writer, self.writer.table
+    async def check(self) -> None:
+        state, writer, table = self._state, self.writer, self.writer.table
         if self.stop == len(self.log) > self.start:
             self.commit = TableCommit(self.log, writer)
         if self.held.is_empty:
             return
-        is_slow = context.transaction.in_block or any(each.embedding for each in table.fields)
+        is_slow = state.transaction.in_block or any(each.embedding for each in table.fields)
         if is_slow or not self.log.only_inserts:  # it may be old by now
-            context.engine.forget(table.database, table.name)
-        current = await context.engine.collection(table.database, table.name)
+            state.engine.forget(table.database, table.name)
+        current = await state.engine.collection(table.database, table.name)
         if not current or (current.identity, _shape(current)) != (table.identity, _shape(table)):
             raise serialization_error(table, "the definition")
         if self.commit:
             await self.commit.check()
 
-    async def apply(self, context: Context) -> None:
+    async def apply(self) -> None:
         if self.commit:
-            await context.transaction.finish(self.commit.apply())
+            await self._state.transaction.finish(self.commit.apply())
 
     async def undo(self, *, ends: bool) -> None:
         if ends and not self.held.is_read:  # else the files close with their last reader
@@ -95,8 +90,8 @@ def _shape(table: Collection) -> list[object]:
 
 
 class WriteBuffer(Participant):
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, state: SessionState) -> None:
+        self._state = state
         self.steps: list[Step] = []
         self.tables: dict[str, Collection | None] = {}  # what the steps define
         self._held: dict[str, TableView] = {}
@@ -108,7 +103,7 @@ class WriteBuffer(Participant):
         self.half_written = False  # the running statement holds some of its rows
 
     def hold(self, step: Step) -> None:
-        transaction = self._context.transaction
+        transaction = self._state.transaction
         transaction.enlist(self)
         step.mark = transaction.mark
         self.steps.append(step)
@@ -120,26 +115,26 @@ class WriteBuffer(Participant):
 
     async def open(self, table: Collection) -> tuple[TableView, Writer]:
         """A table, for a statement that is about to write to it."""
-        context, name = self._context, table.real_name
+        state, name = self._state, table.real_name
         if name in self._held and self._held[name].is_altered:
             await self._settle(table, "write to")
             raise SchemaChanged(table.name)
-        context.transaction.enlist(self)
+        state.transaction.enlist(self)
         held = self._held.setdefault(name, TableView())
         if held.log and held.writer and _shape(held.writer.table) != _shape(table):
             raise serialization_error(table, "the definition")
         if held.writer is None or held.writer.table.fields != table.fields:
-            capabilities = await context.engine.capabilities()
-            held.writer = Writer(context.engine, capabilities, context.config.milvus, table)
+            capabilities = await state.engine.capabilities()
+            held.writer = Writer(state.engine, capabilities, state.config.milvus, table)
         return held, held.writer
 
     def write(self, held: TableView, writer: Writer, entry: Entry, rows: Records | None) -> None:
-        limits = self._context.config.limits
+        limits = self._state.config.limits
         if held.log is None:
             held.log = WriteLog(limits)
         run = self._runs.get(held.log)
-        if run is None or run.mark != self._context.transaction.mark:
-            run = self._runs[held.log] = _Writes(held, held.log, writer)
+        if run is None or run.mark != self._state.transaction.mark:
+            run = self._runs[held.log] = _Writes(self._state, held, held.log, writer)
             self.hold(run)
         self.half_written = True
         held.log.add(entry, rows)
@@ -158,30 +153,30 @@ class WriteBuffer(Participant):
     def read(self, request: Read) -> AsyncGenerator[Batch, None]:
         name = request.source.collection.real_name
         if self.target not in (None, name):
-            self.sources.setdefault(name, self._context.commits(name))
+            self.sources.setdefault(name, self._state.commits(name))
         held = self._held.get(name)
         if held is None or not (held.log or held.is_empty or held.is_altered):
-            return self._context.engine.read(request)
+            return self._state.engine.read(request)
         if isinstance(request, Scan | Count) and not (held.is_altered or held.has_unnamed_rows):
-            return held.read(request, self._context.engine.read)
+            return held.read(request, self._state.engine.read)
         return self._read_in_milvus(request, held)
 
     async def commit(self) -> None:
-        coordinator, database = self._context.services.coordinator, self._context.database
+        coordinator, database = self._state.services.coordinator, self._state.database
         async with AsyncExitStack() as turns:  # taken in order, so that none can deadlock
             for name in sorted({name for step in self.steps for name in step.touches | step.locks}):
-                await turns.enter_async_context(self._context.lock_table(name))
+                await turns.enter_async_context(self._state.lock_table(name))
                 turns.callback(coordinator.committed, database, name)
             await self._check_and_apply()
         await self.roll_back(0)
 
     async def _check_and_apply(self) -> None:
-        context = self._context
+        state = self._state
         for step in self.steps:
-            await step.check(context)
+            await step.check()
         try:
             for step in self.steps:
-                await step.apply(context)
+                await step.apply()
                 for name in step.restarts:
                     await self._restart(name, self._drawn[step, name])
         except SqlError as error:
@@ -189,7 +184,7 @@ class WriteBuffer(Participant):
         except asyncio.CancelledError:
             if not self._applied():
                 raise
-            context.transaction.put_off_cancellation()
+            state.transaction.put_off_cancellation()
             raise self._partial(SqlError(State.QUERY_CANCELED, "canceling COMMIT")) from None
 
     async def roll_back(self, mark: int) -> None:
@@ -231,13 +226,13 @@ class WriteBuffer(Participant):
             if isinstance(request, Nearest):  # an exact scan sees the held rows
                 raise NotNative(error.message, hint=error.hint) from None
             raise
-        async with aclosing(self._context.engine.read(request)) as batches:
+        async with aclosing(self._state.engine.read(request)) as batches:
             async for batch in batches:
                 yield batch
 
     async def _settle(self, table: Collection, verb: str) -> None:
         """Apply what is held, for a statement that needs it in Milvus. A block allows no such."""
-        transaction = self._context.transaction
+        transaction = self._state.transaction
         if transaction.in_block or self.half_written:
             raise _Unsettled(
                 State.FEATURE_NOT_SUPPORTED,
@@ -254,7 +249,7 @@ class WriteBuffer(Participant):
             raise SchemaChanged(table.name)  # the statement starts anew, on the table as it now is
 
     async def _restart(self, name: str, drawn: dict[str, int]) -> None:
-        engine, database = self._context.engine, self._context.database
+        engine, database = self._state.engine, self._state.database
         engine.forget(database, name)
         table = await engine.collection(database, name)
         if table and any(each.sequence or each.auto_id for each in table.fields):

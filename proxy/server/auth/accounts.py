@@ -1,7 +1,6 @@
 """One `Account` for each set of rights that is in use."""
 
 import asyncio
-import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from proxy.milvus import Endpoint, Engine
 from proxy.server.auth.policy import Rights, milvus_endpoint
 from proxy.server.auth.scram import sign
 from proxy.session.coordinator import Coordinator
-from proxy.session.services import Account, Services
+from proxy.session.state import Account, KnownDatabases, Services
 
 _DEFAULT_DATABASE = "default"
 _KEEP_UNUSED_SECONDS = 300
@@ -40,29 +39,23 @@ class _CoordinatedEngine(Engine):
         return collection
 
 
-class KnownDatabases:
-    """Saves most logins a call to Milvus."""
-
-    def __init__(self) -> None:
-        self._names: Sequence[str] = ()
-        self._definitions = 0
-        self._expires = -math.inf
-
-    async def choose(self, account: Account, definitions: int, user: str, wanted: str) -> str:
-        """`postgres` and the user's own name, which clients ask for unbidden, mean the default."""
-        choices = (wanted, _DEFAULT_DATABASE) if wanted in ("postgres", user) else (wanted,)
-        is_current = definitions == self._definitions and time.monotonic() < self._expires
-        if not is_current or not any(each in self._names for each in choices):
-            self._names = _visible(account, await list_databases(account.engine))
-            self._definitions, self._expires = definitions, time.monotonic() + _TRUST_LIST_SECONDS
-        for name in choices:
-            if name in self._names:
-                return name
-        raise FatalError(
-            State.INVALID_CATALOG_NAME,
-            f'database "{wanted}" does not exist',
-            hint=f"The databases are: {', '.join(self._names)}." if self._names else None,
-        )
+async def choose_database(account: Account, definitions: int, user: str, wanted: str) -> str:
+    """`postgres` and the user's own name, which clients ask for unbidden, mean the default."""
+    choices = (wanted, _DEFAULT_DATABASE) if wanted in ("postgres", user) else (wanted,)
+    names, listed_under, expires = account.known_databases
+    is_current = definitions == listed_under and time.monotonic() < expires
+    if not is_current or not any(each in names for each in choices):
+        names = _visible(account, await list_databases(account.engine))
+        expires = time.monotonic() + _TRUST_LIST_SECONDS
+        account.known_databases = KnownDatabases(names, definitions, expires)
+    for name in choices:
+        if name in names:
+            return name
+    raise FatalError(
+        State.INVALID_CATALOG_NAME,
+        f'database "{wanted}" does not exist',
+        hint=f"The databases are: {', '.join(names)}." if names else None,
+    )
 
 
 @dataclass(slots=True)

@@ -21,8 +21,8 @@ from proxy.server.ops.metrics import Meter
 from proxy.server.registry import Registry
 from proxy.server.workers.calls import answer_calls
 from proxy.session.coordinator import Coordinator
-from proxy.session.services import Services
 from proxy.session.shared_memory import SharedMemory
+from proxy.session.state import Services
 
 Adopt = Callable[[Policy], None]
 

@@ -1,24 +1,16 @@
 """One session's statements: parsing, preparing and running them, whichever protocol asks."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 
-from proxy import router
-from proxy.errors import ResultTypeChanged, SchemaChanged, SqlError, State
-from proxy.search.native import prepare_select
-from proxy.server.commands import SESSION_ROUTES
-from proxy.server.parsing.lifting import Lifted
-from proxy.server.parsing.parser import Parser
+from proxy.errors import ResultTypeChanged, SqlError, State
 from proxy.session.context import Context
 from proxy.session.portals import Parsed, Portal, Portals, Statements, over_limit
 from proxy.session.prepared import Columns, Formats, Prepared, Result
-from proxy.session.tables import Temporaries, may_be_catalog
 from proxy.session.transaction import Status
 from sqlparse_ext.statements import End, Savepoint, Statement
 
 _TEXT_KEPT = 1024
-_REPLANS = 3
-_OUTSIDE_TROUBLE = (State.INSUFFICIENT_RESOURCES, State.SYSTEM_ERROR)
 
 
 class _BrokenOff(Result):
@@ -40,54 +32,27 @@ class _BrokenOff(Result):
 
 
 class Session:
-    def __init__(self, context: Context, parser: Parser) -> None:
+    def __init__(
+        self,
+        context: Context,
+        route: Callable[["Session", Statement, tuple[int, ...]], Awaitable[Prepared]],
+        parse: Callable[[str], Awaitable[Sequence[Statement]]],
+    ) -> None:
         self.context = context
         self.statements = Statements(context.config.limits)
         self.portals = Portals(context.config.limits, context.transaction)
         self.latest = ("", 0.0)  # the start of the latest statement, and when it began
         self.running: list[Portal] = []  # what the statement under way reads from
-        self.parse, self.lift = parser.parse, parser.lift
+        self.parse, self._route = parse, route
+        context.open_cursors = self.portals.cursors
 
-    async def portal_for(self, statement: Statement | Lifted) -> Portal:
-        """For a statement of a simple query."""
-        if isinstance(statement, Lifted):
-            if portal := await self._start_lifted(statement):
-                return portal
-            [statement] = await self.parse(statement.sql)
-        if statement.parameter_count:
-            raise SqlError(
-                State.UNDEFINED_PARAMETER,
-                "the statement has parameters, but no values were bound",
-                position=statement.position,
-            )
-        return Portal(await self.prepare(statement))
-
-    async def _start_lifted(self, lifted: Lifted) -> Portal | None:
-        """None if the text is to run as it was written: on another route, or for its own error."""
-        context, table = self.context, lifted.select.table
-        if (
-            not table
-            or may_be_catalog(context, table)
-            or context.attached(Temporaries).hides(table)
-        ):
-            return None
-        self.check_not_failed(lifted.template)
-        self.latest = lifted.text[:_TEXT_KEPT], time.time()
-        try:
-            prepared = await prepare_select(context, lifted.template, lifted.select, lifted.oids)
-            result = await prepared.run(context, lifted.arguments, ())
-        except SqlError as error:
-            if error.sqlstate in _OUTSIDE_TROUBLE and error.position is None:
-                raise
-            return None
-        return Portal(Parsed(None, prepared), result=result)
+    def note_start(self, text: str) -> None:
+        self.latest = text[:_TEXT_KEPT], time.time()
 
     async def prepare(self, statement: Statement, oids: Sequence[int] = ()) -> Parsed:
         self.check_not_failed(statement)
         oids = (*oids, *[0] * (statement.parameter_count - len(oids)))
-        if own := SESSION_ROUTES.get(type(statement.command)):
-            return Parsed(statement, await own(self, statement, statement.command, oids))
-        return Parsed(statement, await router.prepare(self.context, statement, oids))
+        return Parsed(statement, await self._route(self, statement, oids))
 
     async def start(self, portal: Portal) -> Result:
         """Run the portal's statement, unless that has been done."""
@@ -95,27 +60,16 @@ class Session:
         self.check_not_failed(parsed.statement)
         self.running.append(portal)
         if parsed.statement:
-            self.latest = parsed.statement.text[:_TEXT_KEPT], time.time()
+            self.note_start(parsed.statement.text)
             if isinstance(command := parsed.statement.command, Savepoint):
                 self._check_savepoints(command)
-        replans = 0
-        while portal.result is None:
-            try:
-                portal.result = await self._run(portal, parsed.prepared)
-            except SchemaChanged:
-                if parsed.statement is None or (replans := replans + 1) > _REPLANS:
-                    raise
-                again = await self.prepare(parsed.statement, parsed.prepared.parameter_oids)
-                parsed.prepared = again.prepared
+        if portal.result is None:
+            context, prepared = self.context, parsed.prepared
+            if portal.cursor:
+                portal.result = await prepared.open_cursor(context, portal.arguments, portal.cursor)
+            else:
+                portal.result = await prepared.run(context, portal.arguments, portal.formats)
         return portal.result
-
-    async def _run(self, portal: Portal, prepared: Prepared) -> Result:
-        if portal.cursor:
-            return await prepared.open_cursor(self.context, portal.arguments, portal.cursor)
-        # Bind has checked the number of formats, but the table may have changed since.
-        if len(portal.formats) not in (0, 1, len(prepared.columns or portal.formats)):
-            raise ResultTypeChanged
-        return await prepared.run(self.context, portal.arguments, portal.formats)
 
     def _check_savepoints(self, command: Savepoint) -> None:
         limit = self.context.config.limits.savepoints
@@ -145,7 +99,7 @@ class Session:
             await self.portals.clear()
             await self.context.transaction.roll_back()
         finally:
-            await self.context.detach_all()
+            self.context.workspace.close()
 
 
 def check_described(parsed: Parsed, columns: Columns | None) -> None:

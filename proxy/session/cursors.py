@@ -1,22 +1,14 @@
 """DECLARE, FETCH and MOVE. A cursor pages through one result, and never runs its query again."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from proxy import relational
 from proxy.errors import SqlError, State
 from proxy.expressions.bindings import Argument
-from proxy.relational.session_views import OpenCursors
 from proxy.session.context import Context
 from proxy.session.portals import Parsed, Portal
 from proxy.session.prepared import Formats, Prepared, Result, Scrollable
+from proxy.session.session import Session
 from sqlparse_ext.statements import Declare, Fetch, Statement
-
-if TYPE_CHECKING:
-    from proxy.server.session import Session
 
 
 class Declaring(Prepared):
@@ -24,7 +16,6 @@ class Declaring(Prepared):
         self.parameter_oids = query.prepared.parameter_oids
         self._session = session
         self._command = command
-        self._query = query
 
     async def run(
         self, context: Context, arguments: Sequence[Argument], formats: Formats
@@ -35,13 +26,8 @@ class Declaring(Prepared):
                 State.NO_ACTIVE_SQL_TRANSACTION,
                 "DECLARE CURSOR can only be used in transaction blocks",
             )
-        query = replace(self._query)
-        if command.scroll:  # the companion keeps the rows to go back to
-            query.prepared = await relational.prepare(
-                context, command.statement, self.parameter_oids
-            )
+        query = await self._session.prepare(command.statement, self.parameter_oids)
         cursor = Portal(query, arguments, (command.binary,), cursor=command)
-        context.attached(OpenCursors).listed = self._session.portals.cursors
         await self._session.portals.add(command.name, cursor)
         await self._session.start(cursor)
         return Result("DECLARE CURSOR")

@@ -1,29 +1,25 @@
 """Statements about the session itself. The proxy answers them without asking Milvus."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from proxy.companion.quoting import literal
 from proxy.errors import SqlError, State
 from proxy.expressions.bindings import Argument
 from proxy.pgtypes import TEXT
-from proxy.relational import ask, discard_temporary
-from proxy.server.cursors import prepare_declare, prepare_fetch
-from proxy.server.prepared_statements import prepare_execute, prepare_prepare
 from proxy.session.context import Context
+from proxy.session.cursors import prepare_declare, prepare_fetch
+from proxy.session.mirrors import ask
 from proxy.session.prepared import Columns, Formats, Prepared, Result, Rows, Values
+from proxy.session.prepared_statements import prepare_execute, prepare_prepare
+from proxy.session.session import Session
 from proxy.session.settings import PARAMETERS, is_own
 from proxy.session.transaction import Status
 from proxy.wire.backend import ResultColumn
 from sqlparse_ext import statements as sql
 
-if TYPE_CHECKING:
-    from proxy.server.session import Session
-
-Action = Callable[["Session", Any], Awaitable[str]]  # gives the command tag
-Route = Callable[["Session", sql.Statement, Any, tuple[int, ...]], Awaitable[Prepared]]
+Action = Callable[[Session, Any], Awaitable[str]]  # gives the command tag
+Route = Callable[[Session, sql.Statement, Any, tuple[int, ...]], Awaitable[Prepared]]
 
 
 class _Acting(Prepared):
@@ -148,11 +144,11 @@ async def _discard(session: Session, command: sql.Discard) -> str:
             )
         await session.portals.clear()
         await context.transaction.commit()
-        await context.detach_all()
+        context.workspace.close()
         session.statements.clear()
         context.settings.reset_all()
     elif command.target == "TEMP":
-        await discard_temporary(context)
+        await context.workspace.discard_temporaries()
     return f"DISCARD {command.target}"
 
 

@@ -1,26 +1,24 @@
 """PREPARE and EXECUTE. They share their names with the protocol's prepared statements."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from proxy.catalog.schema import identifier
+from proxy.companion import read_rows
 from proxy.companion.quoting import literal
 from proxy.errors import NotNative, SqlError, State
 from proxy.expressions import plan_value
 from proxy.expressions.bindings import Argument, Bindings, ParameterTypes
 from proxy.pgtypes import array_of, by_name, by_oid, can_cast, cast
-from proxy.relational import ask, prepare_subquery
 from proxy.session.context import Context
+from proxy.session.mirrors import ask
 from proxy.session.portals import Portal
 from proxy.session.prepared import Formats, Prepared, Result
+from proxy.session.session import Session
 from sqlparse_ext.expressions import Expression, TypeName
-from sqlparse_ext.statements import Execute, Prepare, Span, Statement
+from sqlparse_ext.statements import Execute, Prepare, Statement
 
-if TYPE_CHECKING:
-    from proxy.server.session import Session
+_AS_TEXT = "SELECT ({})::pg_catalog.text"
 
 
 class Preparing(Prepared):
@@ -67,10 +65,17 @@ class Executing(Prepared):
     async def _argument(self, context: Context, place: int, oid: int) -> Argument:
         with suppress(NotNative):
             return _computed(context, self._command.arguments[place], oid)
-        parts: list[Span | str] = ["SELECT (", self._command.spans[place], ")::pg_catalog.text"]
-        query = await prepare_subquery(context, self._statement, (), parts)
-        [[[text]]] = [batch async for batch in query.batches(context, ())]
-        return None if text is None else text.encode(), False
+        start, end = (each - self._statement.position for each in self._command.spans[place])
+        try:
+            [query] = await self._session.parse(_AS_TEXT.format(self._statement.text[start:end]))
+            result = await self._session.start(Portal(await self._session.prepare(query)))
+            [[text]] = read_rows(b"".join(await result.fetch(0, ())))
+            await result.close()
+        except SqlError as error:
+            if error.position is not None:
+                error.position += self._statement.position + start - _AS_TEXT.index("{")
+            raise
+        return text, False
 
 
 async def prepare_prepare(

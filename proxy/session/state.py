@@ -1,0 +1,167 @@
+"""What a session knows of itself, and shares with its account and with the whole proxy."""
+
+import asyncio
+import math
+from collections import defaultdict
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, NamedTuple, Protocol
+
+from proxy.cache import Cache
+from proxy.catalog.schema import Collection
+from proxy.companion import Companion
+from proxy.config import Config
+from proxy.embedding import Models
+from proxy.errors import SqlError, State
+from proxy.milvus import Engine
+from proxy.milvus.writes.sequences import Sequences
+from proxy.session.coordinator import Coordinator
+from proxy.session.settings import MESSAGE_LEVELS, Settings
+from proxy.session.transaction import Transaction
+from proxy.wire import Decoder, backend
+
+
+@dataclass(frozen=True, slots=True)
+class Activity:
+    """One connection, as pg_stat_activity shows it."""
+
+    pid: int
+    database: str
+    user: str
+    application: str
+    client_host: str
+    client_port: int
+    connected: datetime
+    query_start: datetime | None
+    state: str
+    query: str
+
+
+class Peers(Protocol):
+    """The proxy's connections, as far as one user may see and end them."""
+
+    async def activity(self, user: str) -> list[Activity]: ...
+
+    async def occupants(self, database: str) -> list[int]:
+        """The pids of all connections to a database, whoever's they are."""
+
+    async def signal(self, user: str, pid: int, *, terminate: bool) -> bool:
+        """False if there is no such connection. Another user's is an error."""
+
+
+@dataclass(frozen=True, slots=True)
+class Services:
+    config: Config
+    companion: Companion
+    peers: Peers
+    coordinator: Coordinator
+    models: Models
+
+
+class KnownDatabases(NamedTuple):
+    """The last list of databases, which saves most logins a call to Milvus."""
+
+    names: Sequence[str] = ()
+    definitions: int = 0
+    expires: float = -math.inf
+
+
+@dataclass(slots=True)
+class MirroredDatabase:
+    """What the companion's catalog has of one database, and when Milvus was last asked."""
+
+    collections: dict[str, Collection] = field(default_factory=dict)
+    applied: dict[str, Collection] = field(default_factory=dict)
+    rows: dict[str, int] = field(default_factory=dict)
+    listed_at: float = -math.inf
+    counted_at: float = -math.inf
+    definitions: int = -1
+    refreshing: asyncio.Task[None] | None = None
+    tasks: set[asyncio.Task[None]] = field(default_factory=set)
+
+
+@dataclass(eq=False)
+class Account:
+    """One set of rights in Milvus. Whatever is cached under them lives here, and only here."""
+
+    name: str
+    engine: Engine
+    plans: Cache[Any, Any]
+    databases: frozenset[str] | None = None  # the only ones that it may know of
+    known_databases: KnownDatabases = field(default_factory=KnownDatabases)
+    mirrors: dict[str, MirroredDatabase] = field(
+        default_factory=lambda: defaultdict(MirroredDatabase)
+    )
+    sequences: Sequences = field(default_factory=Sequences)
+    set_functions: Mapping[str, bool] = field(default_factory=dict)  # whether each aggregates
+
+    async def visible_databases(self) -> list[str]:
+        existing = await self.engine.databases()
+        return [name for name in existing if self.databases is None or name in self.databases]
+
+
+class Client(Protocol):
+    decoder: Decoder  # holds what it has sent ahead
+
+    def send(self, data: bytes) -> None:
+        """Queue messages for the client."""
+
+    async def flush(self) -> None:
+        """Send what is queued, and wait while the client is not reading."""
+
+    def copy_in(self) -> AsyncIterator[bytes]:
+        """The data of a COPY FROM STDIN, up to its end."""
+
+
+@dataclass(eq=False, slots=True)
+class SessionState:
+    """Who a session is, and what it has set. Its locks, buffer and workspace are built on this."""
+
+    services: Services
+    client: Client
+    account: Account
+    pid: int
+    user: str
+    database: str  # Milvus's name for it
+    transaction: Transaction
+    settings: Settings
+    read_only: bool = False  # the user may change nothing
+
+    @property
+    def config(self) -> Config:
+        return self.services.config
+
+    @property
+    def engine(self) -> Engine:
+        return self.account.engine
+
+    def lock_table(self, table: str) -> AbstractAsyncContextManager[None]:
+        """Meanwhile no other session of this proxy commits to the table."""
+        return self.services.coordinator.exclusive(f"{self.database}/{table}")
+
+    def lock_sequences(self, table: str) -> AbstractAsyncContextManager[None]:
+        return self.services.coordinator.exclusive(f"{self.database}/{table}/next")
+
+    def commits(self, table: str) -> int:
+        return self.services.coordinator.commits(self.database, table)
+
+    def require_writable(self, verb: str) -> None:
+        if self.read_only:
+            raise SqlError(
+                State.INSUFFICIENT_PRIVILEGE,
+                f'permission denied for {verb}: user "{self.user}" is read-only',
+            )
+        if self.settings["transaction_read_only"] == "on":
+            raise SqlError(
+                State.READ_ONLY_SQL_TRANSACTION, f"cannot execute {verb} in a read-only transaction"
+            )
+
+    def notice(self, message: str) -> None:
+        self.report(SqlError(State.SUCCESSFUL_COMPLETION, message), "notice")
+
+    def report(self, notice: SqlError, level: str = "warning") -> None:
+        wanted = MESSAGE_LEVELS.index(self.settings["client_min_messages"])
+        if MESSAGE_LEVELS.index(level) >= wanted:
+            self.client.send(backend.notice_response(notice, level.upper()))
