@@ -62,7 +62,7 @@ class _Explaining(Prepared):
         nodes = [self._node(each, recorder.plan) for each in recorder.steps]
         rows = recorder.rows if self._options.analyze else None
         if recorder.plan:
-            sql = _companion_sql(recorder.plan)
+            sql = _companion_sql(recorder.plan, recorder.steps)
             return {"Node Type": "PostgreSQL", "Actual Rows": rows, "SQL": sql, "Plans": nodes}
         if nodes:
             return nodes[0]
@@ -112,8 +112,10 @@ class _Explaining(Prepared):
         return verdicts
 
 
-def _companion_sql(plan: Plan) -> str:
-    inputs = [(each.span, f"{_input_name(plan, each)} AS {each.alias}") for each in plan.inputs]
+def _companion_sql(plan: Plan, steps: Sequence[Step]) -> str:
+    read = [each.reading.input for each in steps if each.reading.input and not each.ahead]
+    bound = {each.span: each for each in (*plan.inputs, *read)}
+    inputs = [(span, f"{_input_name(plan, each)} AS {each.alias}") for span, each in bound.items()]
     calls = {span for each in plan.inputs for span, _ in with_parts(each)[1]}
     kept = [edit for edit in plan.edits if edit[0] not in calls]
     text = edited(plan.text, [*inputs, *((span, "true") for span in plan.pushed), *kept])

@@ -91,7 +91,8 @@ class Inputs:
             if isinstance(error, NotNative) or not is_declined(error):
                 raise
             raise Unread(error) from None
-        return [(each, next(bound) if each.read else None) for each in widened]
+        pairs = [(each, next(bound) if each.read else None) for each in widened]
+        return [(each.bound(own.bindings) if own else each, own) for each, own in pairs]
 
     def _turn(self, wanted: Input) -> tuple[bool, bool]:
         """An input that could be narrowed by the keys of another waits for them."""

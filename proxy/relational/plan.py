@@ -1,12 +1,13 @@
 """The plan of a relational statement, and the SQL that stands in for each of its inputs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from proxy.catalog.schema import Collection, Field, identifier
-from proxy.expressions.bindings import Late
+from proxy.expressions.bindings import Bindings, Late
 from proxy.pgtypes import HALFVEC, SPARSEVEC, TEXT, VECTOR, PgType
 from proxy.relational.text import Edit, type_name
+from proxy.search.reads import Window
 from proxy.search.select import SelectPlan
 from sqlparse_ext.statements import Span
 
@@ -19,7 +20,8 @@ class InputColumn:
     type: PgType
     modifier: int = -1
     mirrored: bool = False  # the mirror has a column of this name
-    used: bool = True  # else it is filled with NULL
+    used: bool = True  # else it is filled with `filler`
+    filler: str = "NULL"
 
     @property
     def carrier(self) -> PgType:
@@ -56,15 +58,24 @@ class Input:
     best: tuple[str, Late[int | None]] | None = None  # only so many least of a column matter
     selective: bool = False
     probed: bool = False  # it may be scanned again for each row of another
+    window: Late[Window] | None = None  # a search's LIMIT and OFFSET, if PostgreSQL applies them
 
     @property
     def used(self) -> list[InputColumn]:
         return [each for each in self.columns if each.used]
 
+    def bound(self, bindings: Bindings) -> "Input":
+        """The input, followed by the LIMIT and OFFSET that are left to PostgreSQL."""
+        if self.window is None:
+            return self
+        window = self.window(bindings)
+        limit = "ALL" if window.limit is None else window.limit
+        return replace(self, alias=f"{self.alias} LIMIT {limit} OFFSET {window.offset}")
+
     def over(self, carrier: str) -> Edit:
         """The input, read from a relation that has the used columns as c0, c1, ..."""
         places = {each.name: f"c{place}" for place, each in enumerate(self.used)}
-        columns = ", ".join(each.sql(places.get(each.name, "NULL")) for each in self.columns)
+        columns = ", ".join(each.sql(places.get(each.name, each.filler)) for each in self.columns)
         return self.span, f"(SELECT {columns} FROM {carrier}) AS {self.alias}"
 
     def described(self, mirrored: bool) -> Edit:

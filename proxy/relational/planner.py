@@ -9,19 +9,19 @@ from proxy.catalog.scope import Scope, score_name
 from proxy.errors import SqlError, State
 from proxy.expressions.trees import named_target, shape
 from proxy.milvus.requests import Source
-from proxy.pgtypes import FLOAT4, FLOAT8
+from proxy.pgtypes import FLOAT4, FLOAT8, INT8
 from proxy.relational.headings import stars
 from proxy.relational.names import Names
 from proxy.relational.parameters import SharedParameters
 from proxy.relational.plan import Input, InputColumn, Plan
 from proxy.relational.pushdown import Pushdown
-from proxy.relational.searches import is_search, plan_search, with_values
+from proxy.relational.searches import Search, is_search, plan_search, with_values
 from proxy.relational.spelling import respell
 from proxy.relational.text import Edit, covers, numbering, stand_in
 from proxy.relational.unreadable import blanks
 from proxy.search.distance import plan_distance
 from proxy.search.outputs import Output, Special
-from proxy.search.reads import RowsPlan, ScanPlan, Window
+from proxy.search.reads import HybridPlan, ScanPlan, Window
 from proxy.search.select import SelectPlan
 from sqlparse_ext.expressions import Column, Operation, Star
 from sqlparse_ext.outline import Block, Item
@@ -55,7 +55,7 @@ class _Planner:
         self._names, self._parameters, self._values = names, parameters, values
         self._edits: list[Edit] = []
         self._gone: list[Span] = []  # text that the companion does not evaluate
-        self._searches: dict[Block, RowsPlan] = {}
+        self._searches: dict[Block, Search] = {}
         blocks = names.outline.blocks
         for block in filter(is_search, blocks):
             if not self._is_gone(_place(block)) and _place(block) not in withheld:
@@ -110,9 +110,9 @@ class _Planner:
         return self._is_gone(_span(item).start)
 
     def _plan_search(self, block: Block) -> None:
-        if rows := plan_search(block, self._names, self._parameters, self._values):
+        if search := plan_search(block, self._names, self._parameters, self._values):
             assert block.select
-            self._searches[block] = rows
+            self._searches[block] = search
             self._names.searches.add(block)
             self._gone.append(Span(_span(block.items[0]).end, block.select.span.end))
 
@@ -169,22 +169,41 @@ class _Planner:
         ]
         hidden = {each.name: each for each in (*self._scores(item), *distances.values())}
         columns += [InputColumn(each.name, each.type) for each in hidden.values()]
-        if hidden:
+        if hidden or (search and search.window):
             self._edits += self._written_out(item)
         outputs |= hidden
         self._edits += self._grouped_with_key(item, list(outputs))
         fields = tuple(each.source for each in outputs.values() if isinstance(each.source, Field))
         source = Source(stored.collection, stored.partitions, fields)
-        read = SelectPlan(source, search or self._scan(item), tuple(outputs.values()), ())
+        rows = search.rows if search else self._scan(item)
+        read = SelectPlan(source, rows, tuple(outputs.values()), ())
         planned = Input(_span(item), _alias(item), tuple(columns), read, stored.collection.name)
         planned = replace(planned, matters=self._pushdown.matters(block))
         if search is None:
             return self._with_shortcuts(planned, item, distances)
         assert block.select
+        if search.window:
+            planned = self._sorted_again(planned, item, search)
         span = Span(planned.span.start, block.select.span.end)
         return replace(
             planned, span=span, alias=planned.alias + ")" * block.brackets, selective=True
         )
+
+    def _sorted_again(self, planned: Input, item: Item, search: Search) -> Input:
+        """The input of a whole search, with its rows numbered and sorted by that number."""
+        if not self._can_hide_columns(item):
+            raise SqlError(
+                State.FEATURE_NOT_SUPPORTED,
+                "a search cannot give whole rows to a window, aggregate or set-returning function",
+                position=planned.span.start,
+                hint="Name the columns, or put the search in a subquery.",
+            )
+        rows = search.rows
+        branch = rows.branches[0][0] if isinstance(rows, HybridPlan) else rows.branch
+        name = stand_in(branch.distance.field.name, planned.span)
+        rank = InputColumn(name, INT8, used=False, filler="pg_catalog.row_number() OVER ()")
+        alias = f"{planned.alias} ORDER BY {_qualified(item, [name])}"
+        return replace(planned, columns=(*planned.columns, rank), alias=alias, window=search.window)
 
     def _scan(self, item: Item) -> ScanPlan:
         enough = self._pushdown.enough(item.block)

@@ -1,11 +1,19 @@
-"""Which levels of a statement are searches that Milvus answers."""
+"""Which levels of a statement are searches that Milvus answers.
 
-from collections.abc import Container, Iterator, Mapping
+Usually Milvus applies a search's LIMIT and OFFSET. But windows, aggregates and set-returning
+functions come before those. Under them the search gives all its rows: all that the branches of a
+HYBRID found, or all that match the words. PostgreSQL then sorts them back into the search's order,
+and applies LIMIT and OFFSET itself.
+"""
+
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from proxy.catalog.schema import METRICS, Metric, identifier
 from proxy.catalog.scope import Scope
 from proxy.errors import NotNative, SqlError, State, is_declined
+from proxy.expressions.bindings import Bindings, Late
 from proxy.expressions.trees import named_target, parts, shape, substitute
 from proxy.relational.names import Names
 from proxy.relational.parameters import SharedParameters
@@ -13,13 +21,18 @@ from proxy.relational.plan import Input, InputColumn
 from proxy.relational.text import Edit, covers, type_name
 from proxy.search.distance import check_brackets, is_distance
 from proxy.search.outputs import PART_TYPES, Output, is_score, plan_part
-from proxy.search.reads import HybridPlan, PartCall, RowsPlan, distance_key
+from proxy.search.reads import HybridPlan, NearestPlan, PartCall, Window, distance_key
 from proxy.search.select import plan_rows
 from sqlparse_ext.expressions import Column, Expression, Parameter, Subquery
 from sqlparse_ext.outline import Block, Item, Outline
-from sqlparse_ext.statements import Select, Span
+from sqlparse_ext.statements import Select, SortKey, Span
 
 _RANKS = ("row_number", "rank", "dense_rank")
+
+
+class Search(NamedTuple):
+    rows: HybridPlan | NearestPlan
+    window: Late[Window] | None = None  # its LIMIT and OFFSET, if they are left to PostgreSQL
 
 
 def is_search(block: Block) -> bool:
@@ -63,7 +76,7 @@ def with_values(node: object, values: Mapping[int, int]) -> object:
 
 def plan_search(
     block: Block, names: Names, parameters: SharedParameters, values: Mapping[int, int]
-) -> RowsPlan | None:
+) -> Search | None:
     """None if the companion has to sort the rows itself."""
     select = with_values(block.select, values)
     assert isinstance(select, Select)
@@ -80,27 +93,47 @@ def plan_search(
     try:
         with parameters.attempt():
             _check_uncorrelated(block, select, scope)
-            if not select.hybrid and not _needs_only_hits(block, names):
-                raise NotNative("the select list needs more rows than the search finds")
             rows = plan_rows(select, stored.collection, scope, parameters)
+            assert isinstance(rows, HybridPlan | NearestPlan)
             if isinstance(rows, HybridPlan):
                 rows = replace(rows, calls=tuple(_plan_part_calls(block, select, names.outline)))
-            return rows
+            if _needs_only_hits(block, rows, scope, names):
+                return Search(rows)
+            if _may_be_scanned(block, scope):
+                raise NotNative("the select list needs more rows than the search finds")
+            return Search(_unlimited(rows), rows.window)
     except SqlError as error:
-        if not is_declined(error):
-            raise
-        keys = [named_target(each.expression, block) for each in select.order]
-        by_text = any(
-            is_distance(each) and METRICS[each.operator] is Metric.BM25 and _is_vector(each, scope)
-            for each in keys
-        )
-        wants_score = any(
-            isinstance(each, Column) and not each.qualifiers and is_score(each, scope)
-            for each in (target.expression for target in block.targets)
-        )
-        if select.hybrid or select.options or by_text or (wants_score and not block.sees_outside):
+        if not is_declined(error) or not _may_be_scanned(block, scope):
             raise
         return None
+
+
+def _may_be_scanned(block: Block, scope: Scope) -> bool:
+    """Whether PostgreSQL could answer the search by sorting the table."""
+    assert block.select
+    keys = [named_target(each.expression, block) for each in block.select.order]
+    by_text = any(
+        is_distance(each) and METRICS[each.operator] is Metric.BM25 and _is_vector(each, scope)
+        for each in keys
+    )
+    wants_score = not block.sees_outside and any(
+        isinstance(each, Column) and not each.qualifiers and is_score(each, scope)
+        for each in (target.expression for target in block.targets)
+    )
+    return not (block.select.hybrid or block.select.options or by_text or wants_score)
+
+
+def _unlimited(rows: HybridPlan | NearestPlan) -> HybridPlan | NearestPlan:
+    """The search without its LIMIT and OFFSET, unless the limit is 0."""
+
+    def window(bindings: Bindings) -> Window:
+        if rows.window(bindings).limit == 0:
+            return Window(0, 0)
+        if isinstance(rows, NearestPlan) or rows.fusion(bindings).grouping:
+            return Window(None, 0)
+        return Window(sum(candidates(bindings) for _, candidates in rows.branches), 0)
+
+    return replace(rows, window=window)
 
 
 def with_parts(wanted: Input) -> tuple[Input, list[Edit]]:
@@ -157,16 +190,26 @@ def _check_uncorrelated(block: Block, select: Select, scope: Scope) -> None:
             )
 
 
-def _needs_only_hits(block: Block, names: Names) -> bool:
-    """Ranks by the search's own distance are the same among the hits as among all rows."""
-    assert block.select
+def _needs_only_hits(
+    block: Block, rows: HybridPlan | NearestPlan, scope: Scope, names: Names
+) -> bool:
+    """Whether the select list gives the same over the best rows as over all rows."""
     if names.calls_set_function(block):
         return False
-    key = shape(distance_key(block.select))
     return all(
         window.function in _RANKS
         and block.offset is None
-        and [(shape(each.expression), each.descending) for each in window.order or ()]
-        == [(key, False)]
+        and isinstance(rows, NearestPlan)
+        and _is_best_first(window.order or (), block, rows, scope)
         for window in block.windows
     )
+
+
+def _is_best_first(order: Sequence[SortKey], block: Block, rows: NearestPlan, scope: Scope) -> bool:
+    assert block.select
+    if len(order) != 1 or order[0].nulls_first:
+        return False
+    key, descending = order[0].expression, order[0].descending
+    if rows.branch.distance.metric is Metric.BM25:
+        return descending and isinstance(key, Column) and is_score(key, scope)
+    return not descending and shape(key) == shape(distance_key(block.select))
