@@ -6,7 +6,7 @@ from sqlparse_ext.expressions import Constant, ConstantKind, Expression, Name
 from sqlparse_ext.extensions import OptionTokens
 from sqlparse_ext.reader import Reader, walk
 from sqlparse_ext.source import Node
-from sqlparse_ext.spans import select_span, target_span
+from sqlparse_ext.spans import condition_span, select_span, target_span
 from sqlparse_ext.statements import Branch, Hybrid, Option, Query, Select, SortKey, Table, Target
 
 # Any other field makes a SELECT more than `Select` can carry.
@@ -52,6 +52,7 @@ def read_query(reader: Reader, fields: Node) -> Query:
         options=_options(reader, fields),
         position=span.start,
         span=span,
+        where_span=condition_span(reader, fields.get("whereClause")),
     )
     if search is not None:
         reader.searches.append(select)
@@ -169,6 +170,7 @@ def _branch(reader: Reader, link: Node) -> Branch:
         limit=expressions.read_optional(reader, fields.get("limitCount")),
         options=_options(reader, fields),
         position=position,
+        where_span=condition_span(reader, fields.get("havingClause")),
     )
 
 

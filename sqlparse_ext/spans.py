@@ -50,15 +50,25 @@ def select_span(reader: Reader, fields: Node) -> Span | None:
     return reader.span(first, stop)
 
 
-def conjunct_spans(reader: Reader, nodes: list[Node]) -> list[Span | None]:
-    """The text of each of the conditions that make up a WHERE or an ON."""
+def condition_span(reader: Reader, condition: Node | None) -> Span | None:
+    """The text of a WHERE or an ON, without that word."""
+    return reader.span(*_condition(reader, condition)) if condition else None
+
+
+def _condition(reader: Reader, node: Node) -> tuple[int, int]:
     tokens = reader.tokens
-    first = _some_token(reader, nodes[0]) or 0
+    first = _some_token(reader, node) or 0
     while first > 0 and tokens[first - 1].key not in ("where", "on"):
         first = min(tokens.partner.get(first - 1, first), first - 1)
     stop = first
     while not _ends_condition(tokens, stop):
         stop = tokens.after(stop)
+    return first, stop
+
+
+def conjunct_spans(reader: Reader, nodes: list[Node]) -> list[Span | None]:
+    """The text of each of the conditions that make up a WHERE or an ON."""
+    tokens, (first, stop) = reader.tokens, _condition(reader, nodes[0])
     parts = list(_split_at_and(tokens, first, stop))
     starts = [start for start, _ in parts]
     places = [bisect_right(starts, _some_token(reader, node) or 0) - 1 for node in nodes]

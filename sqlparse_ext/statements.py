@@ -79,6 +79,7 @@ class Branch:
     limit: Expression | None
     options: tuple[Option, ...]
     position: int
+    where_span: Span | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +102,7 @@ class Select:
     options: tuple[Option, ...]
     position: int
     span: Span = _NOWHERE
+    where_span: Span | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -117,6 +117,23 @@ def test_a_search_nests_in_a_branch():
     )
 
 
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "(a OR b) AND left(c, 1) = 'é'",
+        "(SELECT x FROM u WHERE y) IS DISTINCT FROM ?::time with time zone",
+        "NOT CASE WHEN a THEN b END",
+        "EXISTS (SELECT FROM u JOIN w ON true)",
+    ],
+)
+def test_spans_of_conditions(condition):
+    branches = f"v <-> w WHERE {condition} LIMIT 1, v <-> w WHERE {condition}"
+    sql = f"SELECT 1 FROM t WHERE {condition} ORDER BY HYBRID ({branches}) WITH (k = 1)"
+    select = command(sql).select
+    spans = [each.where_span for each in (select, *select.hybrid.branches)]
+    assert [sql[slice(*span)] for span in spans] == [condition] * 3
+
+
 def test_spans_of_targets_and_table():
     targets = ["(a + 1) * f(b, c) AS from", "a IS DISTINCT FROM 'é'", "?::time with time zone", "*"]
     sql = f"SELECT {' , '.join(targets)} /* c */ FROM ONLY s.t PARTITION (p) AS x WHERE true"

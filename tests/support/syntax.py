@@ -7,6 +7,8 @@ import pytest
 from sqlparse_ext import ParseError, parse
 from sqlparse_ext import expressions as ex
 
+_PLACES = ("position", "span", "where_span")
+
 
 def command(sql):
     (statement,) = parse(sql)
@@ -34,5 +36,5 @@ def sketch(node):
             return f"[{', '.join(map(sketch, node))}]"
     if not dataclasses.is_dataclass(node):
         return str(node)
-    names = [f.name for f in dataclasses.fields(node) if f.name not in ("position", "span")]
+    names = [f.name for f in dataclasses.fields(node) if f.name not in _PLACES]
     return f"{type(node).__name__}({', '.join(sketch(getattr(node, name)) for name in names)})"
