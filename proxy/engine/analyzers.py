@@ -167,13 +167,14 @@ def _numbering(tokenizer: Tokenizer) -> _Tokenizer:
 
 
 def _icu(text: str) -> tuple[Tokens, int]:
+    """Positions count words. A server counts characters, so that a comma breaks a phrase there."""
     if plain := _PLAIN_WORD.fullmatch(text):  # most are, and a breaker is costly to make
         word, mark = plain.groups()
-        return [(word, 0), (mark, len(word))] if mark else [(word, 0)], len(text)
+        return [(word, 0), (mark, 1)] if mark else [(word, 0)], 1
     tokens, position = [], 0
     for token in WordBreaker(text, _ROOT_LOCALE):
         tokens.append((token, position))
-        position += len(token)
+        position += any(map(str.isalnum, token))
     return tokens, position
 
 
@@ -236,7 +237,7 @@ def _stop(settings: Settings) -> list[_Step]:
 _TOKENIZERS: dict[str, tuple[Any, ...]] = {
     "standard": (lambda _: _numbering(Tokenizer.simple()),),
     "whitespace": (lambda _: _numbering(Tokenizer.whitespace()),),
-    "icu": (lambda _: _Tokenizer(_icu, 1),),
+    "icu": (lambda _: _Tokenizer(_icu),),
     "jieba": (_jieba, "dict", "mode", "hmm"),
 }
 _FILTERS: dict[str, tuple[Any, ...]] = {

@@ -9,7 +9,8 @@ import time
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +36,9 @@ from proxy.engine.storage import Storage, bytes_of, filled, has_room, need_room
 _LOGICAL_BITS = 18
 _clock_lock, _latest_tick = threading.Lock(), 0
 
-# A scan names its snapshot by a number that is too small for a time, and lasts over a restart.
+# A scan is named by its snapshot and a counter. That lasts over a restart, and is less than a time.
 NOTHING_FOUND, _FIRST_VERSION, _LAST_VERSION = 3, 4, 1 << 56
+_COUNTER_BITS = 12
 _IDLE_SCAN_SECONDS, _ENDED_SCAN_SECONDS = 3600.0, 2.0
 _SCANNED_VERSIONS = 4096
 _LEAST_OLD_BYTES = 256 << 20
@@ -54,8 +56,12 @@ def timestamp(count: int = 1) -> int:
 @dataclass(slots=True)
 class _Scanned:
     snapshot: Snapshot
-    scans: int = 0
+    scans: set[int] = field(default_factory=set)  # the versions of those that have not ended
     used_at: float = 0.0
+
+
+def _seq_of(version: int) -> int:
+    return (version - _FIRST_VERSION) >> _COUNTER_BITS
 
 
 class Scans:
@@ -69,11 +75,13 @@ class Scans:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._kept: OrderedDict[int, _Scanned] = OrderedDict()
+        self._counter = cycle(range(1 << _COUNTER_BITS))
 
     def begin(self, snapshot: Snapshot) -> int:
         with self._lock:
-            self._touch(snapshot).scans += 1
-        return snapshot.seq + _FIRST_VERSION
+            version = _FIRST_VERSION + (snapshot.seq << _COUNTER_BITS) + next(self._counter)
+            self._touch(snapshot).scans.add(version)
+        return version
 
     def resume(self, version: int, current: Snapshot) -> Snapshot | None:
         """The snapshot of a later page, or None if that number names none."""
@@ -82,19 +90,22 @@ class Scans:
         if not _FIRST_VERSION <= version < _LAST_VERSION:
             return None
         with self._lock:
-            if kept := self._kept.get(version - _FIRST_VERSION):
-                kept.scans = max(kept.scans, 1)
-                return self._touch(kept.snapshot).snapshot
-            if current.seq + _FIRST_VERSION == version:
-                self._touch(current).scans += 1
-                return current
+            kept = self._kept.get(_seq_of(version))
+            if kept or current.seq == _seq_of(version):
+                kept = self._touch(kept.snapshot if kept else current)
+                kept.scans.add(version)
+                return kept.snapshot
         reason = "snapshot too old: the collection has changed since the scan began"
         raise Refusal(reason, Code.UNEXPECTED)
 
     def end(self, version: int) -> None:
         with self._lock:
-            if kept := self._kept.get(version - _FIRST_VERSION):
-                kept.scans = max(kept.scans - 1, 0)
+            if kept := self._kept.get(_seq_of(version)):
+                kept.scans.discard(version)
+
+    def drop_ended(self) -> None:
+        with self._lock:
+            self._kept = OrderedDict((seq, kept) for seq, kept in self._kept.items() if kept.scans)
 
     def expire(self, current: Snapshot) -> None:
         if not self._kept:
@@ -286,7 +297,8 @@ class Collection:
                 self.snapshot()
             else:
                 self.close()
-                self._snapshot, self.scans = None, Scans()
+                self._snapshot = None
+                self.scans.drop_ended()
 
     def move(self, folder: Path) -> None:
         with self.changing():

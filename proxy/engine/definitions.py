@@ -71,8 +71,8 @@ def run_analyzer(database: Database, request: Message) -> Reply:
     settings = request.analyzer_params
     if request.collection_name:
         settings = _collection(database, request).schema.field(request.field_name).analyzer
-    if request.with_hash or request.analyzer_names:
-        raise unsupported("with_hash and analyzer_names")
+    if request.with_hash or request.with_detail or request.analyzer_names:
+        raise unsupported("with_hash, with_detail and analyzer_names")
     analyzer = Analyzer(read_settings(settings))
     found = (analyzer.analyze(text.decode())[0] for text in request.placeholder)
     return {"results": [{"tokens": [{"token": t, "position": n} for t, n in e]} for e in found]}

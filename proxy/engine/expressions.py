@@ -1,6 +1,6 @@
 """Milvus's filter language: Lite's parser, with what a server's has besides.
 
-That is templates, `phrase_match`, a list after a JSON path, and `$meta` wherever a field may stand.
+That is templates, `%`, `phrase_match`, a list after a JSON path, and `$meta` as any other field.
 """
 
 import re
@@ -16,7 +16,7 @@ from proxy.engine.lite import Token, TokenKind, ast
 
 Node: TypeAlias = Any
 
-_STRING_OR_TEMPLATE = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|\{\s*(\w+)\s*\}""")
+_STRING_OR_EXTENSION = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|\{\s*(\w+)\s*\}|%""")
 _LONGEST_KEPT = 4096
 
 
@@ -50,6 +50,13 @@ class _Parser(lite.Parser):  # type: ignore[misc]
         self._expect(TokenKind.RPAREN)
         return PhraseMatch(field, query, slop)
 
+    def parse_mul(self) -> Node:
+        left = self.parse_unary()
+        while self._peek().kind in (TokenKind.MUL, TokenKind.DIV):
+            operator = self._consume()
+            left = ast.ArithOp(operator.text, left, self.parse_unary(), operator.pos)
+        return left
+
     def _parse_in_tail(self, left: Node, negate: bool) -> Node:
         position = self._consume().pos
         is_list = self._peek().kind is TokenKind.LBRACKET
@@ -69,10 +76,11 @@ def parse(text: str, timezone: str) -> Node:
 def _parse(text: str, timezone: str) -> Node:
     tokens, start = [], 0
     try:
-        for match in _STRING_OR_TEMPLATE.finditer(text):
-            if match[1]:
+        for match in _STRING_OR_EXTENSION.finditer(text):
+            if match[1] or match[0] == "%":
                 tokens += lite.tokenize(text[start : match.start()])[:-1]
-                tokens.append(Token(TokenKind.STRING, match[0], match.start(), Template(match[1])))
+                kind = TokenKind.STRING if match[1] else TokenKind.MUL
+                tokens.append(Token(kind, match[0], match.start(), Template(match[1])))
                 start = match.end()
         tokens += lite.tokenize(text[start:])
         for place, token in enumerate(tokens):

@@ -35,7 +35,13 @@ _COMPARISONS = {
     ">": pc.greater,
     ">=": pc.greater_equal,
 }
-_ARITHMETIC = {"+": pc.add, "-": pc.subtract, "*": pc.multiply, "/": pc.divide}
+_ARITHMETIC = {
+    "+": pc.add_checked,
+    "-": pc.subtract_checked,
+    "*": pc.multiply_checked,
+    "/": pc.divide,
+    "%": lambda a, b: pc.subtract(a, pc.multiply(pc.divide(a, b), b)),
+}
 _TIME = pa.timestamp("us", "UTC")
 _ARROW_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 _INT64 = range(-(1 << 63), 1 << 63)
@@ -256,6 +262,14 @@ def _alike(left: Any, right: Any) -> tuple[Any, Any]:
     return left.cast(common, safe=False), right.cast(common, safe=False)
 
 
+def _unsigned_zeros(values: Any, members: pa.Array) -> tuple[Any, pa.Array]:
+    """Arrow looks floats up by their bits, and would not find -0 as 0."""
+    if not pa.types.is_floating(values.type):
+        return values, members
+    zero = pa.scalar(0, values.type)
+    return pc.add(values, zero), pc.add(members, zero)
+
+
 def _like_regex(pattern: str) -> str:
     """For RE2, whose time is linear in the text."""
     parts, symbols = [], iter(pattern)
@@ -401,9 +415,7 @@ class _Evaluation:
             results = [self._among(each, values, strict=False) for each in operand.typed]
             return self._by_type(operand, results)
         members = self._filter.members(values, operand.type, strict=strict)
-        if pa.types.is_floating(operand.type):  # so that -0 is found as 0
-            zero = pa.scalar(0, operand.type)
-            operand, members = pc.add(operand, zero), pc.add(members, zero)
+        operand, members = _unsigned_zeros(operand, members)
         found = pc.is_in(operand.cast(members.type), members)
         return pc.if_else(operand.is_valid(), found, None) if operand.null_count else found
 
@@ -426,6 +438,8 @@ class _Evaluation:
             if not numbers:
                 return pa.nulls(self._size, left.type)
             right = numbers[0]
+        if operator == "%" or all(pa.types.is_integer(each.type) for each in (left, right)):
+            left, right = (each.cast(pa.int64(), safe=False) for each in (left, right))
         return _ARITHMETIC[operator](*_alike(left, right))
 
     def _lists(self, node: Node) -> list[Any] | pa.Array:
@@ -462,7 +476,10 @@ class _Evaluation:
 
             return pa.array([None if each is None else holds(each) for each in lists], pa.bool_())
         items, owners = lists.flatten(), pc.list_parent_indices(lists).to_numpy()
-        members = self._filter.members(node.values, items.type, strict=True).unique()
+        items, members = _unsigned_zeros(
+            items, self._filter.members(node.values, items.type, strict=True)
+        )
+        members = members.unique()
         which = pc.index_in(items.cast(members.type), members).fill_null(-1).to_numpy()
         pairs = np.unique(owners[which >= 0] << 32 | which[which >= 0])
         counts = np.bincount(pairs >> 32, minlength=self._size)

@@ -94,7 +94,15 @@ __all__ = [
 
 _PRIVATE_METHODS = {
     MilvusLite: ("_collection_dir", "_database_staging_root"),
-    Parser: ("_peek", "_consume", "_parse_in_tail", "parse_primary", "parse_list_literal"),
+    Parser: (
+        "_peek",
+        "_consume",
+        "_parse_in_tail",
+        "parse_primary",
+        "parse_mul",
+        "parse_unary",
+        "parse_list_literal",
+    ),
 }
 
 

@@ -102,6 +102,7 @@ class _Branch:
             raise Refusal(f"metric type not match: [expected={metrics[0]}][actual={self.metric}]")
         self._sign = 1 if self.metric in scores.DISTANCES else -1
         self._ring = _ring(tuning, self._sign)
+        self.is_paged = is_on(options.get("search_iter_v2"))
         self.limit = whole_number(options, "topk", 0, 1)
         placeholders = common_pb2.PlaceholderGroup.FromString(
             request.placeholder_group
@@ -125,6 +126,8 @@ class _Branch:
         if self._ring:
             distances = self._sign * hits.scores
             hits = hits.take((distances >= self._ring[0]) & (distances < self._ring[1]))
+        if self.is_paged:
+            return self._page(hits, count)
         return self._grouped(hits, count, grouping) if grouping else self._top(hits, count)
 
     def _chosen(self) -> list[np.ndarray]:
@@ -166,6 +169,14 @@ class _Branch:
             hits, distances = hits.take(places), distances[places]
         by_key = self._snapshot.keys_at(hits.addresses).argsort()
         return hits.take(by_key[distances[by_key].argsort(kind="stable")[:count]])
+
+    def _page(self, hits: Hits, count: int) -> Hits:
+        """The next page starts past this one's last score, so this takes all rows that tie."""
+        after = np.float32(self.options.get("search_iter_last_bound", -self._sign * np.inf))
+        hits = hits.take(self._sign * hits.scores > self._sign * after)
+        if count < len(distances := self._sign * hits.scores):
+            count = int((distances <= np.partition(distances, count - 1)[count - 1]).sum())
+        return self._top(hits, count)
 
     def _grouped(self, hits: Hits, groups: int, grouping: _Grouping) -> Hits:
         """Go down the ranking until all groups are found or, if strict, until they are full."""
@@ -304,6 +315,10 @@ def search(database: Database, request: Message) -> Message:
     reply = _reply(found, snapshot, request, options, results)
     if paged:
         reply.session_ts = version or found.scans.begin(snapshot)
+    if branch.is_paged:
+        page, cursor = results[0].scores, reply.results.search_iterator_v2_results
+        last = page[-1] if len(page) else options.get("search_iter_last_bound", 0)
+        cursor.token, cursor.last_bound = str(reply.session_ts), float(last)
     return reply
 
 

@@ -132,4 +132,4 @@ def test_vector_types_are_sent_compactly(storage, kind, value, slot, sent):
     assert (
         getattr(schema_pb2.FieldData.FromString(data.SerializeToString()).vectors, slot) == sent * 2
     )
-    assert column_of(None, field, data, null_vectors=True)[:] == [value, None, value]
+    assert column_of(None, field, data)[:] == [value, None, value]

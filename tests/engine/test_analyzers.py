@@ -326,6 +326,12 @@ def test_a_phrase_is_found_under_the_default_analyzer_of_sql(db, name):
     assert matching(db, name, "phrase_match(body, '北京开会')") == [3]
 
 
+def test_a_phrase_of_the_default_analyzer_counts_words(db, name):
+    table(db, name, ["Hello,  world", "hello\r\nworld!", "hello wonderful world", "world hello"])
+    assert matching(db, name, "phrase_match(body, 'hello world')") == [1, 2]
+    assert matching(db, name, "phrase_match(body, 'hello world', 1)") == [1, 2, 3]
+
+
 class Phrases:
     """Random texts of few words, in the engine and in tantivy, which a server asks."""
 

@@ -594,6 +594,43 @@ def test_the_pages_of_an_iterator_show_one_state(sdk, name):
     assert count(sdk, name, "n == -1") == 20
 
 
+def drained(iterator):
+    return [row["id"] for page in iter(iterator.next, []) for row in page]
+
+
+def test_a_scan_outlasts_a_reload_and_the_end_of_another(sdk, name):
+    line(sdk, name, range(100))
+    slow, quick = (sdk.query_iterator(name, 10) for _ in range(2))
+    assert len(slow.next()) == 10
+    assert len(drained(quick)) == 100
+    assert not quick.next()
+    sdk.delete(name, [50])
+    sdk.release_collection(name)
+    sdk.load_collection(name)
+    assert drained(slow) == list(range(10, 100))
+
+
+@pytest.mark.parametrize("metric", ["L2", "COSINE"])
+def test_a_search_iterator_gives_every_row_past_gaps_and_ties(sdk, name, metric):
+    create(sdk, name, v=vector(metric=metric))
+    sdk.insert(name, [{"id": key, "v": [1, key // 3 / 100]} for key in range(20)])
+    sdk.insert(name, [{"id": 20, "v": [-50, 1]}])
+    iterator, found = sdk.search_iterator(name, [[1, 0]], 4), []
+    while page := iterator.next():
+        found += [hit["id"] for hit in page]
+    assert found == list(range(21))
+
+
+def test_arithmetic_in_a_filter_has_64_bits(sdk, name):
+    numbers = field(DataType.ARRAY, element_type=DataType.FLOAT, max_capacity=2)
+    create(sdk, name, a=field(DataType.INT32), floats=numbers, v=vector())
+    rows = [(1, 50_000, [-0.0]), (2, -7, [1.0]), (3, 7, [])]
+    sdk.insert(name, [{"id": k, "a": a, "floats": x, "v": [0, 1]} for k, a, x in rows])
+    assert keys(sdk, name, "a * a > 2000000000") == [1]
+    assert [keys(sdk, name, f"a % 3 == {n}") for n in (2, -1, 1)] == [[1], [2], [3]]
+    assert keys(sdk, name, "array_contains(floats, 0)") == [1]
+
+
 def test_the_pages_of_a_cursor_show_one_state(milvus_uri, sdk, name):
     line(sdk, name, range(0, 2000, 2))
     pages = []
