@@ -5,6 +5,7 @@ import logging
 import shutil
 import signal
 import sys
+import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from importlib.resources import files
@@ -15,10 +16,12 @@ from proxy.companion.backend import Backend
 from proxy.companion.limits import Limits
 from proxy.companion.programs import Folder
 from proxy.companion.quoting import clip, literal
-from proxy.errors import SqlError, State
+from proxy.errors import SqlError, StartupError, State
+from proxy.processes import supervise
 
 log = logging.getLogger(__name__)
 
+_NAME = "The companion PostgreSQL"
 HOME_DATABASE = "default"  # every Milvus has it
 
 _SUPERUSER = "pgmilvus_owner"
@@ -45,7 +48,7 @@ _SETTINGS = {
     "client_connection_check_interval": "1s",
 }
 _LIMITED = 'ulimit -v "$1"; shift; exec "$@"'
-_FAILURES_BEFORE_REBUILD = 8
+_FAILURES_BEFORE_REBUILD = 5
 _STEADY_SECONDS = 2
 _RETRY_SECONDS = 0.02
 
@@ -138,23 +141,14 @@ class Server:
                 await self._make()
                 self._cannot_start = False
                 self._made.set()
-                await self._keep_running()
+                # The same files keep every OID, so they serve until they seem to be broken.
+                await supervise(_NAME, self._run, _FAILURES_BEFORE_REBUILD)
                 self._made.clear()
             except OSError as error:
                 log.error("The companion PostgreSQL cannot start: %s", error)
                 self._cannot_start = True
                 self._made.set()
                 await asyncio.sleep(self._limits.wait_seconds)
-
-    async def _keep_running(self) -> None:
-        """Restart on the same files, which keeps every OID, until they seem to be broken."""
-        clock, failures = asyncio.get_running_loop().time, 0
-        while failures < _FAILURES_BEFORE_REBUILD and (self.data / "global/pg_control").exists():
-            started = clock()
-            status = await self._run()
-            log.warning("The companion PostgreSQL ended with status %s; restarting it", status)
-            failures = failures + 1 if clock() - started < _STEADY_SECONDS else 0
-            await asyncio.sleep(0.1 * failures)
 
     async def _run(self) -> int:
         settings = _SETTINGS | {
@@ -168,7 +162,10 @@ class Server:
             *(f"--{name}={value}" for name, value in settings.items()),
         )
         try:
-            return await process.wait()
+            started, status = time.monotonic(), await process.wait()
+            if time.monotonic() - started < _STEADY_SECONDS:
+                raise StartupError(f"{_NAME} ended with status {status} soon after its start")
+            return status
         finally:
             # A backend that outlives its server keeps the next one from starting.
             for backend in list(self._backends):

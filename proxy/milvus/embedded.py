@@ -5,17 +5,19 @@ import logging
 import os
 import re
 import shutil
-import sys
 import tempfile
-from asyncio.subprocess import PIPE, Process
+from asyncio.subprocess import Process
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+from proxy import processes
 from proxy.errors import StartupError
 from proxy.milvus.endpoint import Endpoint
 from proxy.milvus.protos import milvus_pb
 from proxy.milvus.transport import MilvusError, Transport
 
+_NAME = "the embedded Milvus"
 STOP_SECONDS = 60.0
 # Probes are counted, rather than time, so that a pause of the proxy itself kills nothing.
 PROBE_SECONDS, FAILED_PROBES = 2.0, 5
@@ -54,28 +56,21 @@ class EmbeddedMilvus:
         if self._port is None:
             self._socket = Path(tempfile.mkdtemp(prefix="pgmilvus-"), "milvus.sock")
         try:
-            process = await self._spawn()
+            await self._spawn()
         except BaseException:
             await self.stop()
             raise
         uri = self._address if self._socket else f"http://{self._address}"
-        self._supervisor = asyncio.create_task(self._supervise(process, Endpoint(uri)))
+        self._supervisor = asyncio.create_task(
+            processes.supervise(_NAME, partial(self._run, Endpoint(uri)))
+        )
         return uri
 
     async def stop(self) -> None:
         if self._supervisor:
             self._supervisor.cancel()
             await asyncio.wait([self._supervisor])
-        if process := self._process:
-            assert process.stdin
-            process.stdin.close()  # its cue to flush and leave
-            try:
-                await asyncio.wait_for(process.wait(), STOP_SECONDS)
-            except TimeoutError:
-                log.warning("the embedded Milvus did not stop in time, and is killed")
-                with suppress(ProcessLookupError):
-                    process.kill()
-                await process.wait()
+        await processes.stop(_NAME, self._process, STOP_SECONDS)
         if self._socket:
             shutil.rmtree(self._socket.parent, ignore_errors=True)
         self._socket = self._process = self._supervisor = None
@@ -85,12 +80,9 @@ class EmbeddedMilvus:
         return f"unix:{self._socket}" if self._socket else f"127.0.0.1:{self._port}"
 
     async def _spawn(self) -> Process:
-        process = self._process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "proxy.engine", str(self._path), self._address),
-            stdin=PIPE,
-            stdout=PIPE,
+        process = self._process = await processes.spawn(
+            *("proxy.engine", self._path, self._address),
             env={**_DEFAULTS, **os.environ, "PYTHON_DOTENV_DISABLED": "1"},  # pymilvus reads .env
-            start_new_session=True,  # Ctrl-C is for the proxy, which stops it last
         )
         assert process.stdout
         answer = (await process.stdout.readline()).decode(errors="replace").strip()
@@ -101,20 +93,11 @@ class EmbeddedMilvus:
         self._port = int(answer.split()[1])
         return process
 
-    async def _supervise(self, process: Process, endpoint: Endpoint) -> None:
-        while True:
-            await _watch(process, endpoint)
-            log.warning(
-                "the embedded Milvus ended with status %d; restarting", await process.wait()
-            )
-            delay = 0.5
-            while process.returncode is not None:
-                try:
-                    process = await self._spawn()
-                except (StartupError, OSError) as error:
-                    log.error("%s", error)
-                    await asyncio.sleep(delay)
-                    delay = min(2 * delay, 30.0)
+    async def _run(self, endpoint: Endpoint) -> int:
+        if (process := self._process) is None or process.returncode is not None:
+            process = await self._spawn()
+        await _watch(process, endpoint)
+        return await process.wait()
 
 
 async def _watch(process: Process, endpoint: Endpoint) -> None:
@@ -131,7 +114,6 @@ async def _watch(process: Process, endpoint: Endpoint) -> None:
                 if (await transport.call("CheckHealth", request, "", PROBE_SECONDS)).isHealthy:
                     failures = 0
         log.warning("the embedded Milvus hangs, and is killed")
-        with suppress(ProcessLookupError):
-            process.kill()
+        processes.kill(process)
     finally:
         await transport.close()

@@ -3,14 +3,13 @@
 import asyncio
 import pickle
 import re
-import sys
-from asyncio.subprocess import DEVNULL, PIPE, Process
-from contextlib import suppress
+from asyncio.subprocess import DEVNULL, Process
 
 import sqlparse_ext
 from proxy.cache import Cache
 from proxy.config import Limits
 from proxy.errors import SqlError, State
+from proxy.processes import kill, spawn
 from proxy.server.parsing.lifting import Lifter, Statements
 from sqlparse_ext.lexer import NUMBER
 
@@ -56,7 +55,7 @@ class Parser:
     async def close(self) -> None:
         while self._idle:
             child = self._idle.pop()
-            _end(child)
+            kill(child)
             await child.wait()
 
     async def _in_child(self, sql: str) -> Statements:
@@ -65,12 +64,12 @@ class Parser:
             try:
                 answer = await self._ask(child, sql.encode())
             except BaseException:
-                _end(child)
+                kill(child)
                 raise
             if len(sql) < _KEEPS_CHILD:
                 self._idle.append(child)
             else:
-                _end(child)
+                kill(child)
             # This thread does share the GIL, as each node of the tree is set up in Python.
             parsed: Statements | list[object] = await asyncio.to_thread(pickle.loads, answer)
         if isinstance(parsed, list):
@@ -81,13 +80,8 @@ class Parser:
         while self._idle:
             if (child := self._idle.pop()).returncode is None:
                 return child
-        return await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", __package__, str(self._limits.parse_memory_mb << 20)),
-            stdin=PIPE,
-            stdout=PIPE,
-            stderr=DEVNULL,  # a dying parser may quote the text
-            start_new_session=True,
-        )
+        # A dying parser may quote the text, so its errors go nowhere.
+        return await spawn(__package__, self._limits.parse_memory_mb << 20, stderr=DEVNULL)
 
     async def _ask(self, child: Process, text: bytes) -> bytes:
         assert child.stdin
@@ -107,8 +101,3 @@ def _is_light(sql: str) -> bool:
     return len(sql) <= _ALWAYS_LIGHT or (
         len(sql) < _NEVER_LIGHT and bool(_FEW_TOKENS.fullmatch(sql))
     )
-
-
-def _end(child: Process) -> None:
-    with suppress(ProcessLookupError):
-        child.kill()

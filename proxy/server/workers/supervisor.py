@@ -1,17 +1,16 @@
 """Starts the workers, starts again those that die, and stops them."""
 
 import asyncio
-import logging
 import shutil
 import signal
 import socket
-import sys
 import tempfile
-from asyncio.subprocess import PIPE, Process
+from asyncio.subprocess import Process
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from pathlib import Path
 
+from proxy import processes
 from proxy.errors import StartupError
 from proxy.server.auth.policy import Policy
 from proxy.server.workers.calls import frame
@@ -19,11 +18,8 @@ from proxy.server.workers.worker import Adopt, Setup
 from proxy.session.shared_memory import CONNECTIONS, SharedMemory
 
 READY = "ready"
-_RESTART_SECONDS = 0.5
-_RESTARTS = 5  # that fail in a row, before the whole proxy gives up
+_RESTARTS = 6  # that fail in a row, before the whole proxy gives up
 _GRACE_SECONDS = 30  # beyond the time for draining
-
-_log = logging.getLogger(__name__)
 
 
 class _Child:
@@ -32,27 +28,24 @@ class _Child:
     def __init__(
         self, number: int, setup: Setup, memory: SharedMemory, sockets: Sequence[socket.socket]
     ) -> None:
-        self._number = number
+        self._number, self._name = number, f"worker {number}"
         self._setup = setup
         self._memory = memory
         self._sockets = sockets
         self._process: Process | None = None
         self.is_lost = False
 
-    async def start(self) -> None:
+    async def start(self) -> Process:
         self._setup.addresses[self._number].parent.mkdir(mode=0o700, exist_ok=True)
         descriptors = [self._memory.descriptor, *(each.fileno() for each in self._sockets)]
-        process = self._process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", __package__, *map(str, (self._number, *descriptors))),
-            stdin=PIPE,
-            stdout=PIPE,
-            pass_fds=descriptors,
-            start_new_session=True,  # Ctrl-C is for the supervisor
+        process = self._process = await processes.spawn(
+            __package__, self._number, *descriptors, pass_fds=descriptors
         )
         self.tell(self._setup)
         assert process.stdout
         if (await process.stdout.readline()).decode().strip() != READY:
-            raise StartupError(f"worker {self._number} ended with status {await process.wait()}")
+            raise StartupError(f"{self._name} ended with status {await process.wait()}")
+        return process
 
     def tell(self, order: Setup | Policy) -> None:
         if self._process and (pipe := self._process.stdin) and not pipe.is_closing():
@@ -60,35 +53,22 @@ class _Child:
 
     async def keep_running(self) -> None:
         """Returns only if it cannot: its share of new clients would then wait for ever."""
-        failures = 0
-        while self._process and failures < _RESTARTS:
-            status = await self._process.wait()
-            self._memory.row(self._number)[CONNECTIONS] = 0
-            _log.warning("worker %d ended with status %d; restarting", self._number, status)
-            await asyncio.sleep(_RESTART_SECONDS)
-            try:
-                await self.start()
-            except (StartupError, OSError) as error:
-                _log.error("%s", error)
-                failures += 1
-            else:
-                failures = 0
+        await processes.supervise(self._name, self._run, _RESTARTS)
         self.is_lost = True
         signal.raise_signal(signal.SIGTERM)
+
+    async def _run(self) -> int:
+        if (process := self._process) is None or process.returncode is not None:
+            process = await self.start()
+        status = await process.wait()
+        self._memory.row(self._number)[CONNECTIONS] = 0
+        return status
 
     async def stop(self) -> None:
         for each in self._sockets:
             each.close()
-        if (process := self._process) and process.stdin:
-            process.stdin.close()
-            seconds = self._setup.config.limits.drain_seconds + _GRACE_SECONDS
-            try:
-                await asyncio.wait_for(process.wait(), seconds)
-            except TimeoutError:
-                _log.warning("worker %d did not stop in time, and is killed", self._number)
-                with suppress(ProcessLookupError):
-                    process.kill()
-                await process.wait()
+        seconds = self._setup.config.limits.drain_seconds + _GRACE_SECONDS
+        await processes.stop(self._name, self._process, seconds)
 
 
 @asynccontextmanager
@@ -104,7 +84,7 @@ async def supervising(
         for child in children:
             child.tell(policy)
 
-    tasks = [asyncio.create_task(child.start()) for child in children]
+    tasks: list[asyncio.Task[object]] = [asyncio.create_task(child.start()) for child in children]
     try:
         await asyncio.gather(*tasks)
         tasks = [asyncio.create_task(child.keep_running()) for child in children]
