@@ -1,7 +1,7 @@
-"""INSERT, UPDATE, DELETE and COPY FROM. Each is checked whole, and held until its commit.
+"""INSERT, UPDATE, DELETE and COPY. A write is checked whole, and buffered until its commit.
 
-`insert`, `modify` and `copy_from` are the statements. They get their values from `sources` and
-`computing`, and give the rows to `writing`.
+`insert`, `modify` and `copy_from` are the statements. They get their values from `computing`, and
+give the rows to `writing`.
 """
 
 from proxy.dml.copy_from import prepare_copy

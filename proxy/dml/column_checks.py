@@ -13,6 +13,7 @@ from proxy.catalog.capabilities import Capabilities
 from proxy.catalog.column_types import MAX_STRING_BYTES
 from proxy.catalog.schema import VARCHAR_HEADER, Collection, Field, Storage
 from proxy.errors import SqlError, State
+from proxy.expressions.bindings import NeedsLookups
 from proxy.expressions.coercion import NUMBERS, STRINGS, wider
 from proxy.pgtypes import PgType, Style
 
@@ -38,6 +39,8 @@ def each_value(function: Check, values: Sequence[Any], column: str) -> list[Any]
     try:
         for value in values:
             done.append(None if value is None else function(value))
+    except NeedsLookups:
+        raise
     except SqlError as error:
         raise BadValue(error, len(done), column) from None
     return done

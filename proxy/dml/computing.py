@@ -1,51 +1,92 @@
-"""The SET and RETURNING lists: computed by the proxy where it can, else by the companion."""
+"""The values that a write computes: those of SET and RETURNING, and the items of VALUES.
 
-from collections.abc import AsyncGenerator, Sequence
+Each expression is first offered to the proxy, and becomes a `Formula` if it can be computed
+exactly here. All the others go into one `KeyedQuery` for the companion, whose first column is the
+row's key. `Computed` puts the two kinds back in order. Rows that are not in the table, such as
+those of RETURNING and `excluded`, reach the companion as the relations `ROWS` and `EXCLUDED`.
+"""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 from proxy.catalog.schema import DYNAMIC_FIELD, Field, identifier
 from proxy.companion import column_names
 from proxy.dml.column_checks import Conversion, assignment, each_value, input_type
-from proxy.dml.formulas import Formula, Operand, Parameters, Sight, plan_formula
-from proxy.dml.statement import Run
 from proxy.dml.targets import DEFAULT, Destination, Given
-from proxy.errors import NotNative, SqlError, State
-from proxy.expressions.bindings import Bindings
+from proxy.dml.writing import Run
+from proxy.errors import NATIVE_GAPS, NotNative, SqlError, State, is_declined
+from proxy.expressions import plan_value
+from proxy.expressions.bindings import Bindings, ParameterTypes, Value
 from proxy.milvus.writes.rows import Records
-from proxy.pgtypes import PgType
+from proxy.pgtypes import TEXT, PgType
 from proxy.relational import InputColumn, InternalQuery, prepare_subquery
-from proxy.search.embedding import with_embeddings
+from proxy.search.embedding import with_lookups
 from proxy.session.context import Context
-from proxy.session.prepared import Columns, Result, Rows, Values
+from proxy.session.prepared import Columns, Formats, Result, Rows, Values, spread
 from proxy.wire.backend import ResultColumn
 from sqlparse_ext.dml import Assignment, Change, Item, Modify
-from sqlparse_ext.expressions import Column, Expression, Name, Star
+from sqlparse_ext.expressions import Column, Constant, Expression, Name, Star
 from sqlparse_ext.statements import Span, Statement, Target
 
+Sight = Literal["nothing", "row", "excluded"]  # which rows' columns an expression may name
 Piece = str | Span  # our own SQL, or some of the user's
 Found = dict[Any, tuple[Any, ...]]  # rows of an answer, by their first column
 ROWS, EXCLUDED = "pgmilvus_rows", "pgmilvus_excluded"  # relations that hold rows of ours
 
 
+# The companion encodes its part of RETURNING, which may have types and values that we lack.
+_ENCODED = replace(TEXT, output=lambda data, _: data, send=bytes)
+
+
+class Operand(NamedTuple):
+    """A column that a formula reads."""
+
+    field: Field
+    excluded: bool  # of the row that ON CONFLICT kept out
+
+
+@dataclass(frozen=True, slots=True)
+class Formula:
+    """An expression over the columns of a row, which the proxy computes itself."""
+
+    value: Value
+    operands: tuple[Operand, ...]
+    is_column: bool
+
+    def evaluate(self, bindings: Bindings, rows: Records, excluded: Records) -> Sequence[Any]:
+        columns = [(excluded if e.excluded else rows).of(e.field) for e in self.operands]
+        if self.is_column:
+            return columns[0]
+        if not columns:
+            return [self.value.evaluate(bindings)] * rows.size
+        bindings, results = replace(bindings), []
+        for bindings.row in zip(*columns, strict=True):
+            results.append(self.value.evaluate(bindings))
+        return results
+
+
 class KeyedQuery:
-    """A SELECT that the companion evaluates."""
+    """A SELECT that the companion evaluates, whose first column tells its rows apart."""
 
-    def __init__(self, query: InternalQuery, columns: Sequence[str]) -> None:
-        self._spliced, self._columns = query, columns
-        self.names = [each.name for each in query.columns]
-        self.types = query.types
+    def __init__(self, query: InternalQuery, supplied: Sequence[str]) -> None:
+        self._query, self._supplied = query, supplied
+        self.columns, self.types = query.columns, query.types
 
-    def batches(self, run: Run, **relations: Sequence[Records]) -> AsyncGenerator[Values, None]:
+    def batches(
+        self, run: Run, encoded: Mapping[int, bool] = {}, /, **relations: Sequence[Records]
+    ) -> AsyncGenerator[Values, None]:
         supply = {
-            name: [[rows[column] for column in self._columns] for rows in parts]
+            name: [[rows[column] for column in self._supplied] for rows in parts]
             for name, parts in relations.items()
         }
-        return self._spliced.batches(run.context, run.sent, supply)
+        return self._query.batches(run.context, run.sent, supply, encoded)
 
-    async def gather(self, run: Run, **relations: Sequence[Records]) -> Found:
-        async with aclosing(self.batches(run, **relations)) as batches:
+    async def gather(
+        self, run: Run, encoded: Mapping[int, bool] = {}, /, **relations: Sequence[Records]
+    ) -> Found:
+        async with aclosing(self.batches(run, encoded, **relations)) as batches:
             found, count = Found(), 0
             async for batch in batches:
                 found |= by_key(batch)
@@ -60,12 +101,15 @@ def no_single_value() -> SqlError:
     return SqlError(State.FEATURE_NOT_SUPPORTED, message)
 
 
-def one_value(expression: Span, row_key: str | None = None) -> list[Piece]:
-    """An item of a select list, in which PostgreSQL allows no aggregate, window or set.
+def one_value(item: Item, field: Field, row_key: str | None = None) -> list[Piece]:
+    """A column's value as an item of a select list, in which no aggregate, window or set may be.
 
     Unless it names the row, PostgreSQL evaluates it once for all rows, even `random()`.
     """
-    return [", (VALUES (", expression, f") OFFSET ({row_key} IS NULL)::int)" if row_key else "))"]
+    is_literal = isinstance(item.expression, Constant)  # a time, which VALUES would take for text
+    cast = f"::pg_catalog.{field.type.name}" if is_literal else ""
+    offset = f"OFFSET ({row_key} IS NULL)::int" if row_key else ""
+    return [", (VALUES (", item.span, f"{cast}) {offset})"]
 
 
 def by_key(columns: Values) -> Found:
@@ -74,11 +118,13 @@ def by_key(columns: Values) -> Found:
 
 @dataclass(frozen=True, slots=True)
 class Planner:
+    """Plans the expressions of one write, for the proxy or for the companion."""
+
     context: Context
     statement: Statement
     command: Change
     destination: Destination
-    parameters: Parameters
+    parameters: ParameterTypes
 
     @property
     def alias(self) -> str:
@@ -90,12 +136,25 @@ class Planner:
         return identifier(self._names()[self.destination.collection.key.name])
 
     def formula(self, expression: Expression, wanted: PgType | None, sees: Sight) -> Formula | None:
-        """None if it is for the companion."""
+        """The expression as the proxy computes it, or None if the companion has to."""
+        operands: list[Operand] = []
+
+        def read(column: Column) -> Value:
+            place, operand = len(operands), _operand(column, self.destination, sees == "excluded")
+            operands.append(operand)
+            kind, modifier = operand.field.type, operand.field.modifier
+            return Value(kind, column.position, False, lambda bound: bound.row[place], modifier)
+
+        columns = None if sees == "nothing" else read
         try:
             with self.parameters.attempt():
-                return plan_formula(expression, self.destination, self.parameters, wanted, sees)
-        except NotNative:
-            return None
+                value = plan_value(expression, self.parameters, wanted, columns)
+        except SqlError as error:
+            is_time = is_declined(error) and not self.context.services.companion.unavailable
+            if is_time or isinstance(error, NotNative) or error.sqlstate in NATIVE_GAPS:
+                return None
+            raise
+        return Formula(value, tuple(operands), isinstance(expression, Column))
 
     async def query(self, *pieces: Piece, relations: Sequence[str] = ()) -> KeyedQuery:
         prelude: list[Piece] = [self.command.prelude] if self.command.prelude else []
@@ -105,8 +164,7 @@ class Planner:
         supplied = dict.fromkeys(relations, columns)
         oids = self.parameters.oids
         query = await prepare_subquery(self.context, self.statement, oids, parts, supplied)
-        for number, oid in enumerate(query.parameter_oids, 1):
-            self.parameters.declare(number, oid)
+        self.parameters.declare(query.parameter_oids)
         return KeyedQuery(query, [each.name for each in fields])
 
     async def keyed_query(
@@ -185,18 +243,18 @@ class Assignments:
             if expression := each.value.expression:
                 destination.check_writable(field, each.column.position)
                 formula = planner.formula(expression, input_type(field), sees)
-                text = one_value(each.value.span, f"{planner.alias}.{planner.key}")
+                text = one_value(each.value, field, f"{planner.alias}.{planner.key}")
                 self.computed.add(formula, text)
                 self._valued.append((field, each.value))
 
     def settle(self, query: KeyedQuery | None) -> None:
-        """Once the companion has told the types of its parts."""
+        """Choose each value's conversion to its column, now that `query` gives its types."""
         pairs = zip(self.computed.types(query), self._valued, strict=True)
         self._conversions = [assignment(kind, f, item.span.start) for kind, (f, item) in pairs]
 
     async def evaluate(self, run: Run, rows: Records, excluded: Records, found: Found) -> Given:
         given: dict[Field, Any] = {f: [DEFAULT] * rows.size for f in self.fields if not f.function}
-        columns = await with_embeddings(
+        columns = await with_lookups(
             run.context,
             run.bindings,
             lambda bindings: self.computed.evaluate(bindings, rows, excluded, found),
@@ -207,11 +265,12 @@ class Assignments:
 
 
 class Returning:
+    """The RETURNING list. It is computed after the last row has been written."""
+
     def __init__(self, planner: Planner) -> None:
         self._planner = planner
         self._computed = Computed(planner)
         self._query: KeyedQuery | None = None
-        self._types: list[PgType] = []
         self.columns: Columns | None = None
         self.reads: set[str] = set()
 
@@ -227,8 +286,7 @@ class Returning:
             source = f"{ROWS} AS {planner.alias}"
             self._query = await planner.keyed_query(computed.foreign, source, relations=[ROWS])
             self.reads = {each.name for each in planner.destination.fields}
-        self._types = computed.types(self._query)
-        described = zip(targets, computed.parts, self._types, strict=True)
+        described = zip(targets, computed.parts, strict=True)
         self.columns = tuple(self._describe(*each) for each in described) or None
         return self
 
@@ -237,13 +295,15 @@ class Returning:
             names = self.reads | {self._planner.destination.collection.key.name}
             run.returned.append(Records(rows.size, {name: rows[name] for name in names}))
 
-    async def result(self, run: Run, tag: str) -> Result:
-        """Every value is computed now: an error must come before the statement is through."""
+    async def result(self, run: Run, formats: Formats, tag: str) -> Result:
+        """The statement's result, computed whole so that an error still fails the statement."""
         if self.columns is None:
             return Result(tag)
-        found: Found = {}
+        found, parts = Found(), self._computed.parts
         if self._query and run.returned:
-            found = await self._query.gather(run, **{ROWS: run.returned})
+            pairs = zip(parts, spread(formats, len(parts)), strict=True)
+            encoded = {part: binary for part, binary in pairs if isinstance(part, int)}
+            found = await self._query.gather(run, encoded, **{ROWS: run.returned})
             if len(found) < sum(map(len, run.returned)):
                 raise no_single_value()
         batches = [
@@ -254,7 +314,8 @@ class Returning:
             for batch in batches[1:]:
                 yield batch
 
-        return Rows(run.context, self.columns, self._types, next(iter(batches), None), rest(), tag)
+        types = [_ENCODED if isinstance(each, int) else each.value.type for each in parts]
+        return Rows(run.context, self.columns, types, next(iter(batches), None), rest(), tag)
 
     def _spread(self, target: Target) -> list[Target]:
         destination, command = self._planner.destination, self._planner.command
@@ -270,10 +331,33 @@ class Returning:
         ]
         return [Target(Column(star.qualifiers, name, star.position), None) for name in names]
 
-    def _describe(self, target: Target, part: Formula | int, kind: PgType) -> ResultColumn:
+    def _describe(self, target: Target, part: Formula | int) -> ResultColumn:
         if isinstance(part, int):
             assert self._query
-            name, modifier = self._query.names[part], -1
-        else:
-            name, modifier = part.operands[0].field.name, part.operands[0].field.modifier
-        return ResultColumn(target.alias or name, kind.oid, kind.size, modifier)
+            return replace(self._query.columns[part], table_oid=0, number=0)
+        field = part.operands[0].field
+        kind = field.type
+        return ResultColumn(target.alias or field.name, kind.oid, kind.size, field.modifier)
+
+
+def _operand(column: Column, destination: Destination, in_conflict: bool) -> Operand:
+    excluded = in_conflict and [each.text for each in column.qualifiers] == ["excluded"]
+    field = destination.scope.field(replace(column, qualifiers=()) if excluded else column)
+    if in_conflict and not column.qualifiers:
+        message = f'column reference "{column.name.text}" is ambiguous'
+        raise SqlError(State.AMBIGUOUS_COLUMN, message, position=column.position)
+    if not (field.dynamic or field in destination.fields):
+        raise unknowable(field, column.position)
+    return Operand(field, excluded)
+
+
+def unknowable(field: Field, position: int) -> SqlError:
+    return SqlError(
+        State.FEATURE_NOT_SUPPORTED,
+        f'column "{field.name}" cannot be read by a statement that writes',
+        position=position,
+        detail="Milvus gives it its value only at COMMIT.",
+        hint="For a key that RETURNING can give, make the table with a bigserial column."
+        if field.primary
+        else None,
+    )

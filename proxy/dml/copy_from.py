@@ -7,11 +7,11 @@ from proxy.dml.copy_formats.binary import BinaryReader
 from proxy.dml.copy_formats.options import read_options
 from proxy.dml.copy_formats.parts import BadLine, Part, bad_value
 from proxy.dml.copy_formats.textual import TextReader
-from proxy.dml.statement import plan_against, writing_to
 from proxy.dml.targets import Destination
-from proxy.dml.writing import Writing
+from proxy.dml.writing import Writing, plan_against, writing_to
 from proxy.errors import State
-from proxy.expressions.bindings import Argument
+from proxy.expressions.bindings import Argument, Bindings
+from proxy.search.embedding import with_lookups
 from proxy.session.context import Context
 from proxy.session.prepared import Formats, Prepared, Result
 from proxy.wire import backend
@@ -58,8 +58,7 @@ class _Copy(Prepared):
 
     async def _parts(self, context: Context, is_binary: bool) -> AsyncIterator[Part]:
         fields, limit = self._fields, context.config.limits.message_bytes
-        style = context.settings.style
-        reader = BinaryReader(fields) if is_binary else TextReader(fields, self._options, style)
+        reader = BinaryReader(fields) if is_binary else TextReader(fields, self._options)
         chunks: list[bytes] = []
         size = 0
         async for chunk in context.client.copy_in():
@@ -77,7 +76,10 @@ class _Copy(Prepared):
             yield part
 
     async def _write(self, writing: Writing, part: Part) -> None:
-        given = dict(zip(self._fields, part.columns, strict=True))
+        context = writing.context
+        bindings = Bindings((), context.settings.style, context.transaction.now)
+        columns = await with_lookups(context, bindings, part.columns)
+        given = dict(zip(self._fields, columns, strict=True))
         try:
             rows = await writing.generate(await writing.new_rows(given, len(part.lines)))
         except BadValue as error:

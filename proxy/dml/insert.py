@@ -1,33 +1,200 @@
-"""INSERT, with its ON CONFLICT."""
+"""INSERT: its rows, from VALUES or a query, and its ON CONFLICT."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from proxy.dml.computing import EXCLUDED, ROWS, Assignments, KeyedQuery, Piece, Planner, Returning
-from proxy.dml.formulas import Parameters, unknowable
-from proxy.dml.sources import Listed, Selected, plan_source
-from proxy.dml.statement import Run, plan_against, writing_to
-from proxy.dml.targets import Destination
-from proxy.dml.writing import Writing
+from proxy.catalog.schema import Field
+from proxy.dml.column_checks import Conversion, assignment, input_type
+from proxy.dml.computing import (
+    EXCLUDED,
+    ROWS,
+    Assignments,
+    KeyedQuery,
+    Piece,
+    Planner,
+    Returning,
+    convert,
+    one_value,
+    unknowable,
+)
+from proxy.dml.targets import DEFAULT, Destination, Given
+from proxy.dml.writing import Run, Writing, plan_against, writing_to
 from proxy.errors import SqlError, State
-from proxy.expressions.bindings import Argument
+from proxy.expressions import plan_value
+from proxy.expressions.bindings import Argument, Bindings, ParameterTypes, Value, constant
+from proxy.expressions.coercion import convert as cast
 from proxy.milvus.writes.rows import Records, joined
+from proxy.pgtypes import TEXT, TIMESTAMPTZ
+from proxy.search.embedding import with_lookups
+from proxy.session.commit import CALL_ROWS
 from proxy.session.context import Context
 from proxy.session.prepared import Formats, Prepared, Result
-from sqlparse_ext.dml import Insert, OnConflict
+from sqlparse_ext.dml import Insert, Item, OnConflict, Selection
+from sqlparse_ext.expressions import Constant, Expression
 from sqlparse_ext.statements import Statement
 
+_Batches = AsyncGenerator[tuple[Given, int], None]  # rows, and how many they are
+_ITEMS_PER_QUERY = 1600  # a select list holds 1664
+_ITEMS_PER_TURN = 500
 _IDENTITIES = ("always", "by default")
+
+
+@dataclass(slots=True)
+class _Cell:
+    value: Value | int  # or its place among the items that the companion evaluates
+    conversion: Conversion | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class _Values:
+    """The rows of VALUES. `queries` compute the items that the proxy cannot."""
+
+    fields: Sequence[Field]
+    cells: Sequence[Sequence[_Cell]]
+    queries: Sequence[KeyedQuery]
+
+    async def rows(self, run: Run) -> _Batches:
+        foreign: list[Any] = []
+        for query in self.queries:
+            (row,) = (await query.gather(run)).values()
+            foreign += row[1:]
+
+        def evaluate(cell: _Cell, bindings: Bindings) -> Any:
+            given = cell.value
+            value = foreign[given] if isinstance(given, int) else given.evaluate(bindings)
+            if cell.conversion is None or value is None:
+                return value
+            return cell.conversion(value, bindings.style)
+
+        def batch(start: int, bindings: Bindings) -> list[list[Any]]:
+            cells = self.cells[start : start + CALL_ROWS]
+            return [[evaluate(cell, bindings) for cell in row] for row in cells]
+
+        for start in range(0, len(self.cells), CALL_ROWS):
+            rows = await with_lookups(run.context, run.bindings, partial(batch, start))
+            columns = map(list, zip(*rows, strict=True))
+            yield dict(zip(self.fields, columns, strict=True)), len(rows)
+
+
+@dataclass(frozen=True, slots=True)
+class _Query:
+    """The rows of INSERT ... SELECT."""
+
+    fields: Sequence[Field]
+    query: KeyedQuery
+    untyped: dict[int, Value]
+    conversions: Sequence[Conversion | None]
+
+    async def rows(self, run: Run) -> _Batches:
+        fixed = {
+            place: await with_lookups(run.context, run.bindings, value.evaluate)
+            for place, value in self.untyped.items()
+        }
+        async with aclosing(self.query.batches(run)) as batches:
+            async for batch in batches:
+                size, columns = len(batch[0]), list(batch)
+                for place, value in fixed.items():
+                    columns[place] = [value] * size
+                parts = zip(self.fields, self.conversions, columns, strict=True)
+                yield {field: convert(run, field, how, each) for field, how, each in parts}, size
+
+
+async def _plan_source(planner: Planner, insert: Insert) -> _Values | _Query:
+    destination = planner.destination
+    fields = destination.columns(insert.columns) or destination.collection.fields
+    if isinstance(insert.source, Selection):
+        return await _plan_selection(planner, insert, insert.source, fields)
+    return await _plan_values(planner, insert, insert.source, fields)
+
+
+def _matched(insert: Insert, fields: Sequence[Field], count: int, position: int) -> Sequence[Field]:
+    if count > len(fields):
+        message = "INSERT has more expressions than target columns"
+        raise SqlError(State.SYNTAX_ERROR, message, position=position)
+    if count < len(insert.columns):
+        message = "INSERT has more target columns than expressions"
+        raise SqlError(State.SYNTAX_ERROR, message, position=insert.columns[count].position)
+    return fields[:count]
+
+
+async def _plan_values(
+    planner: Planner, insert: Insert, rows: Sequence[Sequence[Item]], fields: Sequence[Field]
+) -> _Values:
+    width = len(rows[0])
+    fields = _matched(insert, fields, width, rows[0][-1].span.start if width else 0)
+    foreign: list[tuple[_Cell, Field, Item]] = []
+
+    def plan(field: Field, item: Item) -> _Cell:
+        position = item.span.start
+        if item.expression is None:
+            return _Cell(constant(DEFAULT, field.type, position))
+        planner.destination.check_writable(field, position, overriding=bool(insert.overriding))
+        if formula := planner.formula(item.expression, input_type(field), "nothing"):
+            return _Cell(formula.value, assignment(formula.value.type, field, position))
+        foreign.append((_Cell(len(foreign)), field, item))
+        return foreign[-1][0]
+
+    cells = []
+    for number, row in enumerate(rows, 1):
+        if len(row) != width:
+            message = "VALUES lists must all be the same length"
+            raise SqlError(State.SYNTAX_ERROR, message, position=row[0].span.start)
+        cells.append(list(map(plan, fields, row)))
+        if number % (_ITEMS_PER_TURN // (width + 1) + 1) == 0:
+            await asyncio.sleep(0)
+    queries = []
+    for start in range(0, len(foreign), _ITEMS_PER_QUERY):
+        part = foreign[start : start + _ITEMS_PER_QUERY]
+        listed = [piece for _, field, item in part for piece in one_value(item, field)]
+        queries.append(await planner.query("SELECT 1", *listed))
+        for (cell, field, item), kind in zip(part, queries[-1].types[1:], strict=True):
+            cell.conversion = assignment(kind, field, item.span.start)
+    return _Values(fields, cells, queries)
+
+
+def _untyped(planner: Planner, expression: Expression, field: Field) -> Value:
+    """A bare literal or parameter in the select list, which takes the type of its column."""
+    if isinstance(expression, Constant) and field.type is TIMESTAMPTZ:  # in any spelling
+        return cast(plan_value(expression, planner.parameters, TEXT), TIMESTAMPTZ)
+    return plan_value(expression, planner.parameters, input_type(field))
+
+
+async def _plan_selection(
+    planner: Planner, insert: Insert, selection: Selection, fields: Sequence[Field]
+) -> _Query:
+    position = selection.span.start
+    untyped = {
+        place: _untyped(planner, expression, fields[place])
+        for place, expression in selection.untyped
+        if place < len(fields)
+    }
+    if insert.prelude:  # the query may have a WITH of its own
+        query = await planner.query("SELECT * FROM (", selection.span, ") AS source")
+    else:
+        query = await planner.query(selection.span)
+    fields = _matched(insert, fields, len(query.types), position)
+    if not fields:
+        message = "the query of an INSERT must have columns"
+        raise SqlError(State.FEATURE_NOT_SUPPORTED, message, position=position)
+    conversions = []
+    for place, (field, kind) in enumerate(zip(fields, query.types, strict=True)):
+        planner.destination.check_writable(field, position, overriding=bool(insert.overriding))
+        source = untyped[place].type if place in untyped else kind
+        conversions.append(assignment(source, field, position))
+    return _Query(fields, query, untyped, conversions)
 
 
 async def prepare_insert(
     context: Context, statement: Statement, insert: Insert, oids: tuple[int, ...]
 ) -> Prepared:
     async def plan(destination: Destination) -> Prepared:
-        planner = Planner(context, statement, insert, destination, Parameters(oids))
+        planner = Planner(context, statement, insert, destination, ParameterTypes(oids))
         destination.home()
-        source = await plan_source(planner, insert)
+        source = await _plan_source(planner, insert)
         conflict = await _plan_conflict(planner, insert.conflict) if insert.conflict else None
         returning, key = await Returning(planner).plan(), destination.collection.key
         if destination.has_milvus_keys and key.name in returning.reads:
@@ -42,12 +209,12 @@ class _Insert(Prepared):
         self,
         planner: Planner,
         insert: Insert,
-        source: Listed | Selected,
+        source: _Values | _Query,
         conflict: "_DoNothing | _DoUpdate | None",
         returning: Returning,
     ) -> None:
-        self.parameter_oids, self.columns = planner.parameters.settled, returning.columns
-        self._destination, self._types = planner.destination, planner.parameters.types
+        self.parameter_oids, self.columns = planner.parameters.described(), returning.columns
+        self._destination, self._types = planner.destination, planner.parameters.used()
         self._source, self._conflict, self._returning = source, conflict, returning
         self._ignored = {
             field
@@ -58,7 +225,7 @@ class _Insert(Prepared):
     async def run(
         self, context: Context, arguments: Sequence[Argument], formats: Formats
     ) -> Result:
-        run, conflict = Run(context, arguments, self._types), self._conflict
+        run, conflict = await Run.start(context, arguments, self._types), self._conflict
         async with (
             writing_to(context, self._destination, "INSERT") as writing,
             aclosing(self._source.rows(run)) as batches,
@@ -74,12 +241,12 @@ class _Insert(Prepared):
                     rows = await writing.generate(rows)
                     await writing.insert(rows)
                 self._returning.keep(run, rows)
-            return await self._returning.result(run, f"INSERT 0 {writing.count}")
+            return await self._returning.result(run, formats, f"INSERT 0 {writing.count}")
 
 
 class _DoNothing:
     async def write(self, run: Run, writing: Writing, rows: Records) -> Records:
-        """The rows that were written."""
+        """Insert the rows whose keys are free, and return them."""
         name, is_current, fresh = writing.key.name, False, []
         while not is_current:
             commits = await writing.commits()

@@ -5,14 +5,13 @@ from contextlib import aclosing
 
 from proxy.conditions import Condition, plan_condition
 from proxy.dml.computing import Assignments, Found, KeyedQuery, Piece, Planner, Returning, by_key
-from proxy.dml.formulas import Parameters
-from proxy.dml.statement import Run, plan_against, writing_to
 from proxy.dml.targets import Destination
-from proxy.dml.writing import Writing
-from proxy.errors import NotNative, SqlError, is_declined
-from proxy.expressions.bindings import Argument
+from proxy.dml.writing import Run, Writing, plan_against, writing_to
+from proxy.errors import NATIVE_GAPS, NotNative, SqlError, is_declined
+from proxy.expressions.bindings import Argument, ParameterTypes
 from proxy.milvus.requests import Scan, Source
 from proxy.milvus.writes.rows import Records
+from proxy.search.embedding import with_lookups
 from proxy.session.commit import serialization_error
 from proxy.session.context import Context
 from proxy.session.locks import ROW_LOCKS
@@ -26,7 +25,7 @@ async def prepare_modify(
     context: Context, statement: Statement, modify: Modify, oids: tuple[int, ...]
 ) -> Prepared:
     async def plan(destination: Destination) -> Prepared:
-        planner = Planner(context, statement, modify, destination, Parameters(oids))
+        planner = Planner(context, statement, modify, destination, ParameterTypes(oids))
         rows: Condition | KeyedQuery | None = None
         if not modify.others:
             rows = await run_in_thread_if_large(len(statement.text), _condition, planner, modify)
@@ -52,9 +51,9 @@ def _condition(planner: Planner, modify: Modify) -> Condition | None:
     try:
         with planner.parameters.attempt():
             return plan_condition(where, planner.destination.scope, planner.parameters)
-    except NotNative:
-        return None
     except SqlError as error:
+        if isinstance(error, NotNative) or error.sqlstate in NATIVE_GAPS:
+            return None
         if is_declined(error) and not planner.context.services.companion.unavailable:
             return None
         raise
@@ -68,8 +67,8 @@ class _Modify(Prepared):
         assignments: Assignments,
         returning: Returning,
     ) -> None:
-        self.parameter_oids, self.columns = planner.parameters.settled, returning.columns
-        self._destination, self._types = planner.destination, planner.parameters.types
+        self.parameter_oids, self.columns = planner.parameters.described(), returning.columns
+        self._destination, self._types = planner.destination, planner.parameters.used()
         self._rows, self._assignments, self._returning = rows, assignments, returning
         destination = planner.destination
         if assignments.fields:
@@ -80,7 +79,7 @@ class _Modify(Prepared):
     async def run(
         self, context: Context, arguments: Sequence[Argument], formats: Formats
     ) -> Result:
-        run, assignments = Run(context, arguments, self._types), self._assignments
+        run, assignments = await Run.start(context, arguments, self._types), self._assignments
         verb = "UPDATE" if assignments.fields else "DELETE"
         async with (
             writing_to(context, self._destination, verb) as writing,
@@ -94,7 +93,7 @@ class _Modify(Prepared):
                 else:
                     await writing.delete(rows)
                 self._returning.keep(run, rows)
-            return await self._returning.result(run, f"{verb} {writing.count}")
+            return await self._returning.result(run, formats, f"{verb} {writing.count}")
 
     async def _locked_matches(
         self, run: Run, writing: Writing
@@ -126,7 +125,9 @@ class _Modify(Prepared):
         destination, fields = self._destination, self._fields
         if isinstance(self._rows, Condition):
             source = Source(destination.collection, destination.partitions, fields)
-            scan = Scan(source, self._rows.bind(run.bindings), None, 0)
+            scan = Scan(
+                source, await with_lookups(run.context, run.bindings, self._rows.bind), None, 0
+            )
             names = [each.name for each in fields]
             async with aclosing(run.context.read(scan)) as batches:
                 async for batch in batches:

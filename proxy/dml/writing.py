@@ -1,20 +1,34 @@
-"""One run of a statement that writes: it completes rows, checks them, and has them held."""
+"""One run of a statement that writes: it completes rows, checks them, and buffers them.
+
+`writing_to` opens the table and gives a `Writing`. A statement has that fill in defaults and
+embeddings, and then passes the rows to `insert`, `update` or `delete`. These only append to the
+transaction's write log; Milvus gets the rows at COMMIT.
+"""
 
 import asyncio
 import secrets
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from proxy.catalog.schema import Field, Storage
-from proxy.dml.embedding import generated_values
+from proxy import pgtypes as pg
+from proxy.catalog.schema import Embedding, Field, Storage, TextPart
+from proxy.dml.column_checks import BadValue, each_value
 from proxy.dml.targets import DEFAULT, Destination, Given, default_values
 from proxy.errors import SchemaChanged, SqlError, State
+from proxy.expressions.bindings import Argument, Arguments, Bindings
 from proxy.milvus.writes.rows import Records
 from proxy.milvus.writes.writer import Writer
+from proxy.pgtypes import PgType
+from proxy.search.embedding import with_lookups
 from proxy.session.commit import CALL_ROWS, digests, duplicate_key
 from proxy.session.context import Context
+from proxy.session.prepared import Prepared
 from proxy.session.table_view import TableView
+from proxy.session.tables import require_partitioned
 from proxy.session.write_log import Entry, Kind
+from sqlparse_ext.statements import Table
 
 # A block learns of a duplicate key at the statement, unless that would cost a call for each row.
 _SMALL_LOOKUPS = 16
@@ -23,17 +37,18 @@ _SYNC_BYTES = 10  # with a Flush
 
 
 class Writing:
+    """A table that is open for one statement, as its transaction sees it."""
+
     def __init__(
-        self, context: Context, destination: Destination, held: TableView, writer: Writer
+        self, context: Context, destination: Destination, view: TableView, writer: Writer
     ) -> None:
         self.context = context
         self.key = destination.collection.key
         self.count = 0  # for the command tag
-        self._destination, self._held, self._writer = destination, held, writer
-        self._first_entry = len(held.log or ())
+        self._destination, self._view, self._writer = destination, view, writer
 
     async def new_rows(self, given: Given, size: int) -> Records:
-        """They still lack their embeddings, which only rows that get written are worth."""
+        """Whole rows, but for their embeddings: `generate` adds those to the rows that are kept."""
         missing = {each: [DEFAULT] * size for each in self._destination.fields if each not in given}
         return await self._fitted({**given, **missing}, Records(size, {}))
 
@@ -43,31 +58,31 @@ class Writing:
     async def generate(self, rows: Records, before: Records | None = None) -> Records:
         """The rows with their embeddings. `before` has vectors that need not be made again."""
         generated = {
-            field: await generated_values(self.context, field, rows, before)
+            field: await _generated_values(self.context, field, rows, before)
             for field in self._destination.fields
             if field.embedding
         }
         return self._destination.fit(generated, rows) if generated else rows
 
     async def fetch(self, keys: Sequence[Any], fields: Sequence[Field]) -> Records:
-        return await self._held.fetch(self._writer, keys, fields)
+        return await self._view.fetch(self._writer, keys, fields)
 
     async def commits(self) -> int:
-        """Before rows are read, for `lock`. A commit that is under way is waited for."""
+        """The table's count of commits, once none is under way. Take it before reading rows."""
         context, name = self.context, self._destination.collection.real_name
         async with context.lock_table(name):
             return context.commits(name)
 
     async def lock(self, keys: Sequence[Any], commits: int | None = None) -> bool:
-        """Wait for others who change these rows. False if they have to be read again."""
+        """Lock rows. False if another has committed since `commits`: then read them again."""
         context, name = self.context, self._destination.collection.real_name
-        is_new = not self._held.is_empty and await context.locks.change_rows(name, keys)
+        is_new = not self._view.is_empty and await context.locks.change_rows(name, keys)
         return not is_new or commits == context.commits(name)
 
     def already_written(self, keys: Sequence[Any]) -> set[Any]:
         """Those of the keys that this very statement has changed."""
-        versions = self._held.versions(keys)
-        return {key for key, version in versions.items() if version.entry >= self._first_entry}
+        versions = self._view.versions(keys)
+        return {key for key, version in versions.items() if version.entry >= self._view.visible}
 
     async def insert(
         self, rows: Records, lines: Sequence[int] = (), *, conditional: bool = False
@@ -76,26 +91,28 @@ class Writing:
         entry = Entry(Kind.INSERT, self._keys(rows), partitions, (), (), lines, conditional)
         if not conditional:
             await self._refuse_duplicates(entry)
-        self._held.has_unnamed_rows |= self._destination.has_milvus_keys
-        await self._hold(entry, rows)
+        self._view.has_unnamed_rows |= self._destination.has_milvus_keys
+        await self._buffer(entry, rows)
         self.count += rows.size
 
     async def update(self, old: Records, new: Records) -> None:
         keys, new_keys = self._keys(old), self._keys(new)
-        homes = await self._held.locate(self._writer, keys)
+        homes = await self._view.locate(self._writer, keys)
         same = [place for place, key in enumerate(keys) if key == new_keys[place]]
         moved = [place for place, key in enumerate(keys) if key != new_keys[place]]
-        await self._hold(self._over(Kind.UPDATE, old.take(same), homes, same), new.take(same))
+        await self._buffer(
+            self._entry_for(Kind.UPDATE, old.take(same), homes, same), new.take(same)
+        )
         if moved:
-            await self._hold(self._over(Kind.DELETE, old.take(moved), homes, moved), None)
+            await self._buffer(self._entry_for(Kind.DELETE, old.take(moved), homes, moved), None)
             rows = new.take(moved)
             entry = Entry(Kind.INSERT, self._keys(rows), [homes[place] for place in moved])
             await self._refuse_duplicates(entry)
-            await self._hold(entry, rows)
+            await self._buffer(entry, rows)
         self.count += old.size
 
     async def delete(self, old: Records) -> None:
-        await self._hold(self._over(Kind.DELETE, old, (), ()), None)
+        await self._buffer(self._entry_for(Kind.DELETE, old, (), ()), None)
         self.count += old.size
 
     async def _fitted(self, given: Given, before: Records) -> Records:
@@ -106,21 +123,23 @@ class Writing:
         }
         return self._destination.fit(filled, before)
 
-    def _over(self, kind: Kind, old: Records, homes: Sequence[str], places: Sequence[int]) -> Entry:
+    def _entry_for(
+        self, kind: Kind, old: Records, homes: Sequence[str], places: Sequence[int]
+    ) -> Entry:
         watched, partitions = tuple(old.columns), [homes[place] for place in places]
         return Entry(kind, self._keys(old), partitions, watched, digests(old, watched))
 
     def _keys(self, rows: Records) -> list[Any]:
         return list(rows[self.key.name])
 
-    async def _hold(self, entry: Entry, rows: Records | None) -> None:
+    async def _buffer(self, entry: Entry, rows: Records | None) -> None:
         if entry.keys:
-            self.context.write_buffer.write(self._held, self._writer, entry, rows)
+            self.context.write_buffer.write(self._view, self._writer, entry, rows)
         if len(entry.keys) > 1:
             await asyncio.sleep(0)
 
     async def _refuse_duplicates(self, entry: Entry) -> None:
-        versions = self._held.versions(entry.keys)
+        versions = self._view.versions(entry.keys)
         taken = {key for key, version in versions.items() if version.kind is not Kind.DELETE}
         unknown = [key for key in entry.keys if key not in versions]
         if asked := self._to_look_up(entry, unknown):
@@ -135,21 +154,21 @@ class Writing:
             taken.add(key)
 
     def _to_look_up(self, entry: Entry, keys: list[Any]) -> list[Any]:
-        """COMMIT looks for every key. These are the ones that it pays to look for sooner."""
-        transaction, held = self.context.transaction, self._held
-        if held.is_empty:
+        """The keys to check for duplicates now. COMMIT checks all of them in any case."""
+        transaction, view = self.context.transaction, self._view
+        if view.is_empty:
             return []
         if transaction.in_block:
-            held.lookups += 1
-            is_cheap = held.lookups <= _SMALL_LOOKUPS or len(keys) >= _WORTHWHILE_LOOKUP_ROWS
+            view.lookups += 1
+            is_cheap = view.lookups <= _SMALL_LOOKUPS or len(keys) >= _WORTHWHILE_LOOKUP_ROWS
             return keys if is_cheap or transaction.savepoints else []
         if entry.lines:
             return []
         # An error at Sync would wedge psycopg's pipeline, so its last statement answers for all.
-        held.unchecked += keys
-        if self.context.client.decoder.buffered > _SYNC_BYTES and len(held.unchecked) < CALL_ROWS:
+        view.unchecked += keys
+        if self.context.client.decoder.buffered > _SYNC_BYTES and len(view.unchecked) < CALL_ROWS:
             return []
-        keys, held.unchecked = held.unchecked, []
+        keys, view.unchecked = view.unchecked, []
         return keys
 
     async def _defaulted(self, field: Field, values: Sequence[Any]) -> Sequence[Any]:
@@ -165,7 +184,7 @@ class Writing:
         return [next(remaining) if each is DEFAULT else each for each in values]
 
     async def _draw(self, field: Field, count: int) -> list[int]:
-        context, name, drawn = self.context, self._writer.table.name, self._held.drawn
+        context, name, drawn = self.context, self._writer.table.name, self._view.drawn
         if drawn is not None and not field.auto_id:
             last = drawn[field.name] = drawn.get(field.name, 0) + count
             values = list(range(last - count + 1, last + 1))
@@ -182,6 +201,101 @@ class Writing:
 
 
 def _stand_in_keys(key: Field, count: int) -> list[Any]:
-    """What tells held rows apart until Milvus gives them keys. No key of Milvus's is negative."""
+    """Temporary keys for rows that get theirs from Milvus, whose own are never negative."""
     numbers = range(first := -secrets.randbits(62) - count, first + count)
     return list(map(str, numbers) if key.storage is Storage.VARCHAR else numbers)
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """One execution of a write: its arguments, and the rows that it keeps for RETURNING."""
+
+    context: Context
+    sent: Sequence[Argument]
+    bindings: Bindings
+    returned: list[Records]
+
+    @staticmethod
+    async def start(
+        context: Context, sent: Sequence[Argument], types: Mapping[int, PgType]
+    ) -> "Run":
+        given = Arguments(sent, types, context.settings.style, context.transaction.now)
+        bindings = await with_lookups(context, given, Arguments.bindings)
+        bindings.lookups = None
+        return Run(context, sent, bindings, [])
+
+
+_Prepared = TypeVar("_Prepared", bound=Prepared)
+
+
+async def plan_against(
+    context: Context, table: Table, plan: Callable[[Destination], Awaitable[_Prepared]]
+) -> _Prepared:
+    collection, partitions = await require_partitioned(context, table)
+    capabilities = await context.engine.capabilities()
+    return await plan(Destination(collection, table, partitions, capabilities))
+
+
+@asynccontextmanager
+async def writing_to(
+    context: Context, destination: Destination, verb: str
+) -> AsyncIterator[Writing]:
+    context.require_writable(verb)
+    write_buffer, planned = context.write_buffer, destination.collection
+    await context.locks.write_to(planned.real_name)
+    if await context.collection(planned.name) is not planned:
+        raise SchemaChanged(planned.name)
+    view, writer = await write_buffer.open(planned)
+    try:
+        write_buffer.target, view.statement_start = planned.real_name, view.visible
+        yield Writing(context, destination, view, writer)
+    except SchemaChanged as change:
+        if write_buffer.half_written:  # so the session must not run it again
+            raise SqlError(change.sqlstate, change.message, hint=change.hint) from None
+        raise
+    finally:
+        write_buffer.half_written, write_buffer.target, view.statement_start = False, None, None
+
+
+async def _generated_values(
+    context: Context, field: Field, rows: Records, before: Records | None
+) -> list[Any]:
+    """A generated column of the rows. Those whose text is as `before` keep their vector."""
+    assert field.embedding
+    texts = _source_texts(field.embedding, rows)
+    if None in texts and not field.nullable:
+        raise _no_text(field, rows, texts.index(None))
+    known: dict[str | None, Any] = {None: None}
+    if before and field.name in before.columns:
+        pairs = zip(_source_texts(field.embedding, before), before[field.name], strict=True)
+        known |= {text: vector for text, vector in pairs if text is not None and vector}
+    if fresh := [text for text in texts if text is not None and text not in known]:
+        model, style = await context.services.models.for_column(field), pg.Style()
+        columns = [each.text for each in field.embedding.source if each.is_column]
+        each_value(model.check, texts, columns[0] if len(columns) == 1 else field.name)
+        for text, vector in zip(fresh, await model.embed(fresh), strict=True):
+            known[text] = pg.cast(vector, pg.VECTOR, field.type, style)
+    return [known[text] for text in texts]
+
+
+def _no_text(field: Field, rows: Records, place: int) -> BadValue:
+    assert field.embedding
+    name = next(e.text for e in field.embedding.source if _part_texts(e, rows)[place] is None)
+    error = SqlError(
+        State.NOT_NULL_VIOLATION,
+        f'null value in column "{name}" leaves column "{field.name}" without a text to embed',
+        hint=f"Give it a value, or define the column with coalesce({name}, '') in its text.",
+    )
+    return BadValue(error, place, name)
+
+
+def _source_texts(embedding: Embedding, rows: Records) -> list[str | None]:
+    """What a generated column embeds of each row. As with ||, one NULL makes it NULL."""
+    parts = [_part_texts(each, rows) for each in embedding.source]
+    return [None if None in row else "".join(row) for row in zip(*parts, strict=True)]
+
+
+def _part_texts(part: TextPart, rows: Records) -> Sequence[str | None]:
+    if not part.is_column:
+        return [part.text] * rows.size
+    return [part.if_null if each is None else each for each in rows[part.text]]

@@ -1,24 +1,52 @@
-"""Values that are typed when a statement is planned, and known when its arguments are bound."""
+"""Values that are typed when a statement is planned, and known when its arguments are bound.
+
+Planning turns an expression into a `Value`: a type, and a function of the `Bindings` of one run.
+On the way it settles the `ParameterTypes`. A run decodes its `Arguments` to those types.
+
+Evaluation does no I/O, yet some values need it: the embedding of a text, or an answer that only
+PostgreSQL can give exactly. Such a value raises `NeedsLookups`. The caller then evaluates again
+with empty `Lookups`, in which every value notes what it lacks and stands as NULL. All of that is
+fetched at once, and a last evaluation finds it. See `search.embedding.with_lookups`.
+"""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, tzinfo
 from typing import Any, TypeVar
 
 from proxy.catalog.schema import Field
-from proxy.errors import SqlError, State
-from proxy.pgtypes import TEXT, UNKNOWN, PgType, Style, decode
+from proxy.errors import NotNative, SqlError, State, is_declined
+from proxy.pgtypes import TEXT, UNKNOWN, PgType, Style, by_oid, decode
+from proxy.pgtypes.datetimes import MOMENTS, pin_clock
 
 Purpose = tuple[str | None, Field | None]  # the model that is named, and the column that has one
 
 
 @dataclass(frozen=True, slots=True)
-class Vectors:
-    """The embeddings of one run of a statement, and the texts that wait for theirs."""
+class Lookups:
+    """The texts that one run of a statement has had embedded, or has put to the companion.
 
-    known: dict[tuple[Purpose, str], bytes] = field(default_factory=dict)
-    missing: dict[Purpose, list[str]] = field(default_factory=dict)
+    A text is looked up for a `Purpose`, or for a function of `pgmilvus_apply` in session.sql.
+    """
+
+    known: dict[tuple[Purpose | str, str], Any] = field(default_factory=dict)
+    missing: dict[Purpose | str, list[str]] = field(default_factory=dict)
+
+    def get(self, purpose: Purpose | str, text: str) -> Any:
+        """The answer, or None while it is missing."""
+        if (purpose, text) not in self.known:
+            self.missing.setdefault(purpose, []).append(text)
+        return self.known.get((purpose, text))
+
+
+class NeedsLookups(SqlError):
+    """A request to evaluate again with `Lookups`, and the error to report where none can be had."""
+
+
+class _NeedsCompanion(NeedsLookups, NotNative):
+    pass
 
 
 @dataclass(slots=True)
@@ -26,32 +54,75 @@ class Bindings:
     arguments: Sequence[Any]  # decoded to the resolved parameter types
     style: Style
     now: datetime
-    vectors: Vectors | None = None
+    lookups: Lookups | None = None
     searched: Field | None = None  # the generated column that the value is a query for
+    row: Sequence[Any] = ()  # the columns that an expression in a write reads
 
 
 NO_BINDINGS = Bindings((), Style(), datetime.min.replace(tzinfo=UTC))
 
 
 class ParameterTypes:
-    """The types of a statement's parameters, as far as planning has settled them."""
+    """The types of a statement's parameters: declared by the client, or settled by their use.
 
-    def __init__(self, declared: Sequence[PgType | None]) -> None:
-        self._types = [None if each is UNKNOWN else each for each in declared]
+    The proxy decodes only those that it uses. The others may be of types that only the
+    companion reads.
+    """
+
+    def __init__(self, oids: Sequence[int] = ()) -> None:
+        self._declared = [0 if oid == UNKNOWN.oid else oid for oid in oids]
+        self._used: dict[int, PgType] = {}
 
     def known(self, number: int) -> PgType | None:
         """The type of `$number` so far. Asking makes it a parameter of the statement."""
         if number < 1:
             raise SqlError(State.UNDEFINED_PARAMETER, f"there is no parameter ${number}")
-        self._types.extend([None] * (number - len(self._types)))
-        return self._types[number - 1]
+        self._declared.extend([0] * (number - len(self._declared)))
+        oid = self._declared[number - 1]
+        return _codec(oid) if oid else self._used.get(number)
 
     def settle(self, number: int, wanted: PgType) -> PgType:
-        settled = self._types[number - 1] = self.known(number) or wanted
+        """Use the parameter in the proxy, as `wanted` unless it has a type already."""
+        settled = self._used[number] = self.known(number) or wanted
         return settled
 
-    def resolved(self) -> tuple[PgType, ...]:
-        return tuple(each or TEXT for each in self._types)
+    def declare(self, oids: Sequence[int]) -> None:
+        """Take the types that the companion has inferred, for the parameters that have none."""
+        self._declared = [ours or theirs for ours, theirs in zip(self.oids, oids, strict=True)]
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Plan something that may fail, in which case it settles nothing."""
+        count = len(self._used)
+        try:
+            yield
+        except Exception:
+            while len(self._used) > count:
+                self._used.popitem()
+            raise
+
+    @property
+    def oids(self) -> tuple[int, ...]:
+        """The type of each parameter, or 0 while it is open."""
+        used = self._used
+        return tuple(used[n].oid if n in used else oid for n, oid in enumerate(self._declared, 1))
+
+    def described(self) -> tuple[int, ...]:
+        """The types that the client is told. One that nothing has settled is text."""
+        return tuple(oid or TEXT.oid for oid in self.oids)
+
+    def used(self) -> dict[int, PgType]:
+        return dict(self._used)
+
+    def resolved(self) -> dict[int, PgType]:
+        """The types of all parameters, for a statement that the proxy runs by itself."""
+        return dict(enumerate(map(_codec, self.described()), 1))
+
+
+def _codec(oid: int) -> PgType:
+    if kind := by_oid(oid):
+        return kind
+    raise NotNative(f"a parameter of type OID {oid} cannot be sent to Milvus")
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +131,7 @@ class Value:
     position: int
     is_constant: bool  # then any bindings will do, NO_BINDINGS too
     evaluate: Callable[[Bindings], Any]
+    modifier: int = -1  # PostgreSQL's typmod, as the 2 of varchar(2)
 
 
 def constant(value: Any, result: PgType, position: int) -> Value:
@@ -105,23 +177,30 @@ Late = Callable[[Bindings], _T]
 @dataclass(slots=True)
 class Arguments:
     sent: Sequence[Argument]
-    types: Sequence[PgType]
+    types: Mapping[int, PgType]  # by number, of the parameters that are to be decoded
     style: Style
     now: datetime
     index_defaults: Mapping[str, int] = field(default_factory=dict)  # ef and nprobe, if SET
-    vectors: Vectors | None = None
+    lookups: Lookups | None = None
 
     def bindings(self, timezone: tzinfo | None = None) -> Bindings:
         """The decoded values. Times without an offset are in `timezone`, else the session's."""
         style = self.style if timezone is None else replace(self.style, timezone=timezone)
-        values = []
+        values: list[Any] = [data for data, _ in self.sent]  # undecoded, they still show a NULL
+        bindings = Bindings(values, style, self.now, self.lookups)
         try:
-            for (data, binary), kind in zip(self.sent, self.types, strict=True):
-                values.append(None if data is None else decode(kind, data, binary, style))
+            for number, kind in self.types.items():
+                data, binary = self.sent[number - 1]
+                if data is None:
+                    continue
+                if binary or (kind.element or kind) not in MOMENTS:
+                    values[number - 1] = decode(kind, data, binary, style)
+                else:
+                    values[number - 1] = read_text(kind, decode(TEXT, data, False, style), bindings)
         except SqlError as error:
-            error.where = f"parameter ${len(values) + 1}"
+            error.where = f"parameter ${number}"
             raise
-        return Bindings(values, style, self.now, self.vectors)
+        return bindings
 
 
 def late(compute: Late[_T], inputs: Iterable[Value]) -> Late[_T]:
@@ -136,25 +215,43 @@ def late(compute: Late[_T], inputs: Iterable[Value]) -> Late[_T]:
 _LIST = re.compile(r"\s*[\[{](([^\]}]*|[-+.,\deE\s\[\]{}]*)[\]}]\s*|[-+.,\deE\s\[]*)")
 
 
-class NeedsVectors(SqlError):
-    """The first evaluation has met a text to embed. Whoever can embed it catches this."""
-
-    def __init__(self) -> None:
-        super().__init__(
+def embed(text: str, model: str | None, bindings: Bindings) -> Any:
+    """The vector of a text, or None while it is missing."""
+    if bindings.lookups is None:
+        raise NeedsLookups(
             State.FEATURE_NOT_SUPPORTED,
             "text cannot be embedded here",
             hint="Embed it in a search, a distance, or a value of INSERT or UPDATE.",
         )
+    return bindings.lookups.get((model, bindings.searched), text)
 
 
-def embed(text: str, model: str | None, bindings: Bindings) -> bytes | None:
-    """None while the vector is missing."""
-    if (vectors := bindings.vectors) is None:
-        raise NeedsVectors
-    purpose = model, bindings.searched
-    if (vector := vectors.known.get((purpose, text))) is None:
-        vectors.missing.setdefault(purpose, []).append(text)
-    return vector
+def change_case(function: str, text: str, bindings: Bindings) -> Any:
+    """lower() or upper(). Beyond ASCII, Python's rules are not those of PostgreSQL's locale."""
+    if text.isascii():
+        return text.lower() if function == "lower" else text.upper()
+    lookups = bindings.lookups
+    if lookups is None or lookups.known.get((function, text), "") is None:
+        raise _NeedsCompanion(f"{function}() of text beyond ASCII needs the companion")
+    return lookups.get(function, text)
+
+
+def read_text(kind: PgType, text: str, bindings: Bindings) -> Any:
+    """A value from its text. A time that the proxy cannot read is respelt by the companion."""
+    if (kind.element or kind) not in MOMENTS:
+        return kind.input(text, bindings.style)
+    text, lookups = pin_clock(text, bindings.now, bindings.style), bindings.lookups
+    try:
+        return kind.input(text, bindings.style)
+    except SqlError as error:
+        if kind.element or not is_declined(error):
+            raise
+        if lookups is None:
+            raise NeedsLookups(error.sqlstate, error.message, hint=error.hint) from None
+        if lookups.known.get((kind.name, text), "") is None:  # PostgreSQL cannot read it either
+            raise
+    respelt = lookups.get(kind.name, text)
+    return respelt and kind.input(respelt, bindings.style)
 
 
 def means_a_vector(text: str) -> bool:

@@ -1,23 +1,34 @@
 """Which types go together, and how a value gets from one to another."""
 
 from collections.abc import Sequence
-from datetime import timedelta, timezone
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta, timezone
+from typing import Any
 
 from proxy import pgtypes as pg
 from proxy.errors import NotNative, SqlError, State
-from proxy.expressions.bindings import Value, constant, derive, session
-from proxy.pgtypes import PgType, Style
+from proxy.expressions.bindings import (
+    NO_BINDINGS,
+    Bindings,
+    Value,
+    constant,
+    derive,
+    read_text,
+    session,
+)
+from proxy.pgtypes import PgType, Style, datetimes
 
 # Within a family, each type converts implicitly to those after it.
 INTEGERS = (pg.INT2, pg.INT4, pg.INT8)
 FLOATS = (pg.FLOAT4, pg.FLOAT8)
 NUMBERS = (*INTEGERS, pg.NUMERIC, *FLOATS)
 STRINGS = (pg.VARCHAR, pg.TEXT)
-MOMENTS = (pg.DATE, pg.TIMESTAMP, pg.TIMESTAMPTZ)
+MOMENTS = datetimes.MOMENTS
 _FAMILIES = {each: family for family in (NUMBERS, STRINGS, MOMENTS) for each in family}
 # Types for which a missing comparison is missing in PostgreSQL too.
 _COMPLETE = (*_FAMILIES, pg.BOOL, pg.INTERVAL, pg.JSONB, pg.UUID, pg.BYTEA, pg.UNKNOWN)
 
+_ANY_DAY = datetime(2000, 1, 1, tzinfo=UTC)
 _STYLES = (Style(), Style(timezone(timedelta(hours=1)), date_order="DMY"), Style(date_order="YMD"))
 
 
@@ -67,43 +78,40 @@ def no_operator(left: PgType | None, operator: str, right: PgType) -> SqlError:
 
 
 def read_literal(text: str, target: PgType, position: int) -> Value:
-    """A quoted literal as `target`: read once, unless TimeZone or DateStyle decide its meaning."""
-    styles = _STYLES if (target.element or target) in MOMENTS else _STYLES[:1]
+    """A quoted literal as `target`: read once, unless the session or the clock decide on it."""
+    is_time = (target.element or target) in MOMENTS
+    pinned = datetimes.pin_clock(text, _ANY_DAY, _STYLES[0]) if is_time else text
     values, errors = [], []
-    for style in styles:
+    for style in _STYLES if is_time else _STYLES[:1]:
         try:
-            values.append(target.input(text, style))
+            values.append(target.input(pinned, style))
         except SqlError as error:
             errors.append(error)
     if not values:
         raise errors[0].at(position) from None
-    if not errors and all(each == values[0] for each in values[1:]):
+    if pinned == text and not errors and all(each == values[0] for each in values[1:]):
         return constant(values[0], target, position)
-    return derive(
-        lambda bound: target.input(text, bound.style), [session(position)], target, position
-    )
+    return convert(constant(text, pg.TEXT, position), target)
 
 
 def convert(value: Value, target: PgType, modifier: int = -1) -> Value:
+    """`value::target(modifier)`."""
     source, position = value.type, value.position
-    if source is target and modifier == -1:
+    if source is target and modifier == value.modifier:
         return value
-    prints_floats = (source.element or source) in FLOATS and (target.element or target) in STRINGS
-    reads_dates = (source.element or source) in STRINGS and (target.element or target) in MOMENTS
-    if prints_floats or reads_dates or _is_zoned(source) or _is_zoned(target):
-        return derive(
-            lambda each, bound: pg.cast(each, source, target, bound.style, modifier),
-            [value, session(position)],
-            target,
-            position,
-        )
-    return derive(
-        lambda each: pg.cast(each, source, target, _STYLES[0], modifier),
-        [value],
-        target,
-        position,
+    from_item, to_item = source.element or source, target.element or target
+
+    def cast(each: Any, bound: Bindings = NO_BINDINGS) -> Any:
+        if from_item not in STRINGS or to_item not in MOMENTS:
+            return pg.cast(each, source, target, bound.style, modifier)
+        if source.element:
+            each = source.output(each, bound.style).decode()
+        return pg.cast(read_text(target, each, bound), target, target, bound.style, modifier)
+
+    needs_session = (
+        pg.TIMESTAMPTZ in (from_item, to_item)
+        or (from_item in FLOATS and to_item in STRINGS)
+        or (from_item in STRINGS and to_item in MOMENTS)
     )
-
-
-def _is_zoned(of: PgType) -> bool:
-    return (of.element or of) is pg.TIMESTAMPTZ
+    operands = [value, session(position)] if needs_session else [value]
+    return replace(derive(cast, operands, target, position), modifier=modifier)

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
 from functools import partial
-from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from proxy.expressions import times
 from proxy.expressions.arithmetic import negate, number_operator
-from proxy.expressions.bindings import Value, derive, embed, session
+from proxy.expressions.bindings import Value, change_case, derive, embed, session
 from proxy.expressions.coercion import NUMBERS, convert, operand_type, wider
 from proxy.pgtypes import (
     DATE,
@@ -52,9 +51,8 @@ def _clock(gives: PgType, function: Callable[[Any], Any]) -> list[Routine]:
     return [Routine((), gives, lambda at: function(at.now.astimezone(at.style.timezone)), True)]
 
 
-def _recase(old: str, new: str) -> list[Routine]:
-    table = str.maketrans(old, new)  # collation C knows the case of ASCII letters only
-    return [Routine((TEXT,), TEXT, lambda text: text.translate(table))]
+def _recase(function: str) -> list[Routine]:
+    return [Routine((TEXT,), TEXT, partial(change_case, function), True)]
 
 
 def _commuted(*routines: Routine) -> list[Routine]:
@@ -105,10 +103,11 @@ OPERATORS: dict[str, list[Routine]] = {
 FUNCTIONS: dict[str, list[Routine]] = {
     "now": _NOW,
     "current_timestamp": _NOW,
+    "transaction_timestamp": _NOW,
     "current_date": _clock(DATE, lambda now: now.date()),
     "localtimestamp": _clock(TIMESTAMP, lambda now: now.replace(tzinfo=None)),
-    "lower": _recase(ascii_uppercase, ascii_lowercase),
-    "upper": _recase(ascii_lowercase, ascii_uppercase),
+    "lower": _recase("lower"),
+    "upper": _recase("upper"),
     "embed": [
         Routine((TEXT,), VECTOR, lambda text, bindings: embed(text, None, bindings), True),
         Routine((TEXT, TEXT), VECTOR, embed, True),

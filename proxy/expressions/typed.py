@@ -1,13 +1,14 @@
-"""Expressions without columns: typed at plan time, and computed as early as they can be."""
+"""Turns an expression into a `Value`: typed at plan time, and computed as early as it can be."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from decimal import Decimal
 
 from proxy import pgtypes as pg
 from proxy.errors import NotNative, SqlError, State
 from proxy.expressions.bindings import ParameterTypes, Value, constant, derive
 from proxy.expressions.coercion import STRINGS, common_type, convert, no_operator, read_literal
-from proxy.expressions.routines import EPOCH, FUNCTIONS, OPERATORS, Routine, choose, choose_operator
+from proxy.expressions.routines import EPOCH, FUNCTIONS, OPERATORS, choose, choose_operator
 from proxy.pgtypes import PgType
 from sqlparse_ext.expressions import (
     Array,
@@ -35,41 +36,22 @@ _LITERAL_TYPES = {
 
 
 def plan_value(
-    expression: Expression, parameters: ParameterTypes, wanted: PgType | None = None
+    expression: Expression,
+    parameters: ParameterTypes,
+    wanted: PgType | None = None,
+    columns: Callable[[Column], Value] | None = None,
 ) -> Value:
-    """`wanted` types only what has no type of its own. Callers cast the rest."""
-    position = expression.position
-    try:
-        match expression:
-            case Constant():
-                return _literal(expression, wanted)
-            case Parameter(number):
-                settled = parameters.settle(number, wanted or pg.TEXT)
-                return Value(settled, position, False, lambda bound: bound.arguments[number - 1])
-            case Cast():
-                return _cast(expression, parameters)
-            case Array():
-                return _array(expression, parameters, wanted)
-            case Operation(operator) if operator in OPERATORS:
-                return _operation(expression, parameters)
-            case Call("extract", (Constant(ConstantKind.STRING, "epoch"), moment)):
-                if (value := plan_typed(moment, parameters)) and value.type is pg.TIMESTAMPTZ:
-                    return EPOCH.apply([value], position)
-            case Call(name) if name in FUNCTIONS:
-                return _call(expression, parameters)
-        raise NotNative(f"Milvus cannot evaluate {_describe(expression)} here")
-    except SqlError as error:
-        raise error.at(position) from None
+    """The value of an expression. Raises NotNative for one that is left to the companion.
+
+    `wanted` types only what has no type of its own; callers cast the rest. `columns` gives the
+    value of each column, where the expression may read a row.
+    """
+    return _Planner(parameters, columns).value(expression, wanted)
 
 
 def plan_typed(expression: Expression, parameters: ParameterTypes) -> Value | None:
     """The value, or None if it must take its type from where it is used."""
-    match expression:
-        case Constant(ConstantKind.STRING | ConstantKind.NULL):
-            return None
-        case Parameter(number) if parameters.known(number) is None:
-            return None
-    return plan_value(expression, parameters)
+    return _Planner(parameters, None).typed(expression)
 
 
 def resolve_type(name: TypeName) -> tuple[PgType, int]:
@@ -79,6 +61,109 @@ def resolve_type(name: TypeName) -> tuple[PgType, int]:
         raise NotNative(f'type "{name.name}" is not supported here', position=name.position)
     modifier = pg.type_modifier(named, name.modifiers) if name.modifiers else -1
     return pg.array_of(named) if name.is_array else named, modifier
+
+
+@dataclass(frozen=True, slots=True)
+class _Planner:
+    parameters: ParameterTypes
+    columns: Callable[[Column], Value] | None
+
+    def value(self, expression: Expression, wanted: PgType | None = None) -> Value:
+        position = expression.position
+        try:
+            match expression:
+                case Constant():
+                    return _literal(expression, wanted)
+                case Parameter(number):
+                    kind = self.parameters.settle(number, wanted or pg.TEXT)
+                    return Value(kind, position, False, lambda bound: bound.arguments[number - 1])
+                case Column() if self.columns:
+                    return self.columns(expression)
+                case Cast():
+                    return self._cast(expression)
+                case Array():
+                    return self._array(expression, wanted)
+                case Operation(operator) if operator in OPERATORS:
+                    return self._operation(expression)
+                case Call("extract", (Constant(ConstantKind.STRING, "epoch"), moment)):
+                    if (value := self.typed(moment)) and value.type is pg.TIMESTAMPTZ:
+                        return EPOCH.apply([value], position)
+                case Call(name) if name in FUNCTIONS:
+                    return self._call(expression)
+            raise NotNative(f"Milvus cannot evaluate {_describe(expression)} here")
+        except SqlError as error:
+            raise error.at(position) from None
+
+    def typed(self, expression: Expression) -> Value | None:
+        match expression:
+            case Constant(ConstantKind.STRING | ConstantKind.NULL):
+                return None
+            case Parameter(number) if self.parameters.known(number) is None:
+                return None
+        return self.value(expression)
+
+    def _complete(
+        self,
+        expressions: Sequence[Expression],
+        typed: Sequence[Value | None],
+        wanted: Sequence[PgType],
+    ) -> list[Value]:
+        """All the values, now that the types are known for those which had none."""
+        triples = zip(expressions, typed, wanted, strict=True)
+        return [value or self.value(expression, want) for expression, value, want in triples]
+
+    def _cast(self, cast: Cast) -> Value:
+        target, modifier = resolve_type(cast.type)
+        if isinstance(cast.operand, Array) and target.element:
+            if decimals := _decimals(cast.operand):
+                return _explicitly(decimals, target, modifier)
+            # As in PostgreSQL, each item is cast by itself.
+            items = [self.value(each, target.element) for each in _items(cast.operand)]
+            items = [_explicitly(each, target.element, modifier) for each in items]
+            return replace(_pack(items, target, cast.position), modifier=modifier)
+        return _explicitly(self.value(cast.operand, target), target, modifier)
+
+    def _array(self, array: Array, wanted: PgType | None) -> Value:
+        if decimals := _decimals(array):
+            return decimals
+        element = pg.FLOAT4 if wanted in (pg.VECTOR, pg.HALFVEC) else wanted and wanted.element
+        if not (array.items or element):
+            raise SqlError(
+                State.INDETERMINATE_DATATYPE,
+                "cannot determine type of empty array",
+                hint="Explicitly cast to the desired type, for example ARRAY[]::integer[].",
+            )
+        typed = [self.typed(each) for each in _items(array)]
+        known = [each for each in typed if each]
+        element = common_type(known) if known else element or pg.TEXT
+        if element.element:
+            raise _nested(array.position)
+        items = self._complete(array.items, typed, [element] * len(typed))
+        items = [each if each.type is element else convert(each, element) for each in items]
+        return _pack(items, pg.array_of(element), array.position)
+
+    def _operation(self, operation: Operation) -> Value:
+        name = operation.operator
+        operands = [each for each in (operation.left, operation.right) if each]
+        typed = [self.typed(each) for each in operands]
+        if name == "||":
+            typed = _printed(typed)
+        given = [each.type if each else None for each in typed]
+        if name != "||" and not any(given):
+            raise NotNative(f"the operands of {name} have no type", hint="Add a cast.")
+        if routine := choose_operator(name, given):
+            return routine.apply(self._complete(operands, typed, routine.takes), operation.position)
+        types = [each or pg.UNKNOWN for each in given]
+        if any(each.element or (each.size == -1 and each not in _PLAIN) for each in types):
+            raise NotNative(f"Milvus cannot evaluate the operator {name} on these types")
+        raise no_operator(types[0] if operation.left else None, name, types[-1])
+
+    def _call(self, call: Call) -> Value:
+        typed = [self.typed(each) for each in call.arguments]
+        routine = choose(FUNCTIONS[call.name], [each.type if each else None for each in typed])
+        if routine is None:
+            raise NotNative(f"Milvus cannot evaluate {call.name}() with these arguments")
+        return routine.apply(self._complete(call.arguments, typed, routine.takes), call.position)
 
 
 def _literal(literal: Constant, wanted: PgType | None) -> Value:
@@ -99,42 +184,12 @@ def _literal(literal: Constant, wanted: PgType | None) -> Value:
     return read_literal(text, _LITERAL_TYPES[literal.kind], position)
 
 
-def _cast(cast: Cast, parameters: ParameterTypes) -> Value:
-    target, modifier = resolve_type(cast.type)
-    if isinstance(cast.operand, Array) and target.element:
-        if decimals := _decimals(cast.operand):
-            return _explicitly(decimals, target, modifier)
-        # As in PostgreSQL, each item is cast by itself.
-        items = [plan_value(each, parameters, target.element) for each in _items(cast.operand)]
-        items = [_explicitly(each, target.element, modifier) for each in items]
-        return _pack(items, target, cast.position)
-    return _explicitly(plan_value(cast.operand, parameters, target), target, modifier)
-
-
 def _explicitly(value: Value, target: PgType, modifier: int) -> Value:
     if not pg.can_cast(value.type, target):
         raise SqlError(
             State.CANNOT_COERCE, f"cannot cast type {value.type.label} to {target.label}"
         )
     return convert(value, target, modifier)
-
-
-def _array(array: Array, parameters: ParameterTypes, wanted: PgType | None) -> Value:
-    if decimals := _decimals(array):
-        return decimals
-    element = wanted.element if wanted else None
-    if wanted in (pg.VECTOR, pg.HALFVEC):
-        element = pg.FLOAT4
-    if not (array.items or element):
-        raise SqlError(
-            State.INDETERMINATE_DATATYPE,
-            "cannot determine type of empty array",
-            hint="Explicitly cast to the desired type, for example ARRAY[]::integer[].",
-        )
-    items, element = _alike(_items(array), parameters, element)
-    if element.element:
-        raise _nested(array.position)
-    return _pack(items, pg.array_of(element), array.position)
 
 
 def _decimals(array: Array) -> Value | None:
@@ -166,49 +221,9 @@ def _nested(position: int) -> SqlError:
 
 
 def _pack(items: Sequence[Value], result: PgType, position: int) -> Value:
-    return derive(lambda *values: list(values), items, result, position, strict=False)
-
-
-def _alike(
-    expressions: Sequence[Expression],
-    parameters: ParameterTypes,
-    default: PgType | None,
-) -> tuple[list[Value], PgType]:
-    """The values in their common type, which is `default` if none of them has a type."""
-    typed = [plan_typed(each, parameters) for each in expressions]
-    known = [each for each in typed if each]
-    common = common_type(known) if known else default or pg.TEXT
-    values = _complete(expressions, typed, [common] * len(typed), parameters)
-    return [convert(each, common) for each in values], common
-
-
-def _complete(
-    expressions: Sequence[Expression],
-    typed: Sequence[Value | None],
-    wanted: Sequence[PgType],
-    parameters: ParameterTypes,
-) -> list[Value]:
-    return [
-        value or plan_value(expression, parameters, want)
-        for expression, value, want in zip(expressions, typed, wanted, strict=True)
-    ]
-
-
-def _operation(operation: Operation, parameters: ParameterTypes) -> Value:
-    name, position = operation.operator, operation.position
-    operands = [each for each in (operation.left, operation.right) if each]
-    typed = [plan_typed(each, parameters) for each in operands]
-    if name == "||":
-        typed = _printed(typed)
-    given = [each.type if each else None for each in typed]
-    if name != "||" and not any(given):
-        raise NotNative(f"the operands of {name} have no type", hint="Add a cast.")
-    if routine := choose_operator(name, given):
-        return _invoke(routine, operands, typed, parameters, position)
-    types = [each or pg.UNKNOWN for each in given]
-    if any(each.element or (each.size == -1 and each not in _PLAIN) for each in types):
-        raise NotNative(f"Milvus cannot evaluate the operator {name} on these types")
-    raise no_operator(types[0] if operation.left else None, name, types[-1])
+    packed = derive(lambda *values: list(values), items, result, position, strict=False)
+    modifiers = {each.modifier for each in items}
+    return replace(packed, modifier=modifiers.pop()) if len(modifiers) == 1 else packed
 
 
 def _printed(operands: Sequence[Value | None]) -> list[Value | None]:
@@ -220,23 +235,6 @@ def _printed(operands: Sequence[Value | None]) -> list[Value | None]:
         convert(each, pg.TEXT) if each and (of.size > 0 or of in _PLAIN) else each
         for each, of in zip(operands, types, strict=True)
     ]
-
-
-def _call(call: Call, parameters: ParameterTypes) -> Value:
-    typed = [plan_typed(each, parameters) for each in call.arguments]
-    if routine := choose(FUNCTIONS[call.name], [each.type if each else None for each in typed]):
-        return _invoke(routine, call.arguments, typed, parameters, call.position)
-    raise NotNative(f"Milvus cannot evaluate {call.name}() with these arguments")
-
-
-def _invoke(
-    routine: Routine,
-    operands: Sequence[Expression],
-    typed: Sequence[Value | None],
-    parameters: ParameterTypes,
-    position: int,
-) -> Value:
-    return routine.apply(_complete(operands, typed, routine.takes, parameters), position)
 
 
 def _describe(expression: Expression) -> str:

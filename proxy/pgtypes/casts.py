@@ -9,7 +9,7 @@ from typing import Any
 from proxy.errors import SqlError, State
 from proxy.pgtypes.base import Bits, PgType, Sparse, Style, out_of_range
 from proxy.pgtypes.bits import BIT, VARBIT, bits_to_int, int_to_bits
-from proxy.pgtypes.datetimes import DATE, TIMESTAMP, TIMESTAMPTZ
+from proxy.pgtypes.datetimes import DATE, MOMENTS, TIMESTAMPTZ
 from proxy.pgtypes.floats import FLOAT4, FLOAT8, SURE_DIGITS, to_single
 from proxy.pgtypes.integers import BOOL, INT2, INT4, INT8, OID, fit_integer
 from proxy.pgtypes.jsons import JSON, JSONB, load_json
@@ -151,7 +151,6 @@ def _spread(value: Sparse, target: PgType) -> list[float]:
 
 _INTEGERS = (INT2, INT4, INT8)
 _NUMBERS = (*_INTEGERS, FLOAT4, FLOAT8, NUMERIC)
-_MOMENTS = (DATE, TIMESTAMP, TIMESTAMPTZ)
 _VECTORS = (VECTOR, HALFVEC, SPARSEVEC)
 _RULES: list[tuple[tuple[PgType, ...], tuple[PgType, ...], Converter]] = [
     (_NUMBERS, _INTEGERS, _to_integer),
@@ -170,7 +169,7 @@ _RULES: list[tuple[tuple[PgType, ...], tuple[PgType, ...], Converter]] = [
     ((BIT,), (INT4, INT8), _bits_to_integer),
     ((JSON, JSONB), (JSON, JSONB), _through_text),
     ((JSONB,), (BOOL, *_NUMBERS), _from_jsonb),
-    (_MOMENTS, _MOMENTS, _between_moments),
+    (MOMENTS, MOMENTS, _between_moments),
     ((*_VECTORS, *map(array_of, _NUMBERS)), _VECTORS, _between_vectors),
     ((VECTOR, HALFVEC), (array_of(FLOAT4),), _between_vectors),
 ]

@@ -42,6 +42,20 @@ _ABBREVIATIONS = {
     for name in names.split()
 }  # fmt: skip
 
+CLOCK_WORD = re.compile(r"(?<![a-z_/])(now|today|tomorrow|yesterday)(?![a-z_/])", re.I | re.ASCII)
+_DAYS_AHEAD = {"yesterday": -1, "today": 0, "tomorrow": 1}
+
+
+def pin_clock(text: str, now: datetime, style: Style) -> str:
+    """The text of a time, or of an array or range of times, with 'now' and 'today' written out."""
+
+    def written_out(word: re.Match[str]) -> str:
+        local = in_zone(now, style.timezone)
+        days = _DAYS_AHEAD.get(word[0].lower())
+        return local.isoformat(" ") if days is None else f"{local.date() + timedelta(days)} "
+
+    return CLOCK_WORD.sub(written_out, text)
+
 
 def _bad_format(text: str, label: str) -> SqlError:
     return SqlError(
@@ -196,3 +210,4 @@ TIMESTAMPTZ = PgType(
     _receive_timestamptz,
     _send_timestamptz,
 )
+MOMENTS = (DATE, TIMESTAMP, TIMESTAMPTZ)  # each converts implicitly to those after it

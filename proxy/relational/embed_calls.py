@@ -7,12 +7,11 @@ from proxy.catalog.schema import Field
 from proxy.companion.quoting import literal
 from proxy.errors import SqlError
 from proxy.expressions import plan_value
-from proxy.expressions.bindings import Argument, Arguments, Value
-from proxy.pgtypes import TEXT, VECTOR, Style
-from proxy.relational.parameters import SharedParameters
+from proxy.expressions.bindings import Argument, Arguments, ParameterTypes, Value
+from proxy.pgtypes import VECTOR, Style
 from proxy.relational.plan import Plan
 from proxy.relational.text import Edit, covers
-from proxy.search.embedding import with_embeddings
+from proxy.search.embedding import with_lookups
 from proxy.session.context import Context
 from sqlparse_ext.outline import Outline
 from sqlparse_ext.statements import Span
@@ -23,7 +22,7 @@ class EmbedCalls:
         self, outline: Outline, plan: Plan, oids: Sequence[int], generated: Sequence[Field]
     ) -> None:
         self._values: dict[Span, Value] = {}
-        parameters, gone = SharedParameters(oids), [*plan.pushed, *plan.removed]
+        parameters, gone = ParameterTypes(oids), [*plan.pushed, *plan.removed]
         for call, span in outline.embeddings:
             if not covers(gone, span.start):
                 with suppress(SqlError), parameters.attempt():  # the companion's embed() refuses
@@ -33,13 +32,8 @@ class EmbedCalls:
     async def edits(self, context: Context, arguments: Sequence[Argument]) -> list[Edit]:
         if not self._values:
             return []
-        given = Arguments(
-            [each if n in self._types else (None, False) for n, each in enumerate(arguments, 1)],
-            [self._types.get(n, TEXT) for n in range(1, len(arguments) + 1)],
-            context.settings.style,
-            context.transaction.now,
-        )
-        vectors = await with_embeddings(
+        given = Arguments(arguments, self._types, context.settings.style, context.transaction.now)
+        vectors = await with_lookups(
             context,
             given.bindings(),
             lambda bindings: [each.evaluate(bindings) for each in self._values.values()],

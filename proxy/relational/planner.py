@@ -7,12 +7,12 @@ from dataclasses import replace
 from proxy.catalog.schema import Field, identifier
 from proxy.catalog.scope import Scope, score_name
 from proxy.errors import SqlError, State
+from proxy.expressions.bindings import ParameterTypes
 from proxy.expressions.trees import named_target, shape
 from proxy.milvus.requests import Source
 from proxy.pgtypes import FLOAT4, FLOAT8, INT8
 from proxy.relational.headings import stars
 from proxy.relational.names import Names
-from proxy.relational.parameters import SharedParameters
 from proxy.relational.plan import Input, InputColumn, Plan
 from proxy.relational.pushdown import Pushdown
 from proxy.relational.searches import Search, is_search, plan_search, with_values
@@ -41,14 +41,14 @@ def plan_statement(
 
     `withheld` has the positions of conditions and searches that Milvus has declined.
     """
-    return _Planner(names, SharedParameters(oids), values, withheld).plan(supplied)
+    return _Planner(names, ParameterTypes(oids), values, withheld).plan(supplied)
 
 
 class _Planner:
     def __init__(
         self,
         names: Names,
-        parameters: SharedParameters,
+        parameters: ParameterTypes,
         values: Mapping[int, int],
         withheld: Container[int],
     ) -> None:
@@ -176,7 +176,7 @@ class _Planner:
         fields = tuple(each.source for each in outputs.values() if isinstance(each.source, Field))
         source = Source(stored.collection, stored.partitions, fields)
         rows = search.rows if search else self._scan(item)
-        read = SelectPlan(source, rows, tuple(outputs.values()), ())
+        read = SelectPlan(source, rows, tuple(outputs.values()), {})
         planned = Input(_span(item), _alias(item), tuple(columns), read, stored.collection.name)
         planned = replace(planned, matters=self._pushdown.matters(block))
         if search is None:

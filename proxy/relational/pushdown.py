@@ -8,12 +8,11 @@ from proxy.catalog.scope import Scope
 from proxy.conditions import Condition, plan_condition
 from proxy.conditions.filters import NEVER, TEXT_MATCHES, Filter, all_of, one_of
 from proxy.errors import NotNative, SqlError, is_declined
-from proxy.expressions.bindings import Bindings, Late
+from proxy.expressions.bindings import Bindings, Late, ParameterTypes
 from proxy.expressions.coercion import INTEGERS, STRINGS
 from proxy.expressions.trees import parts, substitute
 from proxy.pgtypes import JSONB, UUID, PgType
 from proxy.relational.names import Names, Origin
-from proxy.relational.parameters import SharedParameters
 from proxy.relational.plan import Link
 from proxy.search.reads import Window, plan_window
 from sqlparse_ext.expressions import (
@@ -44,7 +43,7 @@ class Pushdown:
     def __init__(
         self,
         names: Names,
-        parameters: SharedParameters,
+        parameters: ParameterTypes,
         blocks: Sequence[Block],
         withheld: Container[int],
     ) -> None:

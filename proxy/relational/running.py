@@ -198,10 +198,9 @@ class Relational(Prepared):
                 [[value]] = read_rows(b"".join(await result.fetch(0, (True,))))
                 await result.close()
                 given[number] = value, True
-        numbers = range(1, max(needed, default=0) + 1)
         return Arguments(
-            [given[number] if number in needed else _NULL for number in numbers],
-            [needed.get(number, TEXT) for number in numbers],
+            [given.get(number, _NULL) for number in range(1, max(given, default=0) + 1)],
+            needed,
             context.settings.style,
             context.transaction.now,
             context.settings.index_defaults,

@@ -1,6 +1,6 @@
 """A SELECT that another route puts together, and reads as values."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 
 from proxy.companion import read_rows
 from proxy.expressions.bindings import Argument
@@ -24,16 +24,25 @@ class InternalQuery:
         self._binary = tuple(by_oid(each.type_oid) is not None for each in self.columns)
 
     async def batches(
-        self, context: Context, arguments: Sequence[Argument], rows: Supply | None = None
+        self,
+        context: Context,
+        arguments: Sequence[Argument],
+        rows: Supply | None = None,
+        encoded: Mapping[int, bool] = {},
     ) -> AsyncGenerator[Values, None]:
-        """The result, in batches that are never empty. `rows` are those of the relations."""
-        result = await self._query.run(context, arguments, self._binary, rows)
+        """The result, in batches that are never empty. `rows` are those of the relations.
+
+        The columns at the places in `encoded` stay bytes: binary where it has True, else text.
+        """
+        formats = tuple(encoded.get(place, each) for place, each in enumerate(self._binary))
+        readers = [bytes if n in encoded else kind.receive for n, kind in enumerate(self.types)]
+        result = await self._query.run(context, arguments, formats, rows)
         try:
-            while fetched := await result.fetch(0, self._binary):
+            while fetched := await result.fetch(0, formats):
                 columns = zip(*read_rows(b"".join(fetched)), strict=True)
                 yield [
-                    [None if cell is None else kind.receive(cell) for cell in column]
-                    for kind, column in zip(self.types, columns, strict=True)
+                    [None if cell is None else read(cell) for cell in column]
+                    for read, column in zip(readers, columns, strict=True)
                 ]
         finally:
             await result.close()

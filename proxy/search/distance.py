@@ -168,7 +168,7 @@ def _is_text(kind: PgType) -> bool:
 
 def _evaluate(value: Value, target: PgType, field: Field, bindings: Bindings) -> QueryValue | None:
     query = value.evaluate(bindings)
-    if query is None and bindings.vectors and bindings.vectors.missing:
+    if query is None and bindings.lookups and bindings.lookups.missing:
         return b""  # go on, to find the statement's other texts
     if query is None:
         return None

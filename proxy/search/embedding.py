@@ -1,48 +1,51 @@
-"""Binds a plan, and turns the texts that it meets into vectors."""
+"""Binds a plan, and fetches what its values lack: embeddings, and the companion's answers."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+import orjson
+
 from proxy.catalog.schema import Field
+from proxy.companion.quoting import literal
 from proxy.embedding import together
 from proxy.errors import SqlError
-from proxy.expressions.bindings import Arguments, Bindings, NeedsVectors, Purpose, Value, Vectors
+from proxy.expressions.bindings import Arguments, Bindings, Lookups, NeedsLookups, Purpose, Value
 from proxy.search.distance import Distance
 from proxy.search.select import BoundSelect, SelectPlan
 from proxy.session.context import Context
+from proxy.session.mirrors import ask
 from proxy.threads import run_in_thread_if_large
 
 _Given = TypeVar("_Given", Arguments, Bindings)
 _Result = TypeVar("_Result")
 
 
-async def with_embeddings(
+async def with_lookups(
     context: Context,
     given: _Given,
     evaluate: Callable[[_Given], _Result],
     beside: Sequence[Field] = (),
     size: int = 0,
 ) -> _Result:
-    """`evaluate(given)`. If that meets texts, all are embedded at once, and it is run again.
+    """`evaluate(given)`. If that needs lookups, all are made at once, and it is run again.
 
     `beside` are generated columns that the vectors may be compared with.
     """
     try:
         return await run_in_thread_if_large(size, evaluate, given)
-    except NeedsVectors:
-        vectors = Vectors()
-    given = replace(given, vectors=vectors)
+    except NeedsLookups:
+        lookups = Lookups()
+    given = replace(given, lookups=lookups)
     while True:
         try:
             result = evaluate(given)
-            if not vectors.missing:
+            if not lookups.missing:
                 return result
         except SqlError:
-            if not vectors.missing:  # else it may be about a vector that is not there yet
+            if not lookups.missing:  # else it may be about a value that is not there yet
                 raise
-        await together(_supply(context, vectors, each, beside) for each in vectors.missing)
-        vectors.missing.clear()
+        await _look_up(context, lookups, beside)
 
 
 async def bind_selects(
@@ -50,7 +53,7 @@ async def bind_selects(
 ) -> list[BoundSelect]:
     """The way to bind a plan, on any route. `length` is that of the statement's text."""
     size = length + sum([len(data) for data, _ in arguments.sent if data])
-    return await with_embeddings(
+    return await with_lookups(
         context, arguments, lambda given: [_bind(each, given) for each in plans], size=size
     )
 
@@ -65,12 +68,28 @@ def _bind(plan: SelectPlan, arguments: Arguments) -> BoundSelect:
     return bound
 
 
-async def _supply(
-    context: Context, vectors: Vectors, purpose: Purpose, beside: Sequence[Field]
-) -> None:
-    (name, column), models, texts = purpose, context.services.models, vectors.missing[purpose]
-    model = await (models.for_column(column, name) if column else models.get(name))
-    for field in beside:
-        await models.check_beside(field, name)
-    for text, vector in zip(texts, await model.embed(texts), strict=True):
-        vectors.known[purpose, text] = vector
+async def _look_up(context: Context, lookups: Lookups, beside: Sequence[Field]) -> None:
+    async def embed(purpose: Purpose, texts: list[str]) -> None:
+        (name, column), models = purpose, context.services.models
+        model = await (models.for_column(column, name) if column else models.get(name))
+        for field in beside:
+            await models.check_beside(field, name)
+        for text, vector in zip(texts, await model.embed(texts), strict=True):
+            lookups.known[purpose, text] = vector
+
+    missing = lookups.missing.items()
+    for function, texts in missing:
+        if isinstance(function, str):
+            answers = await _apply(context, function, list(dict.fromkeys(texts)))
+            lookups.known.update(((function, text), answers.get(text)) for text in texts)
+    await together(embed(each, texts) for each, texts in missing if not isinstance(each, str))
+    lookups.missing.clear()
+
+
+async def _apply(context: Context, function: str, texts: list[str]) -> dict[str, str | None]:
+    """The companion's answer for each text. There is none for a text that it refuses."""
+    if context.services.companion.unavailable:
+        return {}
+    listed = literal(orjson.dumps(texts).decode())
+    answers = await ask(context, f"pg_catalog.pgmilvus_apply({literal(function)}, {listed})")
+    return dict(zip(texts, orjson.loads(answers or ""), strict=True))

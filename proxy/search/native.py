@@ -1,13 +1,13 @@
 """The native route: a SELECT that is one request to Milvus, or none."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from proxy.catalog.schema import Field
-from proxy.errors import NotNative, SchemaChanged, SqlError
-from proxy.expressions.bindings import Argument, Arguments
-from proxy.pgtypes import UNKNOWN, PgType, by_oid
-from proxy.search.embedding import bind_selects, with_embeddings
+from proxy.errors import SchemaChanged, SqlError
+from proxy.expressions.bindings import Argument, Arguments, Value
+from proxy.pgtypes import PgType
+from proxy.search.embedding import bind_selects, with_lookups
 from proxy.search.outputs import Output
 from proxy.search.reading import read_select
 from proxy.search.select import ConstantsPlan, SelectPlan, plan_constants, plan_select
@@ -22,9 +22,9 @@ from sqlparse_ext.statements import Select, Table
 
 class _Planned(Prepared):
     def __init__(
-        self, outputs: Sequence[Output], parameter_types: Sequence[PgType], table_oid: int = 0
+        self, outputs: Sequence[Output], parameter_types: Mapping[int, PgType], table_oid: int = 0
     ) -> None:
-        self.parameter_oids = tuple(each.oid for each in parameter_types)
+        self.parameter_oids = tuple(each.oid for each in parameter_types.values())
         self.columns: Columns = tuple(_describe(each, table_oid) for each in outputs)
         self._parameter_types = parameter_types
         self._types = [each.type for each in outputs]
@@ -46,7 +46,7 @@ class Constants(_Planned):
         self, context: Context, arguments: Sequence[Argument], formats: Formats
     ) -> Result:
         given = self._arguments(context, arguments)
-        row = await with_embeddings(context, given, self.plan.evaluate)
+        row = await with_lookups(context, given, self.plan.evaluate)
         return Rows(context, self.columns, self._types, row)
 
 
@@ -85,29 +85,20 @@ class NativeRead(_Planned):
 
 
 async def prepare_select(context: Context, select: Select, oids: tuple[int, ...]) -> Prepared:
-    declared = [_declared_type(oid) for oid in oids]
     if select.table is None:
-        return Constants(plan_constants(select, declared))
+        return Constants(plan_constants(select, oids))
     collection, partitions = await require_partitioned(context, select.table)
     length = select.span.end - select.span.start
-    plan = await run_in_thread_if_large(
-        length, plan_select, select, collection, partitions, declared
-    )
+    plan = await run_in_thread_if_large(length, plan_select, select, collection, partitions, oids)
     mirrors = Mirrors(context)
     mirrors.offer(collection)
     return NativeRead(plan, select.table, mirrors.table_oid(collection), length)
 
 
-def _declared_type(oid: int) -> PgType | None:
-    if oid in (0, UNKNOWN.oid):
-        return None
-    if kind := by_oid(oid):
-        return kind
-    raise NotNative(f"a parameter of type OID {oid} cannot be sent to Milvus")
-
-
 def _describe(output: Output, table_oid: int) -> ResultColumn:
     column, field = ResultColumn(output.name, output.type.oid, output.type.size), output.source
+    if isinstance(field, Value):
+        return replace(column, modifier=field.modifier)
     if not isinstance(field, Field) or field.dynamic:
         return column
     number = field.number if table_oid else 0

@@ -1,6 +1,6 @@
 """The plan of a SELECT that Milvus can answer whole. Any other raises NotNative."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,7 +31,7 @@ class SelectPlan:
     source: Source
     rows: RowsPlan
     outputs: tuple[Output, ...]
-    parameter_types: tuple[PgType, ...]
+    parameter_types: Mapping[int, PgType]
 
     @property
     def is_search(self) -> bool:
@@ -88,7 +88,7 @@ class ConstantsPlan:
     """A SELECT of one row, from no table."""
 
     outputs: tuple[Output, ...]
-    parameter_types: tuple[PgType, ...]
+    parameter_types: Mapping[int, PgType]
 
     def evaluate(self, arguments: Arguments) -> list[list[Any]]:
         bindings = arguments.bindings()
@@ -100,10 +100,10 @@ def plan_select(
     select: Select,
     collection: Collection,
     partitions: Sequence[str],
-    declared: Sequence[PgType | None],
+    oids: Sequence[int],
 ) -> SelectPlan:
     """`partitions` are the collection's; they are needed only if the statement names any."""
-    scope, parameters = Scope(collection, select.table), ParameterTypes(declared)
+    scope, parameters = Scope(collection, select.table), ParameterTypes(oids)
     chosen = choose_partitions(select.table, collection, partitions) if select.table else ()
     rows = plan_rows(select, collection, scope, parameters)
     outputs = plan_outputs(select, scope, parameters)
@@ -113,12 +113,12 @@ def plan_select(
     return SelectPlan(source, rows, outputs, parameters.resolved())
 
 
-def plan_constants(select: Select, declared: Sequence[PgType | None]) -> ConstantsPlan:
+def plan_constants(select: Select, oids: Sequence[int]) -> ConstantsPlan:
     if select.hybrid or select.options:
         raise SqlError(State.SYNTAX_ERROR, "a search needs a FROM", position=select.position)
     if select.where or select.order or select.limit or select.offset:
         raise NotNative("a SELECT without FROM takes no other clause", position=select.position)
-    parameters = ParameterTypes(declared)
+    parameters = ParameterTypes(oids)
     outputs = plan_outputs(select, Scope(None, None), parameters)
     return ConstantsPlan(outputs, parameters.resolved())
 

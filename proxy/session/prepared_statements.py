@@ -101,7 +101,7 @@ async def _oid(context: Context, name: TypeName) -> int:
 
 def _computed(context: Context, expression: Expression, oid: int) -> Argument:
     style, wanted = context.settings.style, by_oid(oid)
-    planned = plan_value(expression, ParameterTypes(()), wanted)
+    planned = plan_value(expression, ParameterTypes(), wanted)
     value, kind = planned.evaluate(Bindings((), style, context.transaction.now)), planned.type
     if value is None:
         return None, False

@@ -8,7 +8,7 @@ from typing import Any
 from proxy.errors import NotNative, SqlError, State
 from proxy.expressions import plan_value
 from proxy.expressions.bindings import Argument, Arguments, ParameterTypes, Value
-from proxy.pgtypes import BOOL, INT2, INT4, NAME, TEXT, VARCHAR, PgType, by_oid
+from proxy.pgtypes import BOOL, INT2, INT4, NAME, TEXT, VARCHAR, PgType
 from proxy.session.context import Context
 from proxy.session.prepared import Columns, Formats, Prepared, Result, Rows
 from proxy.session.settings import PARAMETERS
@@ -89,7 +89,7 @@ class _SessionCalls(Prepared):
         self._calls = [(FUNCTIONS[each.name], _plan_arguments(each, parameters)) for each in calls]
         self._parameter_types = parameters.resolved()
         self._types = [function.gives for function, _ in self._calls]
-        self.parameter_oids = tuple(each.oid for each in self._parameter_types)
+        self.parameter_oids = parameters.described()
         self.columns: Columns = tuple(
             ResultColumn(target.alias or call.name, kind.oid, kind.size)
             for target, call, kind in zip(select.targets, calls, self._types, strict=True)
@@ -113,9 +113,7 @@ def prepare_session_functions(select: Select, oids: tuple[int, ...]) -> Prepared
     clauses = select.where or select.order or select.limit or select.offset or select.options
     if clauses or not calls or len(calls) < len(select.targets) or not all(map(_is_known, calls)):
         return None
-    if any(oid and not by_oid(oid) for oid in oids):
-        return None
-    return _SessionCalls(select, calls, ParameterTypes([by_oid(oid) for oid in oids]))
+    return _SessionCalls(select, calls, ParameterTypes(oids))
 
 
 def _is_known(call: Call) -> bool:

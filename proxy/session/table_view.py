@@ -27,9 +27,15 @@ class TableView:
     is_read: bool = False  # perhaps by a cursor that outlives the transaction
     drawn: dict[str, int] | None = None  # by column, if its sequences start over at COMMIT
     log: WriteLog | None = None
+    statement_start: int | None = None  # the length of the log before the write that is running
     writer: Writer | None = field(default=None, repr=False)
     lookups: int = 0  # made to tell duplicate keys at once
     unchecked: list[Any] = field(default_factory=list)  # keys that wait for such a lookup
+
+    @property
+    def visible(self) -> int:
+        """How many entries of the log a read sees. A statement does not see its own changes."""
+        return len(self.log or ()) if self.statement_start is None else self.statement_start
 
     def versions(self, keys: Sequence[Any]) -> dict[Any, Version]:
         return self.log.latest(keys, len(self.log)) if self.log else {}
@@ -58,7 +64,7 @@ class TableView:
             source = replace(request.source, outputs=())
             return _count(self.read(Scan(source, request.filter, None, 0), stored))
         self.is_read = True
-        rows = self._scan(request, stored, self.log, len(self.log or ()))
+        rows = self._scan(request, stored, self.log, self.visible)
         return _window(rows, request.offset, request.limit)
 
     async def _scan(

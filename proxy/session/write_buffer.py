@@ -155,7 +155,7 @@ class WriteBuffer(Participant):
         if self.target not in (None, name):
             self.sources.setdefault(name, self._state.commits(name))
         held = self._held.get(name)
-        if held is None or not (held.log or held.is_empty or held.is_altered):
+        if held is None or not (held.visible or held.is_empty or held.is_altered):
             return self._state.engine.read(request)
         if isinstance(request, Scan | Count) and not (held.is_altered or held.has_unnamed_rows):
             return held.read(request, self._state.engine.read)
@@ -218,7 +218,7 @@ class WriteBuffer(Participant):
         return TableView(is_altered=True, drawn=before.drawn)
 
     async def _read_in_milvus(self, request: Read, held: TableView) -> AsyncGenerator[Batch, None]:
-        if held.is_empty and not held.log:
+        if held.is_empty and not held.visible:
             return
         try:
             await self._settle(request.source.collection, "read" if held.is_altered else "search")

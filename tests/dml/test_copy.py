@@ -12,6 +12,7 @@ from proxy.dml.copy_formats.binary import BinaryReader
 from proxy.dml.copy_formats.options import read_options
 from proxy.dml.copy_formats.textual import TextReader
 from proxy.errors import SqlError
+from proxy.expressions.bindings import NO_BINDINGS
 from sqlparse_ext.statements import CopyOption
 from tests.support.outcomes import copy_in, outcome, rows
 from tests.support.proxy import refused
@@ -79,11 +80,9 @@ def test_data_may_be_cut_anywhere(form, data):
     fields = [Field(each, 1, pg.TEXT, Storage.VARCHAR) for each in "ab"]
     options = read_options([CopyOption("format", form, 0)], "ab")
     for cut in range(len(data) + 1):
-        reader = (
-            BinaryReader(fields) if form == "binary" else TextReader(fields, options, pg.Style())
-        )
+        reader = BinaryReader(fields) if form == "binary" else TextReader(fields, options)
         parts = [*reader.read([data[:cut]], last=False), *reader.read([data[cut:]], last=True)]
-        read = [row for part in parts for row in zip(*part.columns, strict=True)]
+        read = [row for part in parts for row in zip(*part.columns(NO_BINDINGS), strict=True)]
         assert read == [('é\r\n"', "x"), ("y", None)]
 
 
@@ -91,11 +90,13 @@ def test_data_may_be_cut_anywhere(form, data):
 def test_a_byte_order_mark_may_be_cut_anywhere(size):
     def read(data, encoding):
         options = read_options([CopyOption("encoding", encoding, 0)], "a")
-        reader = TextReader([Field("a", 1, pg.TEXT, Storage.VARCHAR)], options, pg.Style())
+        reader = TextReader([Field("a", 1, pg.TEXT, Storage.VARCHAR)], options)
         pieces = [data[at : at + size] for at in range(0, len(data), size)]
         parts = [part for piece in pieces for part in reader.read([piece], last=False)]
         return [
-            value for part in (*parts, *reader.read([], last=True)) for value in part.columns[0]
+            value
+            for part in (*parts, *reader.read([], last=True))
+            for value in part.columns(NO_BINDINGS)[0]
         ]
 
     for encoding in ("utf8", "gb18030"):

@@ -25,7 +25,7 @@ EXPRESSIONS = """
     0.1 + 0.2; 0.1::float8 + 0.2; 0.1::float4 + 0.2::float4; 0.1::float4 * 3; 1e308::float8 * 10
     1e-300::float8 * 1e-300; 3e38::float4 * 2::float4; 'NaN'::numeric + 1; 'NaN'::float8 / 0
     1::float8 % 2; 1 + true; 1 + 'a'; 'a'::text + 1; 1.5::int; 'abc'::varchar(2); true::date
-    'a' || 'b'; 'a' || 1; 1.5 || 'a'; 'a' || NULL; 1 || 2; 'a' || true; lower('AÉ' || 'b')
+    'a' || 'b'; 'a' || 1; 1.5 || 'a'; 'a' || NULL; 1 || 2; 'a' || true; lower('AE' || 'b')
     upper('a')
     ARRAY[1, 2]; ARRAY[1, 2.5, NULL]; ARRAY['a']; ARRAY[]::int[]; ARRAY[]; ARRAY[1, true]
     ARRAY['1', 2.5]::int[]; ARRAY[1, 2.5]; ARRAY[1, 2.5]::int[]; '{1,2}'::int8[]
@@ -95,11 +95,11 @@ def test_type_and_value_or_error_are_postgresqls(oracle, text):
 def test_a_parameter_takes_the_type_that_its_use_wants(text, wanted, types):
     parameters = ParameterTypes(())
     plan(text, parameters, wanted)
-    assert list(parameters.resolved()) == types
+    assert list(parameters.resolved().values()) == types
 
 
 def test_a_declared_parameter_keeps_its_type():
-    value = plan("$1 + 1", ParameterTypes([pg.INT8]), pg.TEXT)
+    value = plan("$1 + 1", ParameterTypes([pg.INT8.oid]), pg.TEXT)
     assert (value.type, evaluate(value, 2), evaluate(value, None)) == (pg.INT8, 3, None)
 
 

@@ -50,3 +50,27 @@ BEGIN
         CLOSE portal;
     END IF;
 END $$;
+
+-- What the proxy cannot compute exactly, for each of some texts. A bad text gives NULL.
+CREATE FUNCTION pg_catalog.pgmilvus_apply(function text, texts json) RETURNS json
+LANGUAGE plpgsql AS $$
+DECLARE
+    item text;
+    answers text[];
+BEGIN
+    FOR item IN SELECT pg_catalog.json_array_elements_text(texts) LOOP
+        BEGIN
+            item := CASE function
+                WHEN 'lower' THEN lower(item)
+                WHEN 'upper' THEN upper(item)
+                WHEN 'date' THEN item::date::text
+                WHEN 'timestamp' THEN item::timestamp::text
+                WHEN 'timestamptz' THEN item::timestamptz::text
+            END;
+        EXCEPTION WHEN data_exception THEN
+            item := NULL;
+        END;
+        answers := array_append(answers, item);
+    END LOOP;
+    RETURN to_json(answers);
+END $$;

@@ -86,7 +86,7 @@ def _with_default(field: Field, default: Expression, bindings: Bindings) -> Fiel
 
 
 def _constant(field: Field, default: Expression, bindings: Bindings) -> Any:
-    parameters, target, style = ParameterTypes(()), field.type, bindings.style
+    parameters, target, style = ParameterTypes(), field.type, bindings.style
     planned = plan_value(default, parameters, target)
     if parameters.resolved():
         raise SqlError(State.UNDEFINED_PARAMETER, "a default cannot hold a parameter")

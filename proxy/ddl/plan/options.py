@@ -20,6 +20,6 @@ def read_options(options: Iterable[Option], known: Mapping[str, OptionType]) -> 
         cast = Cast(option.value, TypeName(wanted.name, (), False, position), position)
         typed.append(replace(option, value=cast))
     try:
-        return evaluate_options(plan_options(typed, known, {}, ParameterTypes(())), NO_BINDINGS)
+        return evaluate_options(plan_options(typed, known, {}, ParameterTypes()), NO_BINDINGS)
     except SqlError as error:
         raise invalid_option(error.message, error.position or 0, error.hint) from None

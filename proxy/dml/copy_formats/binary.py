@@ -91,7 +91,8 @@ class BinaryReader:
         lines = range(self.line, self.line + len(cells) // width)
         self.line = lines.stop
         try:
-            return Part(lines, [_column(f, cells[i::width]) for i, f in enumerate(self._fields)])
+            columns = [_column(f, cells[i::width]) for i, f in enumerate(self._fields)]
+            return Part(lines, lambda _: columns)
         except BadValue as error:
             raise bad_value(error, lines[error.place], error.column) from None
 

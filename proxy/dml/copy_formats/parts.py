@@ -1,10 +1,11 @@
 """What the readers of all formats give."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from proxy.errors import SqlError, State
+from proxy.expressions.bindings import Bindings
 
 PART_ROWS = 2048
 
@@ -14,7 +15,7 @@ class Part:
     """Some rows of the data, a column at a time."""
 
     lines: Sequence[int]  # where each starts; in binary data, its number
-    columns: Sequence[Sequence[Any]]
+    columns: Callable[[Bindings], Sequence[Sequence[Any]]]  # reading a time may need the companion
 
 
 class BadLine(SqlError):

@@ -12,8 +12,8 @@ from proxy.dml.column_checks import BadValue, each_value, input_type
 from proxy.dml.copy_formats.options import Options
 from proxy.dml.copy_formats.parts import PART_ROWS, BadLine, Part, bad_value
 from proxy.errors import SqlError, State
+from proxy.expressions.bindings import Bindings, read_text
 from proxy.expressions.coercion import NUMBERS
-from proxy.pgtypes import PgType, Style
 from proxy.pgtypes.strings import decode_text
 
 Cells = list[str | None]
@@ -91,8 +91,8 @@ _LOCAL_NUMBER = re.compile(r"[-+]?[\d.' \xa0\u202f]*\d,[\d,.]+")
 
 
 class TextReader:
-    def __init__(self, fields: Sequence[Field], options: Options, style: Style) -> None:
-        self._fields, self._options, self._style = fields, options, style
+    def __init__(self, fields: Sequence[Field], options: Options) -> None:
+        self._fields, self._options = fields, options
         self._names = [each.name.lower() for each in fields]
         self._syntax = syntax_of(options)
         self._decoder = codecs.getincrementaldecoder(options.encoding)()
@@ -114,10 +114,10 @@ class TextReader:
                 lines.append(line)
                 rows.append(cells)
             if len(rows) == PART_ROWS:
-                yield self._convert(lines, rows)
+                yield Part(lines, partial(self._convert, lines, rows))
                 lines, rows = [], []
         if rows:
-            yield self._convert(lines, rows)
+            yield Part(lines, partial(self._convert, lines, rows))
 
     def _decode(self, data: bytes, last: bool) -> str:
         if self._opening is None:
@@ -230,21 +230,19 @@ class TextReader:
                 return f"The line has another delimiter. Give FORMAT csv, DELIMITER {written}."
         return None
 
-    def _convert(self, lines: list[int], rows: list[Cells]) -> Part:
+    def _convert(
+        self, lines: list[int], rows: list[Cells], bindings: Bindings
+    ) -> list[Sequence[Any]]:
         columns: list[Sequence[Any]] = []
         for field, cells in zip(self._fields, zip(*rows, strict=True), strict=True):
-            read = partial(_read, input_type(field), self._style)
+            read = partial(read_text, input_type(field), bindings=bindings)
             try:
                 columns.append(each_value(read, cells, field.name))
             except BadValue as error:
                 if field.type in NUMBERS and _LOCAL_NUMBER.fullmatch(cells[error.place]):
                     error.hint = "Write numbers with a decimal point, and no thousands separator."
                 raise bad_value(error, lines[error.place], field.name) from None
-        return Part(lines, columns)
-
-
-def _read(kind: PgType, style: Style, text: str) -> Any:
-    return kind.input(text, style)
+        return columns
 
 
 def _labels(cells: Cells) -> list[str]:
