@@ -2,9 +2,10 @@ PYTHON ?= python3
 TEST_PROCESSES ?= 2
 TARGETS ?= wire values copy sql
 DURATION ?= 600
+STATEMENTS ?= 200000
 BIN := .venv/bin
 
-.PHONY: demo demo-embed test lint bench fuzz pins system-packages
+.PHONY: demo demo-embed test lint bench differential fuzz pins system-packages
 
 demo: .venv/installed
 	@scripts/install-system-packages demo
@@ -27,6 +28,9 @@ bench: .venv/installed-dev system-packages
 	$(BIN)/python -m benchmarks.embedded
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.relational
+
+differential: .venv/installed-dev system-packages
+	$(BIN)/python -m tests.differential $(STATEMENTS) --jobs $(TEST_PROCESSES)
 
 # Each of TARGETS for DURATION seconds. A finding stops it, and is saved under build/fuzz/.
 fuzz: .venv/installed-fuzz

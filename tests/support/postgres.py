@@ -4,14 +4,15 @@ import os
 import pwd
 import subprocess
 import tempfile
+from contextlib import contextmanager
 
 import pytest
 
 from proxy.companion import find_programs
 
 
-@pytest.fixture(scope="session")
-def postgres():
+@contextmanager
+def running_postgres():
     """The conninfo string of a server with UTF8, collation C and TimeZone UTC."""
     programs = find_programs()
     if programs is None:
@@ -34,3 +35,9 @@ def postgres():
             yield f"host={folder} port=5432 user=postgres dbname=postgres"
         finally:
             run("pg_ctl", "stop", "--mode=immediate")
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with running_postgres() as conninfo:
+        yield conninfo

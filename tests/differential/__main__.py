@@ -1,0 +1,51 @@
+"""Compare pgmilvus with PostgreSQL over many random statements."""
+
+import argparse
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import ProcessPoolExecutor
+
+from tests.differential.rounds import ROUND, connect, play
+from tests.support.postgres import running_postgres
+from tests.support.proxy import start_proxy
+
+
+def work(rounds):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        running_postgres() as postgres,
+        start_proxy(f"{folder}/data") as proxy,
+        connect(proxy, postgres) as twins,
+    ):
+        return [each for seed, count in rounds for each in play(twins, seed, count)], twins.counts
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.differential", description=__doc__)
+    parser.add_argument("count", type=int, help=f"statements, in rounds of {ROUND}")
+    parser.add_argument("--seed", type=int, default=1, help="of the first round; the next has +1")
+    parser.add_argument("--jobs", type=int, default=1, help="each has its own proxy and PostgreSQL")
+    parser.add_argument("--examples", type=int, default=3, help="shown of each kind of difference")
+    options = parser.parse_args()
+    sizes = [min(ROUND, left) for left in range(options.count, 0, -ROUND)]
+    rounds = list(enumerate(sizes, options.seed))
+    started, kinds, counts = time.monotonic(), defaultdict(list), Counter()
+    with ProcessPoolExecutor(options.jobs) as pool:
+        shares = [rounds[job :: options.jobs] for job in range(options.jobs)]
+        for differences, counted in pool.map(work, shares):
+            counts += counted
+            for difference in differences:
+                kinds[difference.kind].append(difference.report)
+    for kind, reports in sorted(kinds.items()):
+        print(f"-- ==== {len(reports)} times: {kind}")
+        print(*sorted(reports, key=len)[: options.examples], sep="\n\n", end="\n\n")
+    print(*(f"{count:>8,} {verdict}" for verdict, count in counts.most_common()), sep="\n")
+    found = sum(map(len, kinds.values()))
+    print(f"{options.count:,} statements in {time.monotonic() - started:.0f} s: {found} differ")
+    return bool(found)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
