@@ -6,20 +6,22 @@ import tempfile
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from itertools import repeat
 
 from tests.differential.rounds import ROUND, connect, play
 from tests.support.postgres import running_postgres
 from tests.support.proxy import start_proxy
 
 
-def work(rounds):
+def work(rounds, examples):
     with (
         tempfile.TemporaryDirectory() as folder,
         running_postgres() as postgres,
         start_proxy(f"{folder}/data") as proxy,
         connect(proxy, postgres) as twins,
     ):
-        return [each for seed, count in rounds for each in play(twins, seed, count)], twins.counts
+        found = [each for seed, count in rounds for each in play(twins, seed, count, examples)]
+        return found, twins.counts
 
 
 def main():
@@ -34,7 +36,7 @@ def main():
     started, kinds, counts = time.monotonic(), defaultdict(list), Counter()
     with ProcessPoolExecutor(options.jobs) as pool:
         shares = [rounds[job :: options.jobs] for job in range(options.jobs)]
-        for differences, counted in pool.map(work, shares):
+        for differences, counted in pool.map(work, shares, repeat(options.examples)):
             counts += counted
             for difference in differences:
                 kinds[difference.kind].append(difference.report)

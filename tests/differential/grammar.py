@@ -184,7 +184,8 @@ RULES = {
         "@float @op @a_numeric", "s @op lower(@a_text)", "at @op now() - (@a_span)::interval",
         "at @op '-infinity'", "at < 'tomorrow'", "flag", "flag @op @a_bool", "(m->>'b')::boolean",
         "(m->'b')::boolean", "(@a_bool)::bool", "@an_int @op 1", "items IS NULL",
-        "(n, s) @op (@an_int, @a_text)",
+        "(n, s) @op (@an_int, @a_text)", "s @op upper(@a_text)", "s = lower('MÜLLER')",
+        *["m->>'f' @op '@fraction'", "m->>'a' @op '@any_json'", "m->'f' @op '@fraction'"] * 2,
         *["@text @not LIKE @a_pattern"] * 4, "@text @not ILIKE @a_pattern", "@text ~ @a_regex",
         "@text !~* @a_regex", "s LIKE 'a!_%' ESCAPE '!'", "starts_with(@text, @a_text)",
         *["m @> @a_part", "@json @> @a_json", "@json ? @a_key"] * 3, "@a_part <@ m",
@@ -338,9 +339,10 @@ RULES = {
     "outside_block": ["BEGIN", "BEGIN", "BEGIN; SAVEPOINT a", "SET TIME ZONE @zone"],
     "inside_block": [
         *["COMMIT", "ROLLBACK"] * 3, "SAVEPOINT a", "SAVEPOINT a", "ROLLBACK TO a", "RELEASE a",
-        "SET LOCAL TIME ZONE @zone", "CREATE TABLE other (id int PRIMARY KEY); DROP TABLE other",
-        'DECLARE c CURSOR FOR SELECT job_description FROM "Owners" ORDER BY 1; FETCH 2 FROM c',
+        "SET LOCAL TIME ZONE @zone", "@cursor",
+        "CREATE TABLE other (id int PRIMARY KEY); @cursor; CLOSE c; DROP TABLE other",
     ],
+    "cursor": ['DECLARE c CURSOR FOR SELECT job_description FROM "Owners" ORDER BY 1; FETCH 2 c'],
     "failed_block": ["ROLLBACK", "COMMIT", "ROLLBACK TO a", "ROLLBACK TO a", "SELECT 1"],
 }  # fmt: skip
 

@@ -39,9 +39,9 @@ def connect(proxy, postgres):
         yield Twins(ours, oracle)
 
 
-def play(twins, seed, count=ROUND):
-    """The differences of one round."""
-    chance = random.Random(seed)
+def play(twins, seed, count=ROUND, examples=3):
+    """The differences of one round. The first `examples` of each kind are shrunk."""
+    chance, seen = random.Random(seed), Counter()
     _create_tables(twins, chance)
     for number in range(count):
         rule, share = _CONTROL[status := twins.status()]
@@ -59,7 +59,8 @@ def play(twins, seed, count=ROUND):
             place = f"seed {seed}, statement {number}, {twins.protocol}, {status.name}, {zone}"
             rows = _recover(twins, zone)
             shown = []
-            if not is_control:
+            seen[kind := _kind(*answers)] += 1
+            if not is_control and seen[kind] <= examples:
                 statement, answers, shown = _shrink(twins, statement, answers, rows[0])
             _load(twins, *rows)
             yield _describe(place, statement, *answers, shown)
