@@ -170,7 +170,9 @@ class StartupError(Exception):
 
 def suggest(word: str, candidates: Iterable[str]) -> str | None:
     """A hint that names the candidate nearest to a misspelt word."""
-    nearest = get_close_matches(word, list(candidates), n=1, cutoff=0.5)
+    names = list(candidates)
+    nearest = [each for each in names if each != word and each.lower() == word.lower()]
+    nearest = nearest or get_close_matches(word, names, n=1, cutoff=0.5)
     return f'Did you mean "{nearest[0]}"?' if nearest else None
 
 

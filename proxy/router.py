@@ -191,7 +191,8 @@ async def _cached(
     # The position counts too, as errors point into the whole query string.
     key = plan, context.database, statement.text, statement.position, oids
     prepared: Prepared | None = context.account.plans.get(key)
-    if prepared and await prepared.is_current(context):
+    # A table that this transaction defines may take a name that meant another in the plan.
+    if prepared and not context.write_buffer.tables and await prepared.is_current(context):
         return prepared
     prepared = await plan(context, tree, oids)
     if len(statement.text) <= context.config.limits.cached_statement_bytes:

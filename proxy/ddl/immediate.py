@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from proxy.catalog.schema import Collection
-from proxy.catalog.scope import match_name
 from proxy.ddl.dependents import require_unread
 from proxy.ddl.plan.names import checked_name
 from proxy.ddl.statement import administering, skip_or_raise
@@ -46,7 +45,7 @@ async def create_partition(context: Context, command: milvus.CreatePartition) ->
     refuse_in_block(context, "CREATE PARTITION")
     table, name = await _partitioned(context, command.table), command.name
     async with context.lock_table(table.name), administering(context) as admin:
-        if match_name(name, await context.engine.partitions(table)):
+        if name.text in await context.engine.partitions(table):
             message = f'partition "{name.text}" of table "{table.name}" already exists'
             error = SqlError(State.DUPLICATE_TABLE, message, position=name.position)
             skip_or_raise(context, command.if_not_exists, error)
@@ -58,11 +57,10 @@ async def drop_partition(context: Context, command: milvus.DropPartition) -> Non
     refuse_in_block(context, "DROP PARTITION")
     table, written = await _partitioned(context, command.table), command.name
     async with context.lock_table(table.name), administering(context) as admin:
-        known = await context.engine.partitions(table)
-        name = match_name(written, known)
+        known, name = await context.engine.partitions(table), written.text
         if name == DEFAULT_PARTITION:
             raise cannot_keep("the default partition cannot be dropped", written.position)
-        if name:
+        if name in known:
             await admin.drop_partition(table.name, name)
             return
     message = f'partition "{written.text}" of table "{table.name}" does not exist'
@@ -119,10 +117,11 @@ async def create_database(context: Context, command: CreateDatabase) -> None:
 
 async def drop_database(context: Context, command: DropDatabase) -> None:
     refuse_in_block(context, "DROP DATABASE")
-    name = match_name(command.name, await context.account.visible_databases())
-    if name is None:
-        message = f'database "{command.name.text}" does not exist'
-        skip_or_raise(context, command.if_exists, SqlError(State.INVALID_CATALOG_NAME, message))
+    name, known = command.name.text, await context.account.visible_databases()
+    if name not in known:
+        message = f'database "{name}" does not exist'
+        error = SqlError(State.INVALID_CATALOG_NAME, message, hint=suggest(name, known))
+        skip_or_raise(context, command.if_exists, error)
         return
     if name == context.database:
         raise SqlError(State.OBJECT_IN_USE, "cannot drop the currently open database")

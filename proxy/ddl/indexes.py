@@ -7,15 +7,13 @@ from itertools import count
 
 from proxy.catalog.layout import UnknownMetadata
 from proxy.catalog.schema import Collection, Field
-from proxy.catalog.scope import match_name
 from proxy.ddl.plan.indexes import default_index, index_name, plan_index
 from proxy.ddl.plan.tables import table_column
 from proxy.ddl.statement import skip_or_raise
-from proxy.ddl.steps import Alter, duplicate_table, find_current, with_held_changes
+from proxy.ddl.steps import Alter, duplicate_table, find_current, is_in_public, with_held_changes
 from proxy.ddl.tables import require_table
 from proxy.errors import SqlError, State, suggest
 from proxy.session.context import Context, refuse_in_block
-from proxy.session.tables import is_in_schema
 from sqlparse_ext.ddl import CreateIndex, DropIndex, Reindex
 from sqlparse_ext.statements import Table
 
@@ -51,9 +49,8 @@ async def drop(context: Context, command: DropIndex) -> None:
         refuse_in_block(context, "DROP INDEX CONCURRENTLY")
     indexes = await _indexes(context)
     for written in command.indexes:
-        name = match_name(written.name, indexes) if is_in_schema(context, written) else None
-        if name:
-            await _drop(context, written, indexes[name])
+        if written.name.text in indexes and is_in_public(context, written):
+            await _drop(context, written, indexes[written.name.text])
             continue
         message, hint = f'index "{written.name.text}" does not exist', None
         if not command.if_exists:

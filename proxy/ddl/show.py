@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from proxy.catalog.schema import Collection
 from proxy.ddl.plan.script import script
-from proxy.ddl.steps import find_current
+from proxy.ddl.steps import with_held_changes
 from proxy.expressions.bindings import Argument
 from proxy.pgtypes import TEXT
 from proxy.session.context import Context, refuse_in_block
@@ -25,8 +25,9 @@ class _Show(Prepared):
     async def run(
         self, context: Context, arguments: Sequence[Argument], formats: Formats
     ) -> Result:
-        found = await find_current(context, self._table)
-        lines = await self._lines(context, found or await require_collection(context, self._table))
+        context.engine.forget(context.database, self._table.name.text)
+        found = await require_collection(context, self._table)
+        lines = await self._lines(context, with_held_changes(context, found))
         return Rows(context, self._columns, [TEXT], [lines], tag="SHOW")
 
 

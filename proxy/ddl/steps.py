@@ -5,11 +5,12 @@ from dataclasses import replace
 from secrets import token_hex
 
 from proxy.catalog.schema import Collection
+from proxy.catalog.scope import SCHEMA
 from proxy.ddl.statement import administering
 from proxy.errors import SqlError, State
 from proxy.milvus.writes.admin import Admin
 from proxy.session.context import Context
-from proxy.session.tables import as_table, find_collection
+from proxy.session.tables import as_table, is_on_path
 from proxy.session.write_buffer import Step
 from sqlparse_ext.statements import Table
 
@@ -26,6 +27,26 @@ async def stored(context: Context, name: str) -> Collection | None:
     return await context.engine.collection(context.database, name)
 
 
+def is_in_public(context: Context, table: Table) -> bool:
+    """Whether a name, as it is qualified or by search_path, lies in this database's one schema."""
+    written = [each.text for each in reversed(table.qualifiers)]
+    return written == [SCHEMA, context.database][: len(written)] and is_on_path(context, table)
+
+
+def require_public(context: Context, table: Table) -> None:
+    """Refuse to create a relation anywhere else."""
+    if not is_in_public(context, table):
+        schema = ".".join(each.text for each in table.qualifiers)
+        raise SqlError(
+            State.INVALID_SCHEMA_NAME,
+            f'schema "{schema}" does not exist'
+            if schema
+            else "no schema has been selected to create in",
+            position=table.position,
+            hint=f"All tables are in the schema {SCHEMA}.",
+        )
+
+
 async def find_current(context: Context, table: Table) -> Collection | None:
     """The same as `find_relation`, for a statement that takes no view."""
     found = await find_relation(context, table)
@@ -33,9 +54,14 @@ async def find_current(context: Context, table: Table) -> Collection | None:
 
 
 async def find_relation(context: Context, table: Table) -> Collection | None:
-    """The table or view, fresh from Milvus, with all that this transaction has defined."""
+    """The table or view, fresh from Milvus, with all that this transaction has defined.
+
+    The name must be exact. A query may say products for "Products", but a DROP must not.
+    """
+    if not is_in_public(context, table):
+        return None
     context.engine.forget(context.database, table.name.text)
-    found = await find_collection(context, table)
+    found = await context.collection(table.name.text)
     return found and with_held_changes(context, found)
 
 

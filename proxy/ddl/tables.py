@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from proxy.catalog.schema import Collection, Embedding, Field
-from proxy.catalog.scope import SCHEMA
 from proxy.ddl import steps
 from proxy.ddl.dependents import USE_CASCADE, drop_readers, require_unread
 from proxy.ddl.plan import tables as plan
@@ -15,20 +14,13 @@ from proxy.expressions.bindings import Bindings
 from proxy.milvus.writes.admin import Admin
 from proxy.session.commit import serialization_error
 from proxy.session.context import Context
-from proxy.session.tables import is_in_schema
 from sqlparse_ext import ddl
 from sqlparse_ext.statements import Table
 
 
 async def create(context: Context, command: ddl.CreateTable) -> None:
     name = command.table.name
-    if not is_in_schema(context, command.table):
-        raise SqlError(
-            State.INVALID_SCHEMA_NAME,
-            f'schema "{".".join(each.text for each in command.table.qualifiers)}" does not exist',
-            position=command.table.position,
-            hint=f"All tables are in the schema {SCHEMA}.",
-        )
+    steps.require_public(context, command.table)
     if await find_relation(context, command.table):
         skip_or_raise(context, command.if_not_exists, duplicate_table(name.text, name.position))
         return

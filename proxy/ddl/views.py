@@ -24,7 +24,6 @@ from proxy.session.context import Context
 from proxy.session.mirrors import ask
 from proxy.session.tables import (
     find_collection,
-    is_in_schema,
     is_temporary,
     may_be_catalog,
     not_a_view,
@@ -75,9 +74,7 @@ class _Save(Definition):
 
 async def create_view(context: Context, command: CreateView) -> None:
     table = command.table
-    if not is_in_schema(context, table):
-        message = f'schema "{table.qualifiers[-1].text}" does not exist'
-        raise SqlError(State.INVALID_SCHEMA_NAME, message, position=table.position)
+    steps.require_public(context, table)
     present = await find_relation(context, table)
     name = present.name if present else checked_name(table.name, "view")
     if name.startswith("pg_"):

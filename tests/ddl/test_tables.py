@@ -255,7 +255,7 @@ def test_show_create_table_runs_back_in_for_a_collection_of_the_sdk(db, witness)
     types = {name: each["type"] for name, each in fields(witness, "Made").items()}
     script = shown(db, "made")
     assert "USING ivf_flat (dense) WITH (metric_type = 'IP'" in script
-    db.execute("DROP TABLE made")
+    db.execute('DROP TABLE "Made"')
     db.execute(script)
     assert shown(db, "made") == script
     assert {name: each["type"] for name, each in fields(witness, "Made").items()} == types

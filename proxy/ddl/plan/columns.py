@@ -11,7 +11,6 @@ from proxy import pgtypes as pg
 from proxy.catalog.capabilities import Capabilities
 from proxy.catalog.column_types import typed_field
 from proxy.catalog.schema import Embedding, Field, FieldFunction, Storage, TextPart
-from proxy.catalog.scope import match_name
 from proxy.ddl.plan.names import checked_name
 from proxy.errors import NotNative, SqlError, State, cannot_keep, invalid_definition, suggest
 from proxy.expressions import plan_value
@@ -62,14 +61,14 @@ def plan_column(column: ColumnDefinition, can: Capabilities, bindings: Bindings)
 
 
 def find_column(fields: Fields, name: Name) -> Field:
-    if (found := match_name(name, fields)) is None:
+    if name.text not in fields:
         raise SqlError(
             State.UNDEFINED_COLUMN,
             f'column "{name.text}" does not exist',
             position=name.position,
             hint=suggest(name.text, fields),
         )
-    return fields[found]
+    return fields[name.text]
 
 
 def _with_default(field: Field, default: Expression, bindings: Bindings) -> Field:

@@ -1,0 +1,60 @@
+"""A definition takes exact names, though a query finds a name that differs in case."""
+
+import pytest
+
+from tests.support.outcomes import outcome, rows
+from tests.support.proxy import refused
+
+OBJECTS = """
+    CREATE TABLE "Products" (id serial PRIMARY KEY, "Price" int); INSERT INTO "Products" VALUES (1);
+    CREATE VIEW "Cheap" AS SELECT 1 AS one; CREATE INDEX "ByPrice" ON "Products" ("Price")"""
+MISSING = {
+    "DROP TABLE products CASCADE": "42P01",
+    "TRUNCATE products": "42P01",
+    "ALTER TABLE products RENAME TO other": "42P01",
+    "ALTER TABLE products ADD COLUMN more int": "42P01",
+    "COMMENT ON TABLE products IS 'x'": "42P01",
+    "COMMENT ON COLUMN \"Products\".price IS 'x'": "42703",
+    "CREATE INDEX ON products (id)": "42P01",
+    'CREATE INDEX ON "Products" (price)': "42703",
+    "DROP INDEX byprice": "42704",
+    "DROP VIEW cheap": "42P01",
+    "ALTER SEQUENCE products_id_seq RESTART": "42P01",
+    "DROP ALIAS goods": "42P01",
+    "CREATE ALIAS more FOR products": "42P01",
+    'DROP PARTITION old ON "Products"': "42P01",
+    'SET search_path = other; DROP TABLE "Products" CASCADE': "42P01",
+    "SET search_path = other; CREATE TABLE more (id int PRIMARY KEY)": "3F000",
+}
+
+
+@pytest.fixture
+def objects(db, witness):
+    db.execute(OBJECTS)
+    witness.create_alias("Products", "Goods")
+    witness.create_partition("Products", "Old")
+
+
+def test_another_case_names_nothing(db, witness, objects):
+    before = rows(db, "SHOW CREATE TABLE products")
+    assert {sql: outcome(db, sql) for sql in MISSING} == MISSING
+    for kind, name in ("TABLE", "products"), ("VIEW", "cheap"), ("INDEX", "byprice"):
+        db.execute(f"DROP {kind} IF EXISTS {name}")
+    with refused("42P01", 'Did you mean "Products"?'):
+        db.execute("DROP TABLE products")
+    assert rows(db, "SHOW CREATE TABLE products") == before
+    assert rows(db, "SELECT id, one FROM goods, cheap") == [(1, 1)]
+    assert "Old" in witness.list_partitions("Products")
+
+
+def test_another_case_makes_another_object(db, objects):
+    db.execute("CREATE OR REPLACE VIEW cheap AS SELECT 2 AS one")
+    assert rows(db, 'SELECT * FROM cheap, "Cheap"') == [(2, 1)]
+
+
+def test_a_database_is_dropped_by_its_exact_name(db):
+    db.execute('CREATE DATABASE "Shop"')
+    db.execute("DROP DATABASE IF EXISTS shop")
+    with refused("3D000", '"Shop"'):
+        db.execute("DROP DATABASE shop")
+    db.execute('DROP DATABASE "Shop"')
