@@ -18,8 +18,15 @@ ROOT = Path(__file__).parents[1]
 SDK, ASYNC_SDK, FLOOR = "pymilvus", "pymilvus, async", "bare gRPC call"
 PREPARED, INLINED, CONNECTING = "pgmilvus, prepared", "pgmilvus, inlined", "pgmilvus, connecting"
 NAIVE, MILVUSQL = "buenavista over pymilvus", "milvusql"
+ARRAYS = {
+    "float4[], binary, libpq": "Float4Binary",
+    "float8[], binary, libpq": "Float8Binary",
+    "float4[], text, libpq": "Float4Text",
+    "float8[], text, libpq": "Float8Text",
+    "float4[], binary, asyncpg": "PlainList",
+}
 _DIRECT = {SDK: "Sdk", ASYNC_SDK: "AsyncSdk", FLOOR: "BareGrpc"}
-_PROXIED = {PREPARED: "Prepared", INLINED: "Inlined", CONNECTING: "Connecting"}
+_PROXIED = {PREPARED: "Prepared", INLINED: "Inlined", CONNECTING: "Connecting", **ARRAYS}
 
 
 class Disagreement(Exception):

@@ -10,6 +10,7 @@ from pymilvus import MilvusClient
 
 from benchmarks import load
 from benchmarks.arena import (
+    ARRAYS,
     ASYNC_SDK,
     CONNECTING,
     FLOOR,
@@ -93,6 +94,13 @@ def ten_rows(run):
     yield _against("Prepared, 10 rows, median", 1.0, times[PREPARED], times[SDK])
     yield _against("Prepared, 10 rows, 99th percentile", 1.2, times[PREPARED], times[SDK], _p99)
     yield _against("Values inlined, 10 rows, median", 1.4, times[INLINED], times[SDK])
+
+
+def arrays(run):
+    title = "10 rows, with the vector as an array"
+    times = _latencies(run, title, TEN, [SDK, *ARRAYS], rounds=40, per_turn=50)
+    for name in ARRAYS:
+        yield _against(f"10 rows, {name}, median", 1.05, times[name], times[SDK])
 
 
 def thousand_rows(run):
@@ -200,6 +208,7 @@ def copy(run):
 
 CASES = {
     "10-rows": ten_rows,
+    "arrays": arrays,
     "1000-rows": thousand_rows,
     "vectors": vectors,
     "connecting": connecting,

@@ -3,10 +3,11 @@
 Drivers are imported where they are used: a contender's process, or its venv, has only its own.
 """
 
+import struct
 from functools import cache
 
 from benchmarks.optional import Unavailable
-from benchmarks.workload import TABLE, TEN, search_number, sql
+from benchmarks.workload import DIMENSION, TABLE, TEN, search_number, sql
 
 SCAN_FIELDS = ["id", "title", "year"]
 SCAN = f"SELECT {', '.join(SCAN_FIELDS)} FROM {TABLE} WHERE id < $1"
@@ -129,6 +130,69 @@ class Prepared(Contender):
 
     async def close(self):
         await self.client.close()
+
+
+class PlainList(Prepared):
+    """asyncpg without pgvector's adapter: it sends the list as a binary array."""
+
+    statement = staticmethod(cache(lambda shape: sql(shape, "$1::float4[]")))
+
+
+class Float4Binary(Contender):
+    """A prepared statement on libpq, with the vector as an array. Writing the array is timed.
+
+    This stands for drivers that write one quickly, as JDBC does. Python's take long over it.
+    """
+
+    array, is_binary = "float4[]", True
+    oid, code = 700, "f"
+
+    def connect(self):
+        from psycopg import pq
+        from psycopg.adapt import Transformer
+
+        address = f"{self.address}?sslmode=disable&gssencmode=disable"
+        self.client, self.reader = pq.PGconn.connect(address.encode()), Transformer()
+        self.prepared = None
+        self.pack = struct.Struct(">5i" + f"i{self.code}" * DIMENSION).pack
+        self.cells = [1, 0, self.oid, DIMENSION, 1, *[struct.calcsize(self.code)] * 2 * DIMENSION]
+
+    def before(self, search):
+        if search.shape != self.prepared:
+            self.client.prepare(b"", sql(search.shape, f"$1::{self.array}").encode())
+            self.prepared = search.shape
+        return search
+
+    def write(self, vector):
+        self.cells[6::2] = vector
+        return self.pack(*self.cells)
+
+    def search(self, search):
+        values = self.write(search.vector), search.text.encode(), b"%d" % search.year
+        result = self.client.exec_prepared(b"", values, [self.is_binary, 0, 0], result_format=1)
+        self.reader.set_pgresult(result)
+        return self.reader.load_rows(0, result.ntuples, tuple)
+
+    def close(self):
+        self.client.finish()
+
+
+class Float8Binary(Float4Binary):
+    array, oid, code = "float8[]", 701, "d"
+
+
+class Float4Text(Float4Binary):
+    is_binary = False
+
+    def connect(self):
+        import orjson
+
+        super().connect()
+        self.write = lambda vector: b"{%b}" % orjson.dumps(vector)[1:-1]
+
+
+class Float8Text(Float4Text):
+    array = "float8[]"
 
 
 class Inlined(Contender):

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from benchmarks.arena import Disagreement, replaying_milvus, take_turns
+from benchmarks.arena import ARRAYS, Disagreement, replaying_milvus, take_turns
 from benchmarks.contenders import Sdk
 from benchmarks.runner import Runner
 from benchmarks.workload import Shape, fingerprint, search_number
@@ -40,7 +40,7 @@ def answers(milvus):
 @pytest.mark.parametrize(
     ("kind", "shape"),
     [(kind, shape) for kind in ("AsyncSdk", "BareGrpc", "Prepared") for shape in SHAPES]
-    + [("Inlined", FEW), ("Connecting", FEW)],
+    + [(kind, FEW) for kind in ("Inlined", "Connecting", *ARRAYS.values())],
 )
 def test_a_contender_finds_what_the_sdk_finds(answers, kind, shape):
     expected = answers("Sdk", "one_by_one", shape, range(3))

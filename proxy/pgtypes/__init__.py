@@ -7,13 +7,23 @@ from proxy.pgtypes.datetimes import DATE, TIMESTAMP, TIMESTAMPTZ
 from proxy.pgtypes.floats import FLOAT4, FLOAT8
 from proxy.pgtypes.integers import BOOL, INT2, INT4, INT8, OID
 from proxy.pgtypes.intervals import INTERVAL
-from proxy.pgtypes.jsons import JSON, JSONB, jsonb_text
+from proxy.pgtypes.jsons import JSON, JSONB, jsonb_text, stored_jsonb
 from proxy.pgtypes.modifiers import type_modifier
 from proxy.pgtypes.numeric import NUMERIC
 from proxy.pgtypes.registry import array_of, by_name, by_oid
-from proxy.pgtypes.rows import DataRows, decode, decode_rows, encode_rows
+from proxy.pgtypes.rows import DataRows, decode, decode_rows, encode_rows, has_nul
 from proxy.pgtypes.sparse import SPARSEVEC
-from proxy.pgtypes.strings import BPCHAR, BYTEA, NAME, TEXT, UNKNOWN, UUID, VARCHAR
+from proxy.pgtypes.strings import (
+    BPCHAR,
+    BYTEA,
+    NAME,
+    NUL_SHOWN,
+    TEXT,
+    UNKNOWN,
+    UUID,
+    VARCHAR,
+    Texts,
+)
 from proxy.pgtypes.timezones import parse_timezone
 from proxy.pgtypes.vectors import HALFVEC, VECTOR
 
@@ -33,6 +43,7 @@ __all__ = [
     "JSON",
     "JSONB",
     "NAME",
+    "NUL_SHOWN",
     "NUMERIC",
     "OID",
     "SPARSEVEC",
@@ -50,6 +61,7 @@ __all__ = [
     "PgType",
     "Sparse",
     "Style",
+    "Texts",
     "array_of",
     "by_name",
     "by_oid",
@@ -58,7 +70,9 @@ __all__ = [
     "decode",
     "decode_rows",
     "encode_rows",
+    "has_nul",
     "jsonb_text",
     "parse_timezone",
+    "stored_jsonb",
     "type_modifier",
 ]

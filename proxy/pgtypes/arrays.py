@@ -14,9 +14,12 @@ from proxy.pgtypes.floats import FLOAT4, FLOAT8
 from proxy.pgtypes.integers import INT2, INT4, INT8
 
 NUMBER_CODES = {INT2: "h", INT4: "i", INT8: "q", FLOAT4: "f", FLOAT8: "d"}  # struct's and numpy's
+_CELLS = {
+    each: np.dtype([("size", "V4"), ("value", f">{code}")]) for each, code in NUMBER_CODES.items()
+}
 _JSON_NUMBERS = msgspec.json.Decoder(list[float])
 _MINUS_ZERO = re.compile(r"-0(?![.\d])")  # which the decoder takes for the integer 0
-_NULL_CELL = b"\xff\xff\xff\xff"
+NULL_CELL = b"\xff\xff\xff\xff"
 _ITEM = re.compile(
     r"""\s*+ (?: " ((?:[^"\\]++|\\.)*+) " | ((?:\s*+(?:[^\s"\\{},]++|\\.))++) ) \s*+ (,|\}\Z)""",
     re.VERBOSE | re.ASCII | re.DOTALL,
@@ -63,16 +66,38 @@ def read_plain_numbers(body: str) -> list[float] | None:
     return numbers if all(numbers) or not _MINUS_ZERO.search(body) else None
 
 
-def _read_doubles(text: str) -> list[float] | None:
-    numbers = read_plain_numbers(text[1:-1]) if text[:1] + text[-1:] == "{}" else None
-    return numbers if numbers and all(numbers) else None  # a zero may be an underflow
+def _read_floats(text: str, element: PgType, style: Style) -> list[float] | None:
+    """An array of floats in bulk, as a vector is, or None if one is not spelt as in JSON.
+
+    Only the numbers that a double may misrepresent are read again one by one: zeros, which may
+    have underflowed or lost a sign, and float4s that are extreme or halfway between two.
+    """
+    if text[:1] + text[-1:] != "{}":
+        return None
+    try:
+        numbers = _JSON_NUMBERS.decode(f"[{text[1:-1]}]")
+    except msgspec.DecodeError:
+        return None
+    if element is FLOAT4:
+        doubles = np.frombuffer(struct.pack(f"{len(numbers)}d", *numbers))
+        sizes, is_halfway = abs(doubles), doubles.view("u8") << 35 == 1 << 63
+        is_doubtful = is_halfway | (sizes < 1e-37) | (sizes > 1e38)
+        doubtful = is_doubtful.nonzero()[0].tolist()
+        numbers = np.where(is_doubtful, 0, doubles).astype("f4").tolist()
+    else:
+        doubtful = [] if all(numbers) else [i for i, each in enumerate(numbers) if not each]
+    items = text[1:-1].split(",", doubtful[-1] + 1) if doubtful else []
+    for place in doubtful:
+        numbers[place] = element.input(items[place].strip(SPACE), style)
+    return numbers
 
 
 def _receive_items(data: bytes, count: int, element: PgType) -> list[Any]:
-    if element in NUMBER_CODES and len(data) == count * (4 + element.size):
-        cells = np.frombuffer(data, [("size", ">i4"), ("value", f">{NUMBER_CODES[element]}")])
-        if (cells["size"] == element.size).all():
-            return list(cells["value"].tolist())
+    if element in _CELLS and len(data) == count * (4 + element.size):
+        cells = np.frombuffer(data, _CELLS[element])
+        if cells["size"].tobytes() == element.size.to_bytes(4) * count:
+            numbers: list[Any] = cells["value"].tolist()
+            return numbers
     return read_cells(data, 0, [element.receive] * count)
 
 
@@ -100,7 +125,7 @@ def array_type(oid: int, element: PgType) -> PgType:
     label = f"{element.label}[]"
 
     def read(text: str, style: Style) -> list[Any]:
-        if element is FLOAT8 and (numbers := _read_doubles(text)):  # a vector from psycopg
+        if element in (FLOAT4, FLOAT8) and (numbers := _read_floats(text, element, style)):
             return numbers
         return [None if item is None else element.input(item, style) for item in split_array(text)]
 
@@ -129,6 +154,6 @@ def array_type(oid: int, element: PgType) -> PgType:
             return struct.pack(">iII", 0, 0, element.oid)
         header = struct.pack(">iIIIi", 1, None in values, element.oid, len(values), 1)
         items = (None if value is None else element.send(value) for value in values)
-        return header + b"".join(_NULL_CELL if i is None else len(i).to_bytes(4) + i for i in items)
+        return header + b"".join(NULL_CELL if i is None else len(i).to_bytes(4) + i for i in items)
 
     return PgType(oid, f"_{element.name}", label, -1, read, write, receive, send, element)

@@ -1,6 +1,7 @@
 """json and jsonb. A value is its JSON text."""
 
 import json
+import re
 from decimal import Decimal
 from json.encoder import encode_basestring
 from typing import Any, NoReturn
@@ -8,9 +9,10 @@ from typing import Any, NoReturn
 from proxy.errors import SqlError, State
 from proxy.pgtypes.base import PgType, Style, invalid_binary, invalid_text
 from proxy.pgtypes.numeric import numeric_text, read_numeric
-from proxy.pgtypes.strings import TEXT, decode_text, encode_text
+from proxy.pgtypes.strings import NUL_SHOWN, TEXT, decode_text, encode_text
 
 _CONSTANTS = {None: "null", True: "true", False: "false"}
+_NUL = re.compile(r"(?<!\\)((?:\\\\)*+)\\u0000")  # after an even number of backslashes
 
 
 def _refuse_constant(name: str) -> NoReturn:
@@ -37,9 +39,24 @@ def load_json(text: str, decoder: json.JSONDecoder = _JSONB) -> Any:
         raise _too_deep() from None
 
 
+def has_json_nul(text: str) -> bool:
+    return "\\u0000" in text and _NUL.search(text) is not None
+
+
 def jsonb_text(json: str | bytes) -> str:
     """JSON as PostgreSQL's jsonb prints it."""
-    text = json if isinstance(json, str) else decode_text(json)
+    text = stored_jsonb(json if isinstance(json, str) else decode_text(json))
+    if has_json_nul(text):
+        raise SqlError(
+            State.UNTRANSLATABLE_CHARACTER,
+            "unsupported Unicode escape sequence",
+            detail="\\u0000 cannot be converted to text.",
+        )
+    return text
+
+
+def stored_jsonb(text: str) -> str:
+    """Like `jsonb_text`, for JSON from Milvus, which may have a NUL."""
     try:
         return _print(load_json(text))
     except UnicodeEncodeError:
@@ -51,12 +68,7 @@ def jsonb_text(json: str | bytes) -> str:
 def _print(value: Any) -> str:
     match value:
         case str():
-            if b"\0" in value.encode():
-                raise SqlError(
-                    State.UNTRANSLATABLE_CHARACTER,
-                    "unsupported Unicode escape sequence",
-                    detail="\\u0000 cannot be converted to text.",
-                )
+            value.encode()  # raises for a lone surrogate
             return encode_basestring(value)
         case Decimal():
             return numeric_text(value)
@@ -87,9 +99,15 @@ def _receive_jsonb(data: bytes) -> str:
     return jsonb_text(decode_text(data[1:]))
 
 
+def _write_jsonb(text: str, _: Style | None = None) -> bytes:
+    if has_json_nul(text):
+        text = jsonb_text(_NUL.sub(rf"\1{NUL_SHOWN}", text))  # which may reorder its keys
+    return text.encode()
+
+
 def _send_jsonb(text: str) -> bytes:
-    return b"\1" + encode_text(text)
+    return b"\1" + _write_jsonb(text)
 
 
 JSON = PgType(114, "json", "json", -1, _read_json, TEXT.output, _receive_json, encode_text)
-JSONB = PgType(3802, "jsonb", "jsonb", -1, _read_jsonb, TEXT.output, _receive_jsonb, _send_jsonb)
+JSONB = PgType(3802, "jsonb", "jsonb", -1, _read_jsonb, _write_jsonb, _receive_jsonb, _send_jsonb)

@@ -3,20 +3,22 @@
 import struct
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import chain, pairwise, repeat
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from proxy.pgtypes.arrays import NUMBER_CODES, read_cells
+from proxy.pgtypes.arrays import NULL_CELL, NUMBER_CODES, read_cells
 from proxy.pgtypes.base import PgType, Style
 from proxy.pgtypes.floats import FLOAT4, FLOAT8, write_floats
 from proxy.pgtypes.integers import INT2, INT4, INT8
-from proxy.pgtypes.strings import STRINGS, decode_text, encode_texts
+from proxy.pgtypes.jsons import JSONB, has_json_nul
+from proxy.pgtypes.strings import STRINGS, Texts, decode_text, encode_texts
 
 _HEADER = struct.Struct(">cih")  # D, length, number of columns
 _INTEGERS = (INT2, INT4, INT8)
+_NUMBER_CELLS = {each: struct.Struct(f">i{code}").pack for each, code in NUMBER_CODES.items()}
+_FEW_ROWS = 24  # up to which numpy costs more than it saves
 
 
 def decode(pg_type: PgType, data: bytes, binary: bool, style: Style) -> Any:
@@ -28,6 +30,15 @@ def decode_rows(types: Sequence[PgType], rows: Iterable[bytes], style: Style) ->
     """The values in binary DataRow messages."""
     receivers = [pg_type.receive for pg_type in types]
     return [read_cells(row, _HEADER.size, receivers) for row in rows]
+
+
+def has_nul(pg_type: PgType, column: Sequence[Any]) -> bool:
+    """Whether any value of a column has a NUL, which its encoding will replace."""
+    if pg_type in STRINGS:
+        return type(column) is not Texts and "\0" in "".join(filter(None, column))
+    if pg_type.element in STRINGS:
+        return "\0" in "".join(filter(None, chain.from_iterable(filter(None, column))))
+    return pg_type is JSONB and has_json_nul(" ".join(filter(None, column)))
 
 
 class DataRows(Collection[bytes]):
@@ -53,38 +64,64 @@ def encode_rows(
     types: Sequence[PgType], columns: Sequence[Sequence[Any]], binary: Sequence[bool], style: Style
 ) -> DataRows:
     count = len(columns[0])
-    if not count:
-        return DataRows(b"", 0)
-    nulls, codes = [], []
+    encode = _encode_few if count <= _FEW_ROWS else _encode_many
+    return DataRows(encode(types, columns, binary, style), count)
+
+
+def _encode_few(
+    types: Sequence[PgType], columns: Sequence[Sequence[Any]], binary: Sequence[bool], style: Style
+) -> bytes:
+    cells: list[Iterable[bytes]] = []
     for pg_type, column, is_binary in zip(types, columns, binary, strict=True):
-        is_packed = isinstance(column, memoryview)
+        if None in column:
+            data = _encode_with_nulls(pg_type, column, is_binary, style)
+            cells.append([NULL_CELL if e is None else len(e).to_bytes(4) + e for e in data])
+        elif is_binary and pg_type in _NUMBER_CELLS:
+            cells.append(map(_NUMBER_CELLS[pg_type], repeat(pg_type.size), column))
+        else:
+            present = _encode_column(pg_type, column, is_binary, style)
+            cells.append([len(each).to_bytes(4) + each for each in present])
+    bodies, width = map(b"".join, zip(*cells, strict=True)), len(cells)
+    return b"".join([_HEADER.pack(b"D", 6 + len(body), width) + body for body in bodies])
+
+
+def _encode_many(
+    types: Sequence[PgType], columns: Sequence[Sequence[Any]], binary: Sequence[bool], style: Style
+) -> bytes:
+    count, nulls, codes = len(columns[0]), [], []
+    for pg_type, column, is_binary in zip(types, columns, binary, strict=True):
+        is_packed = type(column) in (memoryview, Texts)
         nulls.append(not (is_packed or all(column)) and None in column)  # `all` is much the quicker
         codes.append(NUMBER_CODES.get(pg_type) if is_binary and not nulls[-1] else None)
     blank, fields, head, runs = _layout(tuple(codes))
     frames = blank * (count + 1)  # one more, into which the last row's last run reaches
     records = np.frombuffer(frames, fields, count)
     lengths: Any = len(blank) - 1
-    cells = []
+    cells: list[Sequence[bytes]] = []
     for number, code in enumerate(codes):
         values: Any = columns[number]
-        if not code:
-            encode = _encode_with_nulls if nulls[number] else _encode_column
-            data, values = encode(types[number], values, binary[number], style)
-            lengths = lengths + (np.maximum(values, 0) if nulls[number] else values)
-            cells.append(data)
+        if nulls[number]:
+            data = _encode_with_nulls(types[number], values, binary[number], style)
+            values = np.array([-1 if each is None else len(each) for each in data], np.int32)
+            lengths = lengths + np.maximum(values, 0)
+            cells.append([each or b"" for each in data])
+        elif not code:
+            cells.append(_encode_column(types[number], values, binary[number], style))
+            values = np.fromiter(map(len, cells[-1]), np.int32, count)
+            lengths = lengths + values
         elif not isinstance(values, memoryview):
             values = np.frombuffer(struct.pack(f"{count}{code}", *values), code)
         records[str(number)] = values
     records["length"] = lengths
     if not cells:
-        return DataRows(bytes(frames[: -len(blank)]), count)
+        return bytes(frames[: -len(blank)])
     between, step = np.frombuffer(frames, runs, count, head), 2 * len(cells)
     pieces: list[Any] = [frames[:head]] * (1 + step * count)
-    for number, data in enumerate(cells):
-        pieces[1 + 2 * number :: step] = data
+    for number, varying in enumerate(cells):
+        pieces[1 + 2 * number :: step] = varying
         pieces[2 + 2 * number :: step] = between[str(number)].tolist()
     pieces[-1] = pieces[-1][:-head]
-    return DataRows(b"".join(pieces), count)
+    return b"".join(pieces)
 
 
 @lru_cache(256)
@@ -113,27 +150,22 @@ def _layout(codes: tuple[str | None, ...]) -> tuple[bytearray, np.dtype[Any], in
 
 def _encode_column(
     pg_type: PgType, values: Sequence[Any], binary: bool, style: Style
-) -> tuple[list[bytes], NDArray[np.int32]]:
-    """The cells of values that are not NULL, and their sizes."""
+) -> Sequence[bytes]:
+    """The cells of values that are not NULL."""
     if pg_type in STRINGS:
-        data = encode_texts(values)
-    elif binary:
-        data = list(map(pg_type.send, values))
-    elif pg_type in (FLOAT4, FLOAT8):
-        data = write_floats(values, pg_type.size, style.extra_float_digits)
-    elif pg_type in _INTEGERS:
-        data = (b"%d " * len(values) % tuple(values)).split()
-    else:
-        data = [pg_type.output(value, style) for value in values]
-    return data, np.fromiter(map(len, data), np.int32, len(data))
+        return encode_texts(values)
+    if binary:
+        return list(map(pg_type.send, values))
+    if pg_type in (FLOAT4, FLOAT8):
+        return write_floats(values, pg_type.size, style.extra_float_digits)
+    if pg_type in _INTEGERS:
+        return (b"%d " * len(values) % tuple(values)).split()
+    return [pg_type.output(value, style) for value in values]
 
 
 def _encode_with_nulls(
     pg_type: PgType, column: Sequence[Any], binary: bool, style: Style
-) -> tuple[list[bytes], NDArray[np.int32]]:
-    present = [value is not None for value in column]
-    values = [value for value in column if value is not None]
-    sizes = np.full(len(column), -1, np.int32)
-    data, sizes[present] = _encode_column(pg_type, values, binary, style)
-    remaining = iter(data)
-    return [next(remaining) if is_present else b"" for is_present in present], sizes
+) -> list[bytes | None]:
+    present = [value for value in column if value is not None]
+    cells = iter(_encode_column(pg_type, present, binary, style))
+    return [None if value is None else next(cells) for value in column]

@@ -1,15 +1,38 @@
-"""The character types, uuid and bytea."""
+"""The character types, uuid and bytea.
+
+Milvus can store a NUL in text, and PostgreSQL cannot. A value keeps its NUL inside the proxy, so
+that a row is written back as it was, and shows it as U+FFFD when it is encoded.
+"""
 
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from proxy.errors import SqlError, State
 from proxy.pgtypes.base import PgType, Style, invalid_text, unpack
 
+NUL_SHOWN = "\ufffd"
 _NAME_BYTES = 63
 _UUID = re.compile(r"(\{)?((?:[0-9a-fA-F]{4}-?){7}[0-9a-fA-F]{4})(?(1)\})")
 _BYTEA_ESCAPE = re.compile(rb"\\(\\|[0-3][0-7][0-7])?")
+
+
+class Texts(Sequence[str]):
+    """A column of strings that stay in UTF-8 until one is read. It has no NULL or NUL."""
+
+    def __init__(self, encoded: Sequence[bytes]) -> None:
+        self.encoded = encoded
+
+    def __len__(self) -> int:
+        return len(self.encoded)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = self.encoded[index]
+        return Texts(found) if isinstance(index, slice) else found.decode()
+
+    def __iter__(self) -> Iterator[str]:
+        return map(bytes.decode, self.encoded)
 
 
 def _not_utf8(byte: int) -> SqlError:
@@ -31,15 +54,13 @@ def decode_text(data: bytes) -> str:
 
 
 def encode_text(text: str) -> bytes:
-    if "\0" in text:
-        raise _not_utf8(0)
-    return text.encode()
+    return text.replace("\0", NUL_SHOWN).encode()
 
 
-def encode_texts(texts: Sequence[str]) -> list[bytes]:
-    if "\0" in "".join(texts):
-        raise _not_utf8(0)
-    return list(map(str.encode, texts))
+def encode_texts(texts: Sequence[str]) -> Sequence[bytes]:
+    if type(texts) is Texts:
+        return texts.encoded
+    return list(map(encode_text if "\0" in "".join(texts) else str.encode, texts))
 
 
 def _string_type(oid: int, name: str, label: str, size: int = -1) -> PgType:

@@ -43,6 +43,7 @@ def data_row(types, values, binary):
 @given(st.lists(st.sampled_from(list(VALUES)), min_size=1, max_size=5), st.data())
 def test_bulk_encoding_equals_one_value_at_a_time(types, data):
     rows = data.draw(st.lists(st.tuples(*(VALUES[t] | st.none() for t in types)), max_size=4))
+    rows *= data.draw(st.sampled_from([1, 30]))  # many rows are encoded in another way
     binary = [data.draw(st.booleans()) for _ in types]
     columns = [[row[index] for row in rows] for index in range(len(types))]
     assert list(pg.encode_rows(types, columns, binary, STYLE)) == [
@@ -61,10 +62,33 @@ def test_columns_may_be_numpy_arrays():
         ]
 
 
-def test_stored_nul_is_refused():
-    with pytest.raises(SqlError) as caught:
-        pg.encode_rows([pg.VARCHAR], [["a", "b\0"]], [False], STYLE)
-    assert caught.value.sqlstate == "22021"
+def test_undecoded_texts_are_read_and_encoded_as_strings():
+    strings = ["", "é😀", "a\nb"] * 20
+    texts = pg.Texts([each.encode() for each in strings])
+    assert (list(texts), list(texts[1:3]), texts[-2]) == (strings, strings[1:3], "é😀")
+    for size in 3, 60:
+        rows = pg.encode_rows([pg.TEXT], [texts[:size]], [True], STYLE)
+        assert list(rows) == [data_row([pg.TEXT], [each], [True]) for each in strings[:size]]
+
+
+@pytest.mark.parametrize("element", [pg.FLOAT4, pg.FLOAT8], ids=lambda each: each.name)
+@pytest.mark.parametrize(
+    "item",
+    [
+        "0.1", "0", "-0", " -0 ", "-0.0", "16777217", "1e-40", "1e-46", "1e-400", "3.4028235e38",
+        "3.5e38", "1e400", "1.00000005960464477539062500001", "1.00000017881393432617187499999",
+        "7.0064923216240853546186479164495807e-46", "123456789012345678901234567890", "true",
+    ],
+)  # fmt: skip
+def test_floats_are_read_in_an_array_as_they_are_alone(element, item):
+    def outcome(read):
+        try:
+            return repr(read())
+        except SqlError as error:
+            return error.sqlstate
+
+    whole = outcome(lambda: pg.array_of(element).input(f"{{0.5,{item},2,0}}", STYLE))
+    assert whole == outcome(lambda: [0.5, element.input(item, STYLE), 2.0, 0.0])
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ import numpy as np
 
 from proxy.catalog.schema import DYNAMIC_FIELD, Collection, Field, Storage
 from proxy.errors import SchemaChanged
-from proxy.milvus.protos import Message
+from proxy.milvus.protos import Message, schema_pb
 from proxy.milvus.translate.schemas import DATA_TYPES, timestamp
-from proxy.pgtypes import Bits, Sparse, jsonb_text
+from proxy.pgtypes import Bits, Sparse, Texts, stored_jsonb
 
 SPARSE_ENTRY = np.dtype([("index", "<u4"), ("value", "<f4")])
 
@@ -23,6 +23,17 @@ _split_object = msgspec.json.Decoder(dict[str, msgspec.Raw] | None).decode
 def numbers(repeated: Sequence[Any]) -> Sequence[Any]:
     """Protobuf's numbers, such that DataRows can be built without a Python object for each."""
     return np.asarray(repeated).data if len(repeated) > _WORTH_PACKING else repeated
+
+
+def _strings(message: Message) -> Sequence[str]:
+    """Protobuf's strings, such that DataRows can be built without decoding them."""
+    strings: Sequence[str] = message.data
+    if len(strings) <= _WORTH_PACKING:
+        return strings
+    serialised = message.SerializeToString()  # an array of bytes has the same form
+    encoded = schema_pb.BytesArray.FromString(serialised).data
+    has_nul = b"\0" in serialised and b"\0" in b"".join(encoded)  # it may be only a length
+    return strings if has_nul else Texts(encoded)
 
 
 def _scalars(message: Message) -> Sequence[Any]:
@@ -61,16 +72,16 @@ def _sparse(raw: bytes, field: Field) -> Sparse | str:
     if field.dimension:
         return Sparse(tuple(indices), tuple(values.tolist()), field.dimension)
     members = (f'"{index}":{value!s}' for index, value in zip(indices, values, strict=True))
-    return jsonb_text("{" + ",".join(members) + "}")
+    return stored_jsonb("{" + ",".join(members) + "}")
 
 
 def _json(raw: bytes, _: Field) -> str:
-    return jsonb_text(raw.decode() or "{}")
+    return stored_jsonb(raw.decode() or "{}")
 
 
 def _dynamic_key(raw: bytes, field: Field) -> str | None:
     value = (_split_object(raw or b"{}") or {}).get(field.name)
-    return None if value is None else jsonb_text(bytes(value).decode())
+    return None if value is None else stored_jsonb(bytes(value).decode())
 
 
 _CONVERSIONS: dict[Storage, Callable[[Any, Field], Any]] = {
@@ -119,8 +130,10 @@ def column_of(
     if storage not in _VECTORS:
         scalars = data.scalars
         values, valid = _scalars(scalars), data.valid_data or scalars.valid_data
-        if valid or storage in _CONVERSIONS:
+        if storage in _CONVERSIONS or (valid and not all(valid[:])):
             return ReplyColumn(field, values, valid)
+        if storage is Storage.VARCHAR:
+            return _strings(scalars.string_data)
         return numbers(values) if storage in _NUMBERS else values
     vectors = data.vectors
     valid = data.valid_data or vectors.valid_data
