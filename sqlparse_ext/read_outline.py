@@ -292,7 +292,9 @@ class _Outliner:
             self._note_literal(fields, None)
         elif kind == "SQLValueFunction":
             index, name = reader.index(fields), fields["op"].removeprefix("SVFOP_").lower()
-            self._outline.calls.append(Function(name, reader.span(index, index + 1), ()))
+            precision = (reader.span(index + 2, index + 3),) if name.endswith("_n") else ()
+            span = reader.span(index, index + (4 if precision else 1))
+            self._outline.calls.append(Function(name.removesuffix("_n"), span, precision))
         elif kind == "SubLink" and fields["subLinkType"] == "EXPR_SUBLINK":
             index = reader.index(fields)
             span = reader.span(index, self._tokens.after(index))

@@ -274,9 +274,20 @@ class _DoUpdate:
             )
 
     async def write(self, run: Run, writing: Writing, rows: Records) -> Records:
+        """A key may come again if WHERE has left its row alone, so each repeat starts a part."""
+        parts, places = [], dict[Any, int]()
+        for place, key in enumerate(rows[writing.key.name]):
+            if key in places:
+                parts.append(await self._write(run, writing, rows.take([*places.values()])))
+                places.clear()
+            places[key] = place
+        last = await self._write(run, writing, rows.take([*places.values()]) if parts else rows)
+        return joined([*parts, last], last.columns) if parts else last
+
+    async def _write(self, run: Run, writing: Writing, rows: Records) -> Records:
         name = writing.key.name
         places = {key: place for place, key in enumerate(rows[name])}
-        if len(places) < rows.size or writing.already_written(list(places)):
+        if writing.already_written(list(places)):
             raise SqlError(
                 State.CARDINALITY_VIOLATION,
                 "ON CONFLICT DO UPDATE command cannot affect row a second time",

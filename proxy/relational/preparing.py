@@ -21,9 +21,9 @@ from proxy.relational.planner import plan_statement
 from proxy.relational.running import Relational
 from proxy.relational.search_calls import expand_search_calls
 from proxy.relational.searches import check_sort_keys, search_values
-from proxy.relational.session_calls import check_calls
+from proxy.relational.session_calls import check_calls, find_clock_literals
 from proxy.relational.spelling import find_leniently
-from proxy.relational.text import Text, covers, edited, numbering
+from proxy.relational.text import Edit, Text, covers, edited, numbering
 from proxy.relational.view_calls import Expansion
 from proxy.session.context import Context
 from proxy.session.mirrors import Mirrors
@@ -245,6 +245,9 @@ class _Preparation:
             columns=columns,
             values={numbers[position]: query for position, query in values.items()},
             embed_calls=EmbedCalls(outline, plan, resolved, self._embedded_columns()),
+            clock_literals=await find_clock_literals(
+                outline, partial(self._describe, plan, outline, resolved)
+            ),
             reads_catalog=self._reads_catalog,
             temporaries=self._temporaries.version,
             search_path=self._context.settings["search_path"],
@@ -305,7 +308,7 @@ class _Preparation:
         return account.set_functions
 
     async def _describe(
-        self, plan: Plan, outline: Outline, oids: Sequence[int]
+        self, plan: Plan, outline: Outline, oids: Sequence[int], more: Sequence[Edit] = ()
     ) -> tuple[tuple[int, ...], Columns | None]:
         inputs = [
             each.described(
@@ -313,7 +316,7 @@ class _Preparation:
             )
             for each in plan.inputs
         ]
-        text = edited(plan.text, [*inputs, *plan.edits])
+        text = edited(plan.text, [*inputs, *plan.edits, *more])
         kept = {n for span, n in outline.parameters if not covers(plan.removed, span.start)}
         only_milvus = {n for span, n in outline.parameters if covers(plan.removed, span.start)}
         known = {n: kind.oid for n, kind in plan.milvus_parameters.items() if n in only_milvus}

@@ -16,13 +16,13 @@ from proxy.relational.inputs import Inputs, Supply
 from proxy.relational.plan import Plan
 from proxy.relational.pushdown import Declined
 from proxy.relational.replies import Cursor, Reply
-from proxy.relational.session_calls import session_edits
+from proxy.relational.session_calls import pinned_argument, session_edits
 from proxy.relational.text import Text, covers, edited
 from proxy.session.context import Context
 from proxy.session.mirrors import Mirrors
 from proxy.session.prepared import Columns, Formats, Prepared, Result
 from proxy.session.workspace import Workspace
-from sqlparse_ext.outline import Outline
+from sqlparse_ext.outline import Literal, Outline
 from sqlparse_ext.statements import Declare
 
 # Statements that take no parameters, and whose expressions are stored for later.
@@ -40,6 +40,7 @@ class Relational(Prepared):
     columns: Columns | None
     values: Mapping[int, "Relational"]  # subqueries that give a parameter to a search
     embed_calls: EmbedCalls
+    clock_literals: Sequence[Literal]  # 'now' and its kin, where they are times
     reads_catalog: bool
     temporaries: object  # their version
     search_path: str
@@ -173,7 +174,7 @@ class Relational(Prepared):
         if not await self.is_current(context):
             raise SchemaChanged(", ".join(each.name for each in (*self.views, *plan.collections)))
         own = [
-            (oid, argument if number in self._evaluated else _NULL)
+            (oid, pinned_argument(context, oid, argument) if number in self._evaluated else _NULL)
             for number, (oid, argument) in enumerate(
                 zip(self.parameter_oids, arguments, strict=True), 1
             )
@@ -186,7 +187,7 @@ class Relational(Prepared):
             await inputs.feed(plan.inputs, for_milvus, supply)
         edits = [*inputs.edits, *embedded, *((span, "true") for span in plan.pushed), *plan.edits]
         if self.outline.kind not in _DEFINITIONS:
-            edits += await session_edits(context, self.outline)
+            edits += await session_edits(context, self.outline, self.clock_literals)
         return inputs, edited(plan.text, edits)
 
     async def _for_milvus(self, context: Context, arguments: Sequence[Argument]) -> Arguments:

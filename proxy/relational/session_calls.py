@@ -1,5 +1,11 @@
-"""Calls about the session, which the companion knows nothing of. See session.sql."""
+"""What a statement asks about the session and its clock, of which the companion knows nothing.
 
+A call such as now() gets what the proxy knows as a first argument; session.sql has those versions.
+The companion's own transaction starts later than the session's, and may be one of several. So
+'now' and 'today' in a literal or a parameter are written out too, wherever they are read as times.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
 from datetime import UTC, datetime, timedelta
 
 import orjson
@@ -7,19 +13,23 @@ import orjson
 from proxy.catalog.schema import identifier
 from proxy.companion.quoting import literal
 from proxy.errors import SqlError, State
+from proxy.expressions.bindings import Argument
+from proxy.pgtypes.datetimes import CLOCK_WORD, pin_clock
+from proxy.pgtypes.strings import decode_text
 from proxy.relational.session_views import session_views
 from proxy.relational.text import Edit
 from proxy.session.context import Context
 from proxy.session.sequences import set_value
 from proxy.session.session_functions import FUNCTIONS, version_text
 from proxy.session.settings import PARAMETERS, is_forwarded
-from sqlparse_ext.outline import Function, Outline
+from sqlparse_ext.outline import Function, Literal, Outline
 from sqlparse_ext.statements import Span
 
 _EFFECT = "PM000"
 _EPOCH = datetime.fromtimestamp(0, UTC)
 # What each function has to be told.
 _FACTS = {
+    "age": "now",
     "current_query": "query",
     "current_setting": "settings",
     "now": "now",
@@ -27,14 +37,21 @@ _FACTS = {
     "pg_cancel_backend": "pids",
     "pg_terminate_backend": "pids",
     "set_config": "settings",
+    "statement_timestamp": "arrival",
     "transaction_timestamp": "now",
     "version": "version",
 }
 _KEYWORDS = {
     "current_timestamp": "timestamptz",
     "current_date": "date",
+    "current_time": "timetz",
+    "localtime": "time",
     "localtimestamp": "timestamp",
 }
+# The OIDs of dates and times, of their ranges and multiranges, and of the arrays of all these.
+_TIME_TYPES = frozenset(
+    (1082, 1083, 1114, 1115, 1182, 1183, 1184, 1185, 1266, 1270, *range(3908, 3914))
+) | {4533, 4534, 4535, 6152, 6153, 6155}
 _LEVELS = {"NOTICE": "notice", "INFO": "notice", "WARNING": "warning"}
 
 
@@ -49,13 +66,49 @@ def check_calls(outline: Outline) -> None:
             )
 
 
-async def session_edits(context: Context, outline: Outline) -> list[Edit]:
+async def find_clock_literals(
+    outline: Outline, describe: Callable[[list[Edit]], Awaitable[object]]
+) -> list[Literal]:
+    """The literals such as 'now' that are times, not text: PostgreSQL refuses those if misspelt."""
+    doubtful = {e.span.start: e for e in outline.literals.values() if CLOCK_WORD.search(e.text)}
+    times = []
+    while doubtful:
+        try:
+            await describe(
+                [(e.span, literal(CLOCK_WORD.sub("?", e.text))) for e in doubtful.values()]
+            )
+            break
+        except SqlError as error:
+            if not error.sqlstate.startswith(("22", "42")):
+                raise
+            if (found := doubtful.pop(error.position or 0, None)) is None:
+                break
+            if error.sqlstate == State.INVALID_DATETIME_FORMAT:
+                times.append(found)
+    return times
+
+
+def pinned_argument(context: Context, oid: int, argument: Argument) -> Argument:
+    data, is_binary = argument
+    if data is None or is_binary or oid not in _TIME_TYPES:
+        return argument
+    return _pinned(context, decode_text(data)).encode(), False
+
+
+def _pinned(context: Context, text: str) -> str:
+    return pin_clock(text, context.transaction.now, context.settings.style)
+
+
+async def session_edits(context: Context, outline: Outline, times: Sequence[Literal]) -> list[Edit]:
     edits = await session_views(context, outline)
+    edits += [(each.span, literal(_pinned(context, each.text))) for each in times]
     for call in outline.calls:
+        if call.name == "age" and len(call.arguments) != 1:
+            continue
         if call.name in _FACTS or call.name in _KEYWORDS:
             fact = _FACTS.get(call.name, "now")
             session = literal(orjson.dumps({fact: await _fact(context, fact)}).decode())
-            edits.append(_told(call, f"{session}::pg_catalog.jsonb"))
+            edits.append(_with_session(call, f"{session}::pg_catalog.jsonb", outline.text))
     return edits
 
 
@@ -81,10 +134,11 @@ class Listener:
             await call(self._context, *arguments)
 
 
-def _told(call: Function, session: str) -> Edit:
+def _with_session(call: Function, session: str, text: str) -> Edit:
     if kind := _KEYWORDS.get(call.name):
         name = f"AS {identifier(call.name)}"
-        value = f"(SELECT pg_catalog.now({session})::{kind} {name})"
+        precision = "".join(f"({text[start:end]})" for start, end in call.arguments)
+        value = f"(SELECT pg_catalog.now({session})::{kind}{precision} {name})"
         return call.span, value if call.has_alias else f"{value} {name}"
     if call.arguments:
         return Span(call.arguments[0].start, call.arguments[0].start), f"{session},"
@@ -97,6 +151,8 @@ async def _fact(context: Context, name: str) -> object:
             return context.pid
         case "now":
             return (context.transaction.now - _EPOCH) // timedelta(microseconds=1)
+        case "arrival":
+            return (context.transaction.statement_time - _EPOCH) // timedelta(microseconds=1)
         case "version":
             return version_text(context)
         case "query":

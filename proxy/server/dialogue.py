@@ -47,6 +47,8 @@ class Dialogue:
                     return
                 if handle := _HANDLERS.get(type(message)):  # COPY data after an error is dropped
                     self.idle = False
+                    if type(message) in _STARTS_STATEMENT:
+                        self._transaction.start_statement()
                     await handle(self, message)
                 del message  # an idle connection is not to keep it
             except FatalError:
@@ -99,6 +101,8 @@ class Dialogue:
             statements = (lifted,) if lifted else await self.session.parse(message.sql)
         if not statements:
             self._stream.send(backend.EMPTY_QUERY_RESPONSE)
+            if not self._transaction.in_block:
+                await self._transaction.commit()
         for statement in statements:
             started, count = time.monotonic(), 0
             try:
@@ -272,6 +276,7 @@ def _check_bind(message: frontend.Bind, prepared: Prepared) -> None:
     raise SqlError(State.PROTOCOL_VIOLATION, f"bind message {problem}")
 
 
+_STARTS_STATEMENT = {frontend.Query, frontend.Parse, frontend.Bind, frontend.Execute}
 _HANDLERS: dict[type[frontend.Message], Callable[[Dialogue, Any], Awaitable[None]]] = {
     frontend.Query: Dialogue._query,
     frontend.Parse: Dialogue._parse,

@@ -162,7 +162,7 @@ _PARAMETERS = (
     Parameter("transaction_isolation", "read committed", _isolation),
     Parameter("transaction_read_only", "off", _switch),
     Parameter("lc_collate", "C"),
-    Parameter("lc_ctype", "C"),
+    Parameter("lc_ctype", "C.UTF-8"),
     Parameter("max_identifier_length", "63"),
     Parameter("max_index_keys", "32"),
     Parameter("server_version_num", "150000"),

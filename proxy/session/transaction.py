@@ -6,6 +6,7 @@ ReadyForQuery form one implicit transaction, as in PostgreSQL.
 """
 
 import asyncio
+import time
 from collections.abc import Coroutine
 from datetime import UTC, datetime
 from enum import Enum
@@ -39,25 +40,42 @@ class Participant:
 
 
 class Transaction:
-    __slots__ = ("_cancelled", "_participants", "_started", "mark", "savepoints", "status")
+    __slots__ = (
+        "_cancelled",
+        "_participants",
+        "_received",
+        "_started",
+        "mark",
+        "savepoints",
+        "status",
+    )
 
     def __init__(self) -> None:
         self.status = Status.IDLE
         self.mark = 0  # grows with each savepoint
         self.savepoints: list[tuple[str, int]] = []
         self._participants: list[Participant] = []
-        self._started: datetime | None = None
+        self._received = time.time()
+        self._started: float | None = None
         self._cancelled = False
 
     @property
     def in_block(self) -> bool:
         return self.status is not Status.IDLE
 
+    def start_statement(self) -> None:
+        """Read the clock, as PostgreSQL does when a statement arrives."""
+        self._received = time.time()
+        self._started = self._started or self._received
+
     @property
     def now(self) -> datetime:
-        if self._started is None:
-            self._started = datetime.now(UTC)
-        return self._started
+        """When the transaction started. Both routes take every current time from this."""
+        return datetime.fromtimestamp(self._started or self._received, UTC)
+
+    @property
+    def statement_time(self) -> datetime:
+        return datetime.fromtimestamp(self._received, UTC)
 
     def enlist(self, participant: Participant) -> None:
         if participant not in self._participants:
@@ -66,7 +84,7 @@ class Transaction:
 
     def begin(self) -> None:
         self.status = Status.IN_BLOCK
-        self._started = self.now
+        self._started = self._started or self._received
 
     async def commit(self) -> None:
         try:

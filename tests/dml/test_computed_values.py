@@ -99,6 +99,15 @@ def test_a_statement_does_not_see_its_own_changes(db, oracle, name, size, openin
         assert outcome(db, sql) == outcome(oracle, sql), sql
 
 
+def test_a_key_may_conflict_again_until_its_row_is_changed(agree):
+    agree("INSERT INTO {t} (id, n) VALUES (1, 5)")
+    for values in "(1, 1), (1, 2)", "(1, 1), (2, 0), (1, 6)", "(1, 7), (1, 0)", "(3, 0), (3, 0)":
+        agree(
+            f"INSERT INTO {{t}} AS x (id, n) VALUES {values} ON CONFLICT (id) "
+            "DO UPDATE SET n = excluded.n WHERE excluded.n > x.n RETURNING id, n"
+        )
+
+
 def test_returning_can_search_the_table_as_it_was(db, t):
     db.execute(f"INSERT INTO {t} (s, v) VALUES ('old', '[1,0]')")
     nearest = f"(SELECT s FROM {t} ORDER BY v <=> '[0,1]' LIMIT 1)"

@@ -16,6 +16,18 @@ LANGUAGE sql IMMUTABLE RETURN timestamptz 'epoch' + (session ->> 'now')::int8 * 
 CREATE FUNCTION pg_catalog.transaction_timestamp(session jsonb) RETURNS timestamptz
 LANGUAGE sql IMMUTABLE RETURN now(session);
 
+CREATE FUNCTION pg_catalog.statement_timestamp(session jsonb) RETURNS timestamptz
+LANGUAGE sql IMMUTABLE RETURN timestamptz 'epoch' + (session ->> 'arrival')::int8 * interval '1 us';
+
+CREATE FUNCTION pg_catalog.age(session jsonb, since timestamptz) RETURNS interval
+LANGUAGE sql STABLE RETURN age(now(session)::date::timestamptz, since);
+
+CREATE FUNCTION pg_catalog.age(session jsonb, since timestamp) RETURNS interval
+LANGUAGE sql STABLE RETURN age(now(session)::date::timestamp, since);
+
+CREATE FUNCTION pg_catalog.age(session jsonb, since xid) RETURNS int
+LANGUAGE sql STABLE RETURN age(since);
+
 CREATE FUNCTION pg_catalog.current_setting(session jsonb, name text, missing_ok bool = false)
 RETURNS text LANGUAGE sql STABLE STRICT
 RETURN coalesce(session -> 'settings' ->> lower(name), current_setting(name, missing_ok));

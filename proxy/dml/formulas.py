@@ -1,1 +1,0 @@
-"""Formulas are in `computing`."""
