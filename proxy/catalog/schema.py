@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Literal
 
+from proxy.catalog.metrics import VectorKind
 from proxy.pgtypes import PgType
 
 DYNAMIC_FIELD = "$meta"
@@ -38,33 +39,6 @@ class Storage(StrEnum):
     @property
     def is_vector(self) -> bool:
         return self.endswith("_VECTOR")
-
-
-class Metric(StrEnum):
-    L2 = "L2"
-    COSINE = "COSINE"
-    IP = "IP"
-    HAMMING = "HAMMING"
-    JACCARD = "JACCARD"
-    BM25 = "BM25"
-
-    @property
-    def is_distance(self) -> bool:
-        """Whether a smaller score is better."""
-        return self in (Metric.L2, Metric.HAMMING, Metric.JACCARD)
-
-
-METRICS = {
-    "<->": Metric.L2,
-    "<=>": Metric.COSINE,
-    "<#>": Metric.IP,
-    "<~>": Metric.HAMMING,
-    "~=": Metric.HAMMING,
-    "<%>": Metric.JACCARD,
-    "<?>": Metric.BM25,
-    "@@": Metric.BM25,
-}
-OPERATORS = {metric: operator for operator, metric in reversed(METRICS.items())}
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,6 +115,14 @@ class Field:
     @property
     def is_bm25(self) -> bool:
         return self.function is not None and self.function.kind == "BM25"
+
+    @property
+    def vector_kind(self) -> VectorKind | None:
+        if self.storage is Storage.SPARSE_FLOAT_VECTOR:
+            return "text" if self.is_bm25 else "sparse"
+        if self.storage is Storage.BINARY_VECTOR:
+            return "bits"
+        return "dense" if self.storage.is_vector else None
 
 
 @dataclass(frozen=True, slots=True)

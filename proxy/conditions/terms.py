@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from proxy import pgtypes as pg
-from proxy.catalog.schema import METRICS, Field, Storage
+from proxy.catalog.metrics import METRICS
+from proxy.catalog.schema import Field, Storage
 from proxy.catalog.scope import SCORES, Scope
 from proxy.conditions.comparisons import COMPARISONS, Comparison, Days
 from proxy.conditions.filters import Path

@@ -34,8 +34,9 @@ def dense(
         scores = _measure(matrix, rows, query, distance=metric == "L2")
         if metric == "COSINE":
             squares = segment.derived(("squares", name), partial(_squared_lengths, matrix))
-            lengths = np.sqrt(squares[rows] * _squared_lengths(query[None]))
-            scores = np.clip(scores / np.where(lengths, lengths, 1), -1, 1)
+            with np.errstate(all="ignore"):  # squares may overflow, or vanish
+                cosines = scores / np.sqrt(squares[rows] * _squared_lengths(query[None]))
+            scores = np.where(scores, np.clip(cosines, -1, 1), 0)
         yield rows, scores
 
 
@@ -57,10 +58,11 @@ def _squared_lengths(matrix: np.ndarray) -> np.ndarray:
 
 
 def _bit_distances(vectors: np.ndarray, query: np.ndarray, metric: str) -> np.ndarray:
-    differing: np.ndarray = np.bitwise_count(vectors ^ query).sum(axis=1)
     if metric == "HAMMING":
+        differing: np.ndarray = np.bitwise_count(vectors ^ query).sum(axis=1)
         return differing
-    distances: np.ndarray = differing / np.bitwise_count(vectors | query).sum(axis=1).clip(1)
+    both, either = (np.bitwise_count(e).sum(axis=1) for e in (vectors & query, vectors | query))
+    distances: np.ndarray = 1 - both / either.clip(1)  # two empty sets are at distance 1
     return distances
 
 

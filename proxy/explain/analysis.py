@@ -10,8 +10,8 @@ from proxy.catalog.schema import Storage
 from proxy.conditions.filters import ALWAYS, Filter, all_of, one_of
 from proxy.explain.recording import Step
 from proxy.milvus.reads.outlines import Node
-from proxy.milvus.reads.ranking import ring_of
-from proxy.milvus.requests import Branch, Count, Hybrid, Model, Nearest, Read, Scan, Source, reading
+from proxy.milvus.reads.ranking import has_bounds, ring_of
+from proxy.milvus.requests import Branch, Count, Hybrid, Nearest, Read, Scan, Source, reading
 from proxy.session.context import Context
 
 
@@ -19,7 +19,7 @@ def analyse_branches(step: Step) -> Iterator[Node]:
     request = step.reading.request
     if not isinstance(request, Hybrid):
         return
-    has_shares = not isinstance(request.reranker, Model)
+    has_shares = request.reranker.has_shares
     finders = Counter(key for each in step.candidates for key in each)
     final = [step.parts[place] for place in step.kept]
     total = sum(part.share for row in final for part in row)
@@ -98,7 +98,7 @@ class Inquiry:
     async def _not_nearest(self, request: Nearest) -> str:
         if not await self._meets(request.branch.filter):
             return "removed by the condition"
-        return await self._not_found(request.branch, request.offset)
+        return await self._not_found(request.branch, request.offset, raw=has_bounds(request.branch))
 
     async def _in_branch(self, request: Hybrid, index: int) -> str:
         step, branch = self._step, request.branches[index]
@@ -114,22 +114,25 @@ class Inquiry:
             if condition != ALWAYS and not await self._meets(condition):
                 return f"removed by the {name} condition"
         grouped = request.grouping is not None and not request.grouping.field.primary
-        return await self._not_found(branch, 0, grouped=grouped)
+        return await self._not_found(branch, 0, raw=True, grouped=grouped)
 
-    async def _not_found(self, branch: Branch, offset: int, *, grouped: bool = False) -> str:
-        """Of a row that meets the branch's conditions."""
+    async def _not_found(
+        self, branch: Branch, offset: int, *, raw: bool, grouped: bool = False
+    ) -> str:
+        """Why a row that meets the branch's conditions is not among its hits."""
         plain, ring = replace(branch, options={}, limit=_DEPTH), ring_of(branch)
-        ranked = {row[0]: row[1] for row in await self._rows(Nearest(self._source, plain, 0))}
+        ranked = {row[0]: row[1] for row in await self._rows(Nearest(self._source, plain, 0, raw))}
         if (score := ranked.get(self._key)) is None:
             alone = replace(plain, filter=self._only, limit=1)
-            if not (rows := await self._rows(Nearest(self._source, alone, 0))):
+            rows = await self._rows(Nearest(self._source, alone, 0, raw))
+            if not rows or rows[0][1] is None:
                 sparse = branch.field.storage is Storage.SPARSE_FLOAT_VECTOR
-                return "shares no term with the query" if sparse else "has no vector"
+                return "shares no term with the query" if sparse and not rows else "has no vector"
             score = rows[0][1]
         if ring.too_far(score) or ring.too_near(score):
             bound = "radius" if ring.too_far(score) else "range_filter"
             return f"outside the {bound} {branch.options[bound]}, with score {short(score)}"
-        inside = [key for key, each in ranked.items() if not ring.too_near(each)]
+        inside = [key for key, each in ranked.items() if each is None or not ring.too_near(each)]
         taken = inside[offset:][: branch.limit]
         if not grouped and any(ranked[key] == score for key in taken if key != self._key):
             return f"cut off among tied rows: others were taken with its score {short(score)}"

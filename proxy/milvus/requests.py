@@ -7,8 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from proxy.catalog.schema import Collection, Field, Metric
+from proxy.catalog.metrics import Metric
+from proxy.catalog.schema import Collection, Field
 from proxy.conditions.filters import Filter
+from proxy.milvus.rerankers import Reranker
 from proxy.pgtypes import Bits, Sparse
 
 QueryValue = bytes | Sparse | Bits | str  # bytes are little-endian float32, whatever the field
@@ -36,40 +38,6 @@ class Branch:
 
 
 @dataclass(frozen=True, slots=True)
-class Rrf:
-    k: float
-
-
-@dataclass(frozen=True, slots=True)
-class Weighted:
-    weights: tuple[float, ...]
-    norm_score: bool
-
-
-@dataclass(frozen=True, slots=True)
-class Decay:
-    field: Field
-    function: str
-    origin: float  # with `scale` and `offset`, in microseconds for a timestamp
-    scale: float
-    offset: float
-    decay: float
-    score_mode: str
-    norm_score: bool
-
-
-@dataclass(frozen=True, slots=True)
-class Model:
-    field: Field
-    provider: str
-    query: str
-    options: Mapping[str, OptionValue]
-
-
-Reranker = Rrf | Weighted | Decay | Model
-
-
-@dataclass(frozen=True, slots=True)
 class Grouping:
     field: Field
     size: int | None
@@ -93,6 +61,7 @@ class Nearest:
     source: Source
     branch: Branch  # its limit counts the rows after the offset
     offset: int
+    raw: bool = False  # only what Milvus finds, in Milvus's order, as in a branch of a Hybrid
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,7 +101,7 @@ class Batch:
 
     size: int
     columns: Sequence[Sequence[Any]]  # one for each output; numbers may be in a memoryview
-    scores: Sequence[float] = ()  # with Milvus's meaning
+    scores: Sequence[float | None] = ()  # with Milvus's meaning; None for a NULL vector
     explanation: Explanation | None = None
 
 

@@ -10,7 +10,8 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from proxy.catalog.schema import METRICS, Metric, identifier
+from proxy.catalog.metrics import METRICS, Metric
+from proxy.catalog.schema import identifier
 from proxy.catalog.scope import Scope
 from proxy.errors import NotNative, SqlError, State, is_declined
 from proxy.expressions.bindings import Bindings, Late

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import tzinfo
 from typing import Any
 
-from proxy.catalog.schema import OPERATORS, Index
+from proxy.catalog.schema import Index
 from proxy.conditions import Condition
 from proxy.conditions.filters import all_of
 from proxy.errors import SqlError
@@ -124,7 +124,7 @@ def _tune(distance: Distance, options: Options, bindings: Bindings) -> Tuning:
     metric = distance.metric
     if (named := values.pop("metric_type", metric)).upper() != metric:
         raise invalid_option(
-            f"metric_type is {named}, but operator {OPERATORS[metric]} means {metric}",
+            f"metric_type is {named}, but operator {metric.operator} means {metric}",
             options["metric_type"].position,
         )
     if "range_filter" in values:

@@ -1,9 +1,11 @@
 """`field operator query`: the metric that an operator means, and the query in Milvus's form."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeGuard
 
-from proxy.catalog.schema import METRICS, OPERATORS, Field, Metric, Storage
+from proxy.catalog.metrics import METRICS, Metric, metrics_for
+from proxy.catalog.schema import Field, Storage
 from proxy.catalog.scope import Scope
 from proxy.errors import NotNative, SqlError, State
 from proxy.expressions import plan_value
@@ -17,7 +19,18 @@ from proxy.expressions.bindings import (
     means_a_vector,
 )
 from proxy.milvus.requests import QueryValue
-from proxy.pgtypes import JSON, JSONB, SPARSEVEC, TEXT, VARBIT, VECTOR, PgType, can_cast, cast
+from proxy.pgtypes import (
+    HALFVEC,
+    JSON,
+    JSONB,
+    SPARSEVEC,
+    TEXT,
+    VARBIT,
+    VECTOR,
+    PgType,
+    can_cast,
+    cast,
+)
 from sqlparse_ext.expressions import Column, Constant, ConstantKind, Expression, Operation
 
 
@@ -30,14 +43,26 @@ class Distance:
     operand_position: int
 
     def query(self, bindings: Bindings) -> QueryValue:
-        """What is searched for. Only as a value can a distance be NULL."""
+        """What is searched for. Milvus cannot search for NULL, but PostgreSQL can sort by it."""
         if (query := self.operand(bindings)) is None:
-            raise SqlError(
-                State.NULL_VALUE_NOT_ALLOWED,
-                f'the query for "{self.field.name}" is NULL',
-                position=self.operand_position,
+            error = NotNative(
+                f'the query for "{self.field.name}" is NULL', position=self.operand_position
             )
+            error.sqlstate = State.NULL_VALUE_NOT_ALLOWED
+            raise error
         return query
+
+    def measure(self, stored: Sequence[Any], bindings: Bindings) -> list[float | None]:
+        """The distances of these values of the field, with pgvector's meaning."""
+        if (query := self.operand(bindings)) is None:
+            return [None] * len(stored)
+        if isinstance(query, str):
+            raise SqlError(
+                State.FEATURE_NOT_SUPPORTED,
+                f'the distance of "{self.field.name}" from a text is known only when sorting by it',
+                hint="Give the same expression in ORDER BY.",
+            )
+        return self.metric.distances(self.metric.scores(query, stored))
 
 
 def is_distance(expression: Expression) -> TypeGuard[Operation]:
@@ -88,27 +113,19 @@ def check_index(distance: Distance) -> None:
     if index is not None and index.metric not in (None, distance.metric):
         operator = next((op for op, metric in METRICS.items() if metric == index.metric), None)
         raise NotNative(
-            f"operator {OPERATORS[distance.metric]} means {distance.metric}, "
+            f"operator {distance.metric.operator} means {distance.metric}, "
             f'but the index on "{distance.field.name}" uses {index.metric}',
             position=distance.position,
             hint=f"Use {operator}, or build the index with that metric." if operator else None,
         )
 
 
-def _metrics_of(field: Field) -> tuple[Metric, ...]:
-    if field.storage is Storage.SPARSE_FLOAT_VECTOR:
-        return (Metric.BM25,) if field.is_bm25 else (Metric.IP,)
-    if field.storage is Storage.BINARY_VECTOR:
-        return (Metric.HAMMING, Metric.JACCARD)
-    return (Metric.L2, Metric.COSINE, Metric.IP) if field.storage.is_vector else ()
-
-
 def _check_operator(field: Field, metric: Metric, operation: Operation) -> None:
-    metrics = _metrics_of(field)
+    metrics = metrics_for(field.vector_kind)
     if not metrics:
         raise NotNative(f'"{field.name}" is not a vector column', position=operation.position)
     if metric not in metrics:
-        choices = " or ".join(f"{OPERATORS[each]} ({each})" for each in metrics)
+        choices = " or ".join(f"{each.operator} ({each})" for each in metrics)
         raise NotNative(
             f'operator {operation.operator} means {metric}, but "{field.name}" takes {choices}',
             position=operation.position,
@@ -176,6 +193,9 @@ def _evaluate(value: Value, target: PgType, field: Field, bindings: Bindings) ->
         source = TEXT if value.type in (JSON, JSONB) else value.type
         converted: QueryValue = cast(query, source, target, bindings.style)
         _check_size(converted, target, field)
+        if target is VECTOR and field.type is HALFVEC:  # pgvector rounds the query to this type
+            halved = cast(converted, VECTOR, HALFVEC, bindings.style)
+            converted = cast(halved, HALFVEC, VECTOR, bindings.style)
     except SqlError as error:
         raise error.at(value.position) from None
     return converted

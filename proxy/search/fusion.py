@@ -13,16 +13,18 @@ from proxy.expressions.options import (
     option_values,
     plan_options,
 )
-from proxy.milvus.requests import Decay, Grouping, Model, Reranker
-from proxy.search.branch import BRANCH_OPTIONS
-from proxy.search.rerankers import (
+from proxy.milvus.requests import Grouping
+from proxy.milvus.rerankers import (
     RERANKER_OPTIONS,
     RERANKERS,
     TIME_OPTIONS,
+    FunctionReranker,
     Given,
+    Reranker,
     build_reranker,
     find_field,
 )
+from proxy.search.branch import BRANCH_OPTIONS
 from sqlparse_ext.expressions import Constant
 from sqlparse_ext.statements import Hybrid, Option
 
@@ -99,7 +101,7 @@ def _decays_by_time(written: tuple[Option, ...], collection: Collection) -> bool
 
 def _fuse(given: Given) -> Fusion:
     values, reranker, grouping = given.values, build_reranker(given), _grouping(given)
-    if grouping and isinstance(reranker, Decay | Model):
+    if grouping and isinstance(reranker, FunctionReranker):
         raise SqlError(
             State.FEATURE_NOT_SUPPORTED,
             f'Milvus cannot group a search with reranker "{values["reranker"]}"',

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from proxy.catalog.schema import Field, Metric
+from proxy.catalog.metrics import Metric
+from proxy.catalog.schema import Field
 from proxy.catalog.scope import Scope, score_name
 from proxy.errors import NotNative, SqlError, State
 from proxy.expressions import plan_value

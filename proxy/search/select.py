@@ -9,10 +9,9 @@ from proxy.catalog.scope import Scope, choose_partitions
 from proxy.conditions import plan_condition
 from proxy.errors import NotNative, SqlError, State
 from proxy.expressions.bindings import Arguments, Bindings, ParameterTypes, Value
-from proxy.milvus.requests import Batch, Hybrid, Model, Nearest, Read, Source, reading
+from proxy.milvus.requests import Batch, Hybrid, Nearest, Read, Source, reading
 from proxy.pgtypes import PgType
 from proxy.search.distance import Distance
-from proxy.search.measure import distances_from_scores, distances_from_vectors
 from proxy.search.outputs import BranchPart, Output, Special, is_count, plan_outputs
 from proxy.search.reads import (
     CountPlan,
@@ -72,10 +71,8 @@ class BoundSelect:
                 return batch.scores if source is Special.SCORE else batch.columns[0]
             case Distance(field=field, metric=metric):
                 if _is_sorted_by(request, source, self.bindings):
-                    return distances_from_scores(metric, batch.scores)
-                if (query := source.operand(self.bindings)) is None:
-                    return [None] * batch.size
-                return distances_from_vectors(field, metric, query, stored[field.name])
+                    return metric.distances(batch.scores)
+                return source.measure(stored[field.name], self.bindings)
             case BranchPart(aspect=aspect, index=index):
                 assert batch.explanation
                 return [getattr(row[index], aspect) for row in batch.explanation.rows]
@@ -170,7 +167,7 @@ def _measuring(request: Read, distance: Distance, bindings: Bindings) -> Read:
 
 
 def _explaining(request: Hybrid, part: BranchPart) -> Hybrid:
-    if part.aspect == "share" and isinstance(request.reranker, Model):
+    if part.aspect == "share" and not request.reranker.has_shares:
         raise SqlError(
             State.FEATURE_NOT_SUPPORTED,
             "a model's score is not made of shares of the branches",

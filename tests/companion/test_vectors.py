@@ -38,6 +38,8 @@ VALUES = {
     "subvector('[1,2,3,4]'::vector, 2, 9)": "[2,3,4]",
     "vector_dims('[1,2,3]'::vector)": "3",
     "vector_norm('[3,4]')": "5",
+    "vector_norm('[1e30,0]')": "1.0000000150474662e+30",
+    "'[3e38]'::vector <+> '[-3e38]'": "Infinity",
     "'[10]'::vector > '[9,1]'": "t",
     "count(DISTINCT v) FROM unnest(ARRAY['[1]', '[1.0]', '[2]']::vector[]) v": "2",
     "'{vector,halfvec,sparsevec,_vector,_halfvec,_sparsevec}'::regtype[]::oid[]": (
@@ -48,6 +50,7 @@ REFUSED = {
     "'[1,2]'::vector + '[1]'": "22000",
     "avg(v) FROM unnest(ARRAY['[1,2]', '[2]']::vector[]) v": "22000",
     "subvector('[1,2]'::vector, 3, 1)": "22000",
+    "B'00' <~> '001'": "22000",
     "'1,2'::vector": "22P02",
     "'[1,x]'::vector": "22P02",
     "'[1,,2]'::vector": "22P02",

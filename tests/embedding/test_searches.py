@@ -60,7 +60,6 @@ def test_queries_of_a_generated_column(db, notes, endpoint, query, arguments, em
         ("'[1, 2, x, 4]'", "22P02", "embed(text)"),
         ("'[[1, 2], [3, 4]]'", "22P02", "embed(text)"),
         ("''", "22023", "empty text"),
-        ("NULL", "22004", "NULL"),
         ("embed('a', 'large')", "55000", "Leave the model's name out"),
         ("embed('a', 'large')::vector(4)", "55000", "Leave the model's name out"),
         ("embed('a', 'a/b')", "42704", "not configured"),

@@ -5,8 +5,9 @@ from pymilvus import Function, FunctionType
 from pymilvus.client.prepare import Prepare
 
 from proxy.errors import SqlError
-from proxy.milvus.requests import Hybrid, Model
-from proxy.milvus.translate.rerankers import check_reranker
+from proxy.milvus.reads.hybrid import check_hybrid
+from proxy.milvus.requests import Hybrid
+from proxy.milvus.rerankers import Model
 from proxy.milvus.versions import capabilities_of
 from tests.support.engine import embedded_only
 from tests.support.papers import QUERY, branch, sdk_hits
@@ -159,6 +160,6 @@ def test_the_epoch_is_the_companions(db, moment):
 
 def test_an_old_server_is_not_left_to_skip_the_function():
     request = Hybrid(None, (), Model(None, "cohere", "query", {}), 1, 0, -1, None)
-    check_reranker(request, capabilities_of("v2.6.0"))
+    check_hybrid(request, capabilities_of("v2.6.0"), 16384)
     with pytest.raises(SqlError, match="only the rerankers"):
-        check_reranker(request, capabilities_of("v2.5.9"))
+        check_hybrid(request, capabilities_of("v2.5.9"), 16384)

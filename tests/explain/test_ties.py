@@ -6,10 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from proxy.catalog.schema import Metric
+from proxy.catalog.metrics import Metric
 from proxy.errors import SqlError
-from proxy.milvus.reads.breakdown import Breakdown
-from proxy.milvus.requests import Hybrid, Rrf, Weighted
+from proxy.milvus.reads.hybrid import Breakdown
+from proxy.milvus.requests import Hybrid
+from proxy.milvus.rerankers import Rrf, Weighted
 
 RRF, RAW = Rrf(60), Weighted((1.0, 1.0), norm_score=False)
 

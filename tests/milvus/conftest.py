@@ -8,10 +8,11 @@ import pytest
 import uvloop
 from pymilvus import DataType, Function, FunctionType
 
-from proxy.catalog.schema import Metric
+from proxy.catalog.metrics import Metric
 from proxy.conditions.filters import ALWAYS
 from proxy.milvus import Endpoint, Engine
-from proxy.milvus.requests import Branch, Count, Hybrid, Nearest, Rrf, Scan, Source
+from proxy.milvus.requests import Branch, Count, Hybrid, Nearest, Scan, Source
+from proxy.milvus.rerankers import Rrf
 from tests.support.engine import TOKEN
 
 _numbers = count()

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from pymilvus import MilvusClient
 
-from proxy.catalog.schema import Metric
+from proxy.catalog.metrics import Metric
 from proxy.conditions.filters import ALWAYS
 from proxy.errors import SchemaChanged, StartupError
 from proxy.milvus import EmbeddedMilvus, embedded, transport

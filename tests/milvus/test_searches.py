@@ -10,7 +10,8 @@ from pymilvus import AnnSearchRequest, DataType, MilvusClient, RRFRanker, Weight
 
 from proxy.conditions.filters import NEVER, compare
 from proxy.errors import SqlError
-from proxy.milvus.requests import Grouping, Hybrid, Nearest, Rrf, Weighted
+from proxy.milvus.requests import Grouping, Hybrid, Nearest
+from proxy.milvus.rerankers import Rrf, Weighted
 from tests.support.engine import embedded_only
 from tests.support.relay import pairs, template_values
 
@@ -295,5 +296,5 @@ def test_null_vectors_are_never_passed_off_as_zeros(on_engine, create, flushed):
     )
     near = table.branch(ORIGIN, 2)
     assert table.scan(outputs=["v"]) == [(np.ones(2, "<f4").tobytes(),), (None,)]
-    assert table.nearest(near) == [(1, 2)]
+    assert table.nearest(near) == [(1, 2), (2, None)]
     assert keys(table.hybrid(near, near)) == [1]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from proxy.catalog.schema import Metric
+from proxy.catalog.metrics import Metric
 from proxy.conditions.filters import ALWAYS
 from proxy.errors import SqlError
 from proxy.milvus.protos import common_pb, milvus_pb, schema_pb

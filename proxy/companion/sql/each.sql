@@ -20,28 +20,29 @@ FROM (VALUES
 ) bodies (name, body)
 WHERE proname = name;
 
--- Sums are in double precision: they agree with pgvector to about seven digits.
+-- The distances. They agree with pgvector to about seven
+-- digits, and with proxy/catalog/metrics.py, which computes those from a constant.
 
-CREATE FUNCTION public.l2_distance(@type, @type) RETURNS float8
-LANGUAGE sql IMMUTABLE STRICT
-RETURN CASE WHEN pgmilvus_same_size(pgmilvus_dims($1), pgmilvus_dims($2), '@type') THEN
-    (SELECT sqrt(coalesce(sum((a - b)::float8 * (a - b)), 0)) FROM pgmilvus_pairs($1, $2)) END;
-
-CREATE FUNCTION public.l1_distance(@type, @type) RETURNS float8
-LANGUAGE sql IMMUTABLE STRICT
-RETURN CASE WHEN pgmilvus_same_size(pgmilvus_dims($1), pgmilvus_dims($2), '@type') THEN
-    (SELECT coalesce(sum(abs(a - b)::float8), 0) FROM pgmilvus_pairs($1, $2)) END;
-
-CREATE FUNCTION public.inner_product(@type, @type) RETURNS float8
-LANGUAGE sql IMMUTABLE STRICT
-RETURN CASE WHEN pgmilvus_same_size(pgmilvus_dims($1), pgmilvus_dims($2), '@type') THEN
-    (SELECT coalesce(sum(a::float8 * b), 0) FROM pgmilvus_pairs($1, $2)) END;
-
-CREATE FUNCTION public.cosine_distance(@type, @type) RETURNS float8
-LANGUAGE sql IMMUTABLE STRICT
-RETURN CASE WHEN pgmilvus_same_size(pgmilvus_dims($1), pgmilvus_dims($2), '@type') THEN (
-    SELECT coalesce(pgmilvus_cosine(sum(a::float8 * b), sum(a::float8 * a) * sum(b::float8 * b)), 'NaN')
-    FROM pgmilvus_pairs($1, $2)) END;
+DO $$
+DECLARE
+    name text;
+    formula text;
+    total text := 'pgmilvus_single(sum(pgmilvus_single(%s)))';
+BEGIN
+    FOR name, formula IN VALUES
+        ('l2_distance', format('sqrt(%s)', format(total, '(a::float8 - b) * (a::float8 - b)'))),
+        ('l1_distance', format(total, 'abs(a::float8 - b)')),
+        ('inner_product', format(total, 'a::float8 * b')),
+        ('cosine_distance', format('pgmilvus_cosine(%s, %s * %s)', format(total, 'a::float8 * b'),
+            format(total, 'a::float8 * a'), format(total, 'b::float8 * b')))
+    LOOP
+        EXECUTE format(
+            'CREATE FUNCTION public.%s(@type, @type) RETURNS float8 LANGUAGE sql IMMUTABLE STRICT
+            RETURN CASE WHEN pgmilvus_same_size(pgmilvus_dims($1), pgmilvus_dims($2), ''@type'')
+                THEN (SELECT %s FROM pgmilvus_pairs($1, $2)) END',
+            name, formula);
+    END LOOP;
+END $$;
 
 CREATE FUNCTION pg_catalog.pgmilvus_negative_product(@type, @type) RETURNS float8
 LANGUAGE sql IMMUTABLE STRICT RETURN -inner_product($1, $2);
@@ -49,7 +50,8 @@ LANGUAGE sql IMMUTABLE STRICT RETURN -inner_product($1, $2);
 DO $$ BEGIN
     EXECUTE format(
         'CREATE FUNCTION public.%s(@type) RETURNS float8
-        LANGUAGE sql IMMUTABLE STRICT RETURN sqrt(inner_product($1, $1))',
+        LANGUAGE sql IMMUTABLE STRICT
+        RETURN (SELECT sqrt(coalesce(sum(a::float8 * a), 0)) FROM pgmilvus_pairs($1, $1))',
         CASE '@type' WHEN 'vector' THEN 'vector_norm' ELSE 'l2_norm' END);
 END $$;
 

@@ -20,9 +20,18 @@ LANGUAGE sql IMMUTABLE
 RETURN a = b OR pgmilvus_require(a = b, '22000',
     'different ' || kind || ' dimensions ' || a::text || ' and ' || b::text);
 
+-- pgvector computes in single precision, where a number overflows or vanishes without an error.
+CREATE FUNCTION pg_catalog.pgmilvus_single(x float8) RETURNS float8
+LANGUAGE sql IMMUTABLE
+RETURN CASE WHEN abs(x) >= 2 ^ 128::float8 - 2 ^ 103::float8 THEN x * 'Infinity'
+    WHEN abs(x) > 2 ^ -150::float8 THEN x::real ELSE 0 END;
+
 CREATE FUNCTION pg_catalog.pgmilvus_cosine(product float8, squares float8) RETURNS float8
 LANGUAGE sql IMMUTABLE STRICT
-RETURN CASE WHEN squares = 0 THEN 'NaN' ELSE 1 - greatest(-1, least(1, product / sqrt(squares))) END;
+RETURN CASE WHEN 'NaN' IN (product, squares) OR product = 0 AND squares = 0 THEN 'NaN'
+    WHEN squares = 0 THEN 1 - sign(product)
+    WHEN abs(product) = 'Infinity' AND squares = 'Infinity' THEN 'NaN'
+    ELSE 1 - greatest(-1, least(1, product / sqrt(squares))) END;
 
 -- How each dense type rounds and packs its elements.
 
@@ -50,11 +59,18 @@ RETURN substr(int4send((get_byte(float4send(x), 0) & 128) * 256 + (
 
 -- Binary vectors are PostgreSQL's own bit strings.
 
+CREATE FUNCTION pg_catalog.pgmilvus_same_length(a bit, b bit) RETURNS bool
+LANGUAGE sql IMMUTABLE
+RETURN length(a) = length(b) OR pgmilvus_require(length(a) = length(b), '22000',
+    'different bit lengths ' || length(a)::text || ' and ' || length(b)::text);
+
 CREATE FUNCTION public.hamming_distance(a bit, b bit) RETURNS float8
-LANGUAGE sql IMMUTABLE STRICT RETURN bit_count(a # b);
+LANGUAGE sql IMMUTABLE STRICT RETURN CASE WHEN pgmilvus_same_length(a, b) THEN bit_count(a # b) END;
 
 CREATE FUNCTION public.jaccard_distance(a bit, b bit) RETURNS float8
-LANGUAGE sql IMMUTABLE STRICT RETURN 1 - bit_count(a & b)::float8 / greatest(bit_count(a | b), 1);
+LANGUAGE sql IMMUTABLE STRICT
+RETURN CASE WHEN pgmilvus_same_length(a, b) THEN
+    1 - bit_count(a & b)::float8 / greatest(bit_count(a | b), 1) END;
 
 CREATE OPERATOR public.<~> (LEFTARG = bit, RIGHTARG = bit, FUNCTION = hamming_distance);
 

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from proxy.catalog.schema import Collection, Field, Index, Metric, Storage
+from proxy.catalog.metrics import Metric, metrics_for
+from proxy.catalog.schema import Collection, Field, Index, Storage
 from proxy.ddl.plan.options import read_options
 from proxy.errors import SqlError, State, cannot_keep, suggest
 from proxy.expressions.options import BOOLEAN, STRING, OptionType, integer, invalid_option, number
@@ -52,16 +53,14 @@ _DENSE_METHODS = _own(
     *("IVF_FLAT", "IVF_SQ8", "IVF_PQ", "IVF_RABITQ"),
 )
 _SPARSE_METHODS = _own("AUTOINDEX", "SPARSE_INVERTED_INDEX", "SPARSE_WAND", "HNSW")
-_DENSE = Family(
-    "vector", (Metric.COSINE, Metric.L2, Metric.IP), {**_DENSE_METHODS, "ivfflat": "IVF_FLAT"}
-)
+_DENSE = Family("vector", metrics_for("dense"), {**_DENSE_METHODS, "ivfflat": "IVF_FLAT"})
 _BITS = Family(
     "bit",
-    (Metric.HAMMING, Metric.JACCARD),
+    metrics_for("bits"),
     {**_own("AUTOINDEX", "BIN_FLAT", "BIN_IVF_FLAT", "HNSW"), "ivfflat": "BIN_IVF_FLAT"},
 )
-_WEIGHTS = Family("sparsevec", (Metric.IP,), _SPARSE_METHODS)
-_WORDS = Family("BM25", (Metric.BM25,), _SPARSE_METHODS)
+_WEIGHTS = Family("sparsevec", metrics_for("sparse"), _SPARSE_METHODS)
+_WORDS = Family("BM25", metrics_for("text"), _SPARSE_METHODS)
 _SCALARS = Family(
     "scalar",
     (),

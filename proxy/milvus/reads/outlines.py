@@ -9,19 +9,9 @@ from proxy.catalog.schema import Field
 from proxy.conditions.filters import Filter
 from proxy.milvus.reads.guards import guards_of
 from proxy.milvus.reads.hybrid import check_hybrid
-from proxy.milvus.requests import (
-    Branch,
-    Count,
-    Decay,
-    Hybrid,
-    Model,
-    Nearest,
-    QueryValue,
-    Read,
-    Scan,
-)
+from proxy.milvus.requests import Branch, Count, Hybrid, Nearest, QueryValue, Read, Scan
+from proxy.milvus.rerankers import FunctionReranker
 from proxy.milvus.translate.expressions import render
-from proxy.milvus.translate.rerankers import parameters_of
 from proxy.pgtypes import Bits, Sparse
 
 Node = dict[str, Any]  # as in PostgreSQL's FORMAT JSON; what is None or empty is left out
@@ -58,10 +48,10 @@ def outline(request: Read, capabilities: Capabilities, window: int) -> Node:
 
 def _hybrid(request: Hybrid, capabilities: Capabilities) -> Node:
     reranker, grouping, key = request.reranker, request.grouping, request.source.collection.key
-    name, parameters = parameters_of(reranker)
-    if isinstance(reranker, Decay | Model):
+    parameters = reranker.parameters()
+    if isinstance(reranker, FunctionReranker):
         parameters = {"field": reranker.field.name, **parameters}
-    node: Node = {"Reranker": name, "Reranker Options": parameters}
+    node: Node = {"Reranker": reranker.name, "Reranker Options": parameters}
     if grouping:
         node |= {
             "Group By": grouping.field.name,

@@ -1,129 +1,180 @@
-"""The best rows for one query, to any depth and within the bounds of a range search."""
+"""The best rows for one query: to any depth, in pgvector's order, within any bounds.
+
+Usually that is one Search call. But Milvus's answer is not always what sorting the table gives:
+
+- It leaves out NULL vectors, sparse rows that share no term with the query, scores that overflow,
+  and whatever an approximate index overlooks.
+- It gives a vector of zeros the cosine 0, which is the middle of the ranking. In pgvector its
+  distance is NaN, which comes after all numbers and before NULL.
+
+Either shows in the answer itself: it is short, or it reaches down to a score of 0. Only then is
+Milvus asked more, first to confirm the doubt, and then for the vectors of the rows that it has not
+ranked well. Those are ranked here.
+"""
 
 import math
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from proxy.catalog.schema import Metric, Storage
+from proxy.catalog.metrics import Metric
+from proxy.catalog.schema import Field
 from proxy.conditions.filters import all_of, one_of
 from proxy.errors import SqlError, State
-from proxy.milvus.reads.reader import CollectionReader
+from proxy.milvus.reads.reader import CollectionReader, Rows
 from proxy.milvus.reads.scans import count_of, fetch, paced, rows_per_call, scan
 from proxy.milvus.requests import Batch, Branch, Nearest, Scan, Source
 from proxy.milvus.transport import Fault, MilvusError
-from proxy.pgtypes import Bits
+from proxy.pgtypes import Sparse
 
 MAX_RANKED_ROWS = 1_000_000
-_EXHAUSTIVE_INDEXES = ("FLAT", "BRUTE_FORCE", "BIN_FLAT")
+_ZERO = 1e-18  # a vector too short to have a length in float32 scores less than this
+
+Rank = tuple[int, float]  # as PostgreSQL sorts distances
+_NAN: Rank = 1, 0.0
+_NULL: Rank = 2, 0.0
 
 
 class Hit(NamedTuple):
     key: Any
-    score: float
+    score: float | None
 
 
 async def nearest(reader: CollectionReader, request: Nearest) -> AsyncGenerator[Batch, None]:
     branch, outputs, offset = request.branch, request.source.outputs, request.offset
     depth = None if branch.limit is None else branch.limit + offset
     branch = replace(with_radius(branch), limit=depth)
-    if depth is None or depth > min(reader.window, rows_per_call(outputs)):
-        hits = await _top(reader, branch)
+    if _has_negative_weight(branch) and not (request.raw or has_bounds(branch)):
+        rows: Rows | None = Rows((), ())  # Milvus would refuse it, so all rows are measured
     else:
-        try:
-            rows = await reader.search(branch, outputs)
-        except MilvusError as error:
-            if error.fault is not Fault.TOO_LARGE:
-                raise
-            hits = await _top(reader, branch)
-        else:
-            if not await _overlooked_rows(reader, branch, len(rows)):
-                async for batch in paced(rows, offset):
-                    yield batch
-                return
-            hits = await _measure(reader, branch)
+        rows = await _in_one_call(reader, branch, outputs)
+    found = await _in_pages(reader, branch) if rows is None else rows
+    if not request.raw and await _is_misranked(reader, branch, found):
+        hits = await _measure(reader, branch, found)
+    elif rows is None:
+        hits = list(map(Hit, found.keys, found.scores))
+    else:
+        async for batch in paced(rows, offset):
+            yield batch
+        return
     keys, scores = [hit.key for hit in hits[offset:]], [hit.score for hit in hits[offset:]]
     async for batch in fetch(reader, outputs, keys, scores):
         yield batch
 
 
-def _is_approximate(branch: Branch) -> bool:
-    """Whether the index may overlook rows. Sparse searches leave out rows that share no term."""
-    index = branch.field.index
-    dense = branch.field.storage is not Storage.SPARSE_FLOAT_VECTOR
-    return dense and index is not None and index.method not in _EXHAUSTIVE_INDEXES
+async def _in_one_call(
+    reader: CollectionReader, branch: Branch, outputs: Sequence[Field]
+) -> Rows | None:
+    """The hits with their columns, or None if they do not fit one reply."""
+    if branch.limit is None or branch.limit > min(reader.window, rows_per_call(outputs)):
+        return None
+    try:
+        return await reader.search(branch, outputs)
+    except MilvusError as error:
+        if error.fault is not Fault.TOO_LARGE:
+            raise
+        return None
 
 
-async def _overlooked_rows(reader: CollectionReader, branch: Branch, found: int) -> bool:
-    """Whether a search that found so many rows stopped short while more match."""
-    if found == branch.limit or not _is_approximate(branch) or has_bounds(branch):
-        return False
-    return await count_of(reader, branch.filter) > found
-
-
-async def _top(reader: CollectionReader, branch: Branch) -> list[Hit]:
-    """The branch's best rows: as many as its limit, unless there are no more."""
+async def _in_pages(reader: CollectionReader, branch: Branch) -> Rows:
+    """The keys and scores of the hits."""
     depth = min(branch.limit or MAX_RANKED_ROWS + 1, MAX_RANKED_ROWS + 1)
-    branch = replace(branch, limit=depth)
-    hits: list[Hit] = []
+    hits: list[tuple[Any, float]] = []
     while len(hits) < depth:
         # Leaving out what was seen, rather than going on from a score, loses no ties.
-        unseen = one_of(reader.collection.key, [hit.key for hit in hits], negated=True)
+        unseen = one_of(reader.collection.key, [key for key, _ in hits], negated=True)
         asked = min(reader.window, depth - len(hits))
         step = replace(branch, filter=all_of(branch.filter, unseen), limit=asked)
         request = reader.messages.search(step, ())
         rows = reader.hits(
             await reader.call_in_snapshot("Search", request, request.search_params), ()
         )
-        hits += map(Hit, rows.keys, rows.scores)
+        hits += zip(rows.keys, rows.scores, strict=True)
         if len(rows) < asked:
             break
     _check_size(len(hits))
-    if await _overlooked_rows(reader, branch, len(hits)):
-        return await _measure(reader, branch)
     if len(hits) > reader.window:  # an approximate index may turn up a better row on a later page
-        hits.sort(key=lambda hit: hit.score, reverse=not branch.metric.is_distance)
-    return hits
+        hits.sort(key=lambda hit: _rank(branch.metric, hit[1]))
+    return Rows([key for key, _ in hits], (), [score for _, score in hits])
 
 
-async def _measure(reader: CollectionReader, branch: Branch) -> list[Hit]:
-    """Rank without the index, by reading every vector that passes the filter."""
-    source = Source(reader.collection, (), (branch.field, reader.collection.key))
-    hits: list[Hit] = []
-    async for batch in scan(reader, Scan(source, branch.filter, None, 0)):
-        if rows := [row for row in zip(*batch.columns, strict=True) if row[0] is not None]:
-            vectors, keys = zip(*rows, strict=True)
-            hits += map(Hit, keys, _scores(vectors, branch).tolist())
-        _check_size(len(hits))
-    hits.sort(key=lambda hit: hit.score, reverse=not branch.metric.is_distance)
-    return hits[: branch.limit]
+def _rank(metric: Metric, score: float | None) -> Rank:
+    return _NULL if score is None else _NAN if math.isnan(score) else (0, metric.sign * score)
 
 
-def _scores(stored: tuple[Any, ...], branch: Branch) -> Any:
-    metric = branch.metric
-    if isinstance(branch.query, Bits):
-        bits = np.frombuffer(branch.query.data, "u1")
-        rows = np.frombuffer(b"".join(each.data for each in stored), "u1").reshape(-1, len(bits))
-        differing, either = (np.bitwise_count(e).sum(axis=1) for e in (rows ^ bits, rows | bits))
-        return differing / (1 if metric is Metric.HAMMING else either.clip(1))
-    if not isinstance(branch.query, bytes):
+def _doubtful(branch: Branch, found: Rows) -> dict[Any, float]:
+    """The hits that may belong elsewhere in the ranking."""
+    if branch.metric.is_distance:
+        return {}
+    hits = zip(found.keys, found.scores, strict=True)
+    if isinstance(branch.query, Sparse):  # rows without a term in common come before these
+        return {key: score for key, score in hits if not score > 0}
+    return {key: score for key, score in hits if not abs(score) > _ZERO}
+
+
+async def _is_misranked(reader: CollectionReader, branch: Branch, found: Rows) -> bool:
+    """Whether sorting the table would give other rows than the search, or another order."""
+    query, metric, is_full = branch.query, branch.metric, len(found) == branch.limit
+    if metric is Metric.BM25 or (isinstance(query, Sparse) and has_bounds(branch)):
+        return False  # these ask for the rows that match, and no others
+    if not (is_full or has_bounds(branch)) and await count_of(reader, branch.filter) > len(found):
+        return True
+    if isinstance(query, str) or not (doubtful := _doubtful(branch, found)):
+        return False
+    if isinstance(query, Sparse):
+        return is_full
+    async with aclosing(fetch(reader, [branch.field], list(doubtful))) as batches:
+        async for batch in batches:
+            exact = metric.scores(query, batch.columns[0])
+            # A row at a right angle to the query has its place. Rounding may move it a little.
+            if not all(score is not None and abs(score) < 0.5 for score in exact):
+                return True
+    return False
+
+
+async def _measure(reader: CollectionReader, branch: Branch, found: Rows) -> list[Hit]:
+    """Rank the sound hits together with the other rows that pass the filter, which are read."""
+    query, metric, limit = branch.query, branch.metric, branch.limit
+    if isinstance(query, str):
         raise SqlError(
             State.FEATURE_NOT_SUPPORTED,
             f'the index of column "{branch.field.name}" cannot reach all the rows that this '
             "search asks for",
             hint="Give the column a FLAT index.",
         )
-    query = np.frombuffer(branch.query, "<f4")
-    element = "<f2" if branch.field.storage is Storage.FLOAT16_VECTOR else "<f4"
-    vectors = np.frombuffer(b"".join(stored), element).astype(np.float32).reshape(-1, len(query))
-    if metric is Metric.L2:
-        return np.square(vectors - query).sum(axis=1)
-    if metric is Metric.IP:
-        return vectors @ query
-    lengths = np.linalg.norm(vectors, axis=1) * np.linalg.norm(query)
-    return vectors @ query / np.where(lengths, lengths, 1)
+    doubtful, ring, best = _doubtful(branch, found), ring_of(branch), _best_unseen(branch)
+    hits = [hit for hit in map(Hit, found.keys, found.scores) if hit.key not in doubtful]
+    sound, settled = {hit.key for hit in hits}, len(hits)
+    source = Source(reader.collection, (), (reader.collection.key, branch.field))
+    async with aclosing(scan(reader, Scan(source, branch.filter, None, 0))) as batches:
+        async for batch in batches:
+            keys, vectors = batch.columns
+            scores = (each and float(np.float32(each)) for each in metric.scores(query, vectors))
+            new = [hit for hit in map(Hit, keys, scores) if hit.key not in sound]
+            hits += [hit for hit in new if ring.holds(hit.score)] if has_bounds(branch) else new
+            if limit and len(hits) > 2 * limit:
+                hits = sorted(hits, key=lambda hit: _rank(metric, hit.score))[:limit]
+            _check_size(min(len(hits), limit or len(hits)))
+            if best and limit:
+                settled += sum(_rank(metric, hit.score) <= best for hit in new)
+                if settled >= limit:
+                    break
+    return sorted(hits, key=lambda hit: _rank(metric, hit.score))[:limit]
+
+
+def _best_unseen(branch: Branch) -> Rank | None:
+    """The best rank of a row that is no sound hit, if known. Enough such rows end the reading."""
+    if isinstance(query := branch.query, Sparse):
+        return None if _has_negative_weight(branch) else (0, 0.0)
+    is_zero = isinstance(query, bytes) and not np.frombuffer(query, "<f4").any()
+    return _NAN if is_zero and branch.metric is Metric.COSINE else None
+
+
+def _has_negative_weight(branch: Branch) -> bool:
+    return isinstance(branch.query, Sparse) and min(branch.query.values, default=0) < 0
 
 
 def _check_size(rows: int) -> None:
@@ -135,7 +186,6 @@ def _check_size(rows: int) -> None:
         )
 
 
-_NAMES = ("radius", "range_filter")
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -146,6 +196,9 @@ class Ring:
     sign: int
     near: float
     far: float
+
+    def holds(self, score: float | None) -> bool:
+        return score is not None and self.near <= self.sign * score < self.far
 
     def too_near(self, score: float) -> bool:
         return self.sign * score < self.near
@@ -159,7 +212,7 @@ def has_bounds(branch: Branch) -> bool:
 
 
 def ring_of(branch: Branch) -> Ring:
-    sign = 1 if branch.metric.is_distance else -1
+    sign = branch.metric.sign
 
     def bound(name: str, default: float) -> float:
         if name not in branch.options:

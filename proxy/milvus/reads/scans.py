@@ -170,7 +170,7 @@ async def fetch(
     reader: CollectionReader,
     outputs: Sequence[Field],
     keys: Sequence[Any],
-    scores: Sequence[float] = (),
+    scores: Sequence[float | None] = (),
 ) -> AsyncGenerator[Batch, None]:
     """The rows of those keys that exist, in the order of `keys`."""
     size = _PageSize(rows_per_call(outputs))
@@ -194,7 +194,7 @@ async def fetch(
         start += len(wanted)
 
 
-def _in_order(rows: Rows, keys: Sequence[Any], scores: Sequence[float]) -> Batch:
+def _in_order(rows: Rows, keys: Sequence[Any], scores: Sequence[float | None]) -> Batch:
     places = {key: place for place, key in enumerate(rows.keys)}
     order = [places[key] for key in keys if key in places]
     columns = [column[:] for column in rows.columns]

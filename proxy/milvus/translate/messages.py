@@ -16,11 +16,11 @@ from proxy.catalog.schema import Field, Storage
 from proxy.conditions.filters import Filter
 from proxy.errors import SqlError, State
 from proxy.milvus import freshness
-from proxy.milvus.protos import Message, add_pairs, common_pb, field_head, milvus_pb
-from proxy.milvus.requests import Branch, Grouping, Hybrid, Rrf, Source, Weighted
+from proxy.milvus.protos import Message, add_pairs, common_pb, field_head, milvus_pb, schema_pb
+from proxy.milvus.requests import Branch, Grouping, Hybrid, Source
+from proxy.milvus.rerankers import FunctionReranker, Reranker
 from proxy.milvus.translate.columns import SPARSE_ENTRY, stored_name
 from proxy.milvus.translate.expressions import render
-from proxy.milvus.translate.rerankers import add_reranker
 from proxy.pgtypes import Bits, Sparse
 
 _BLANKS_KEPT = 256
@@ -109,13 +109,13 @@ def _blank_search(scope: _Scope, tuning: _Tuning) -> bytes:
 def _blank_hybrid(
     scope: _Scope,
     outputs: tuple[str, ...],
-    reranker: Rrf | Weighted | None,
+    reranker: Reranker | None,
     window: tuple[int, int, int],
 ) -> bytes:
     """A hybrid search without its branches."""
     request = milvus_pb.HybridSearchRequest(output_fields=outputs, **scope._asdict())
     if reranker:
-        add_reranker(request, reranker)
+        _add_reranker(request, reranker)
     limit, offset, decimals = window
     add_pairs(request.rank_params, limit=limit, round_decimal=decimals, offset=offset)
     return bytes(request.SerializeToString())
@@ -155,8 +155,8 @@ class Messages:
 
     def hybrid(self, hybrid: Hybrid) -> bytes:
         reranker, outputs = hybrid.reranker, self._names(hybrid.source.outputs)
-        # The other rerankers hold a time or a text, which change from one search to the next.
-        lasting = reranker if isinstance(reranker, (Rrf, Weighted)) else None
+        # Functions hold a time or a text, which change from one search to the next.
+        lasting = None if isinstance(reranker, FunctionReranker) else reranker
         window = hybrid.limit, hybrid.offset, hybrid.round_decimal
         parts = [_blank_hybrid(self._scope, outputs, lasting, window)]
         for branch in map(self._branch, hybrid.branches):
@@ -164,7 +164,7 @@ class Messages:
         if self._written or hybrid.grouping or not lasting:
             rest = milvus_pb.HybridSearchRequest(guarantee_timestamp=self._written)
             if not lasting:
-                add_reranker(rest, reranker)
+                _add_reranker(rest, reranker)
             if hybrid.grouping:
                 add_grouping(rest.rank_params, hybrid.grouping)
             parts.append(rest.SerializeToString())
@@ -221,6 +221,21 @@ class Messages:
         for name, value in expression.values.items():
             _fill_template(request.expr_template_values[name], value)
         return expression.text
+
+
+def _add_reranker(request: Message, reranker: Reranker) -> None:
+    name, parameters = reranker.name, reranker.parameters()
+    if not isinstance(reranker, FunctionReranker):
+        add_pairs(request.rank_params, strategy=name, params=orjson.dumps(parameters).decode())
+        return
+    function = request.function_score.functions.add(
+        name=name, type=schema_pb.Rerank, input_field_names=[reranker.field.name]
+    )
+    written = {
+        key: value if isinstance(value, str) else orjson.dumps(value).decode()
+        for key, value in parameters.items()
+    }
+    add_pairs(function.params, reranker=name, **written)
 
 
 def add_grouping(pairs: Message, grouping: Grouping) -> None:

@@ -11,6 +11,7 @@ import orjson
 from proxy import pgtypes
 from proxy.catalog import layout, views
 from proxy.catalog.layout import HIDDEN, as_declared
+from proxy.catalog.metrics import Metric
 from proxy.catalog.schema import (
     DYNAMIC_FIELD,
     VARCHAR_HEADER,
@@ -18,7 +19,6 @@ from proxy.catalog.schema import (
     Field,
     FieldFunction,
     Index,
-    Metric,
     Storage,
 )
 from proxy.milvus.protos import Message, add_pairs, as_dict, common_pb, milvus_pb, schema_pb
