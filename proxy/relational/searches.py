@@ -21,7 +21,7 @@ from proxy.relational.parameters import SharedParameters
 from proxy.relational.plan import Input, InputColumn
 from proxy.relational.text import Edit, covers, type_name
 from proxy.search.distance import check_brackets, is_distance
-from proxy.search.outputs import PART_TYPES, Output, is_score, plan_part
+from proxy.search.outputs import SEARCH_FUNCTIONS, Output, is_score, plan_part
 from proxy.search.reads import HybridPlan, NearestPlan, PartCall, Window, distance_key
 from proxy.search.select import plan_rows
 from sqlparse_ext.expressions import Column, Expression, Parameter, Subquery
@@ -160,9 +160,11 @@ def _plan_part_calls(block: Block, select: Select, outline: Outline) -> Iterator
         if each.select and each.select.hybrid and covers(listed, each.select.span.start)
     ]
     for name, span, arguments, _ in outline.calls:
-        if name in PART_TYPES and covers(listed, span.start) and not covers(nested, span.start):
+        at = span.start
+        if name in SEARCH_FUNCTIONS and covers(listed, at) and not covers(nested, at):
             number = ",".join(outline.text[start:end] for start, end in arguments)
-            part, kind = plan_part(name, number, select, span.start), PART_TYPES[name]
+            part = plan_part(name, number, select, span.start)
+            kind = part.function.type
             column = f"pgmilvus_{name}_{part.index + 1}"
             outline.stand_ins.append((span, f"(SELECT NULL::{type_name(kind)} AS {name})"))
             sql = f"(SELECT {identifier(block.items[0].alias)}.{column} AS {name})"

@@ -1,8 +1,9 @@
 """The select list: where each column of the result comes from."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 from proxy.catalog.metrics import Metric
 from proxy.catalog.schema import Field
@@ -10,6 +11,7 @@ from proxy.catalog.scope import Scope, score_name
 from proxy.errors import NotNative, SqlError, State
 from proxy.expressions import plan_value
 from proxy.expressions.bindings import ParameterTypes, Value
+from proxy.milvus.requests import Part
 from proxy.pgtypes import FLOAT4, FLOAT8, INT4, INT8, PgType
 from proxy.search.distance import Distance, is_distance, plan_distance
 from sqlparse_ext.expressions import (
@@ -26,7 +28,21 @@ from sqlparse_ext.statements import Select, Target
 
 _SEARCH_IT = "Search it in ORDER BY. A computed query needs brackets: column <?> ('a ' || $1)."
 MAX_COLUMNS = 1664  # PostgreSQL's own
-PART_TYPES = {"branch_rank": INT4, "branch_score": FLOAT4, "branch_share": FLOAT4}
+
+
+class SearchFunction(NamedTuple):
+    """A function of a branch's number, in the select list of a HYBRID search."""
+
+    type: PgType
+    value: Callable[[Part], object]
+    needs_shares: bool = False
+
+
+SEARCH_FUNCTIONS = {
+    "branch_rank": SearchFunction(INT4, lambda part: part.rank),
+    "branch_score": SearchFunction(FLOAT4, lambda part: part.score),
+    "branch_share": SearchFunction(FLOAT4, lambda part: part.share, needs_shares=True),
+}
 
 
 class Special(Enum):
@@ -36,9 +52,9 @@ class Special(Enum):
 
 @dataclass(frozen=True, slots=True)
 class BranchPart:
-    """branch_rank(n) and its kin."""
+    """A call of a search function."""
 
-    aspect: str  # a field of `Part`
+    function: SearchFunction
     index: int  # of the branch, from 0
     position: int
 
@@ -96,7 +112,7 @@ def plan_part(function: str, number: str, select: Select, position: int) -> Bran
             f"{function} takes the number of a branch, written out, from 1 to {count}",
             position=position,
         )
-    return BranchPart(function.removeprefix("branch_"), int(number) - 1, position)
+    return BranchPart(SEARCH_FUNCTIONS[function], int(number) - 1, position)
 
 
 def _only_integer(call: Call) -> str:
@@ -132,9 +148,9 @@ def _plan_output(
             raise NotNative("Milvus cannot give a whole row", position=expression.position)
         field = require_readable(scope.field(expression), expression.position)
         return Output(target.alias or field.name, field.type, field)
-    if isinstance(expression, Call) and expression.name in PART_TYPES:
+    if isinstance(expression, Call) and expression.name in SEARCH_FUNCTIONS:
         part = plan_part(expression.name, _only_integer(expression), select, expression.position)
-        return Output(name, PART_TYPES[expression.name], part)
+        return Output(name, part.function.type, part)
     if scope.collection and is_count(expression):
         return Output(name, INT8, Special.COUNT)
     if scope.collection and is_distance(expression):

@@ -73,9 +73,9 @@ class BoundSelect:
                 if _is_sorted_by(request, source, self.bindings):
                     return metric.distances(batch.scores)
                 return source.measure(stored[field.name], self.bindings)
-            case BranchPart(aspect=aspect, index=index):
+            case BranchPart(function=function, index=index):
                 assert batch.explanation
-                return [getattr(row[index], aspect) for row in batch.explanation.rows]
+                return [function.value(row[index]) for row in batch.explanation.rows]
             case _:
                 return [source.evaluate(self.bindings)] * batch.size
 
@@ -167,7 +167,7 @@ def _measuring(request: Read, distance: Distance, bindings: Bindings) -> Read:
 
 
 def _explaining(request: Hybrid, part: BranchPart) -> Hybrid:
-    if part.aspect == "share" and not request.reranker.has_shares:
+    if part.function.needs_shares and not request.reranker.has_shares:
         raise SqlError(
             State.FEATURE_NOT_SUPPORTED,
             "a model's score is not made of shares of the branches",

@@ -71,6 +71,12 @@ def test_queries_that_are_refused_send_no_text(db, notes, endpoint, query, sqlst
     assert endpoint.requests == []
 
 
+def test_a_null_query_sends_no_text(db, notes, endpoint):
+    sql = f"SELECT dense <=> NULL FROM {notes} ORDER BY dense <=> NULL LIMIT 1"
+    assert db.execute(sql).fetchall() == [(None,)]
+    assert endpoint.requests == []
+
+
 def test_words_may_start_with_a_bracket(db, notes, endpoint):
     db.execute(f"SELECT dense <=> '[draft] bees', dense <=> embed('[1]') FROM {notes}")
     assert endpoint.texts == ["[1]", "[draft] bees"]
