@@ -18,7 +18,7 @@ OUR_TABLES = f"""{OWNERS}; {_ITEMS} v vector(2), w vector(2),
 ORACLE_TABLES = f"{OWNERS}; {_ITEMS} v text, w text, color jsonb, size jsonb)"
 # No answer may depend on these, so each round runs some of them on our side.
 STORAGE = ["FLUSH TABLE items", *(f"CREATE INDEX ON items ({c})" for c in ("n", "d", "s", "at"))]
-CONTENTS = [f"SELECT {COLUMNS}, touched FROM items", 'SELECT * FROM "Owners"']
+CONTENTS = {"items": f"SELECT {COLUMNS}, touched FROM items", "owners": 'SELECT * FROM "Owners"'}
 
 # The oracle keeps a vector as text, and computes pgvector's operators over arrays.
 _DISTANCES = {
@@ -347,4 +347,4 @@ RULES = {
 }  # fmt: skip
 
 # How often each rule begins a statement.
-STATEMENTS = {"unsorted": 40, "sorted": 14, "bm25": 6, "hybrid": 10, "write": 26}
+STATEMENTS = {"unsorted": 45, "sorted": 15, "bm25": 7, "hybrid": 11, "write": 22}

@@ -47,7 +47,6 @@ def play(twins, seed, count=ROUND, examples=3):
         rule, share = _CONTROL[status := twins.status()]
         if is_control := chance.random() < share:
             twins.counts["steering the session"] += 1
-            twins.has_written &= status != TransactionStatus.IDLE
             answers = twins.control(statement := generate(chance, rule))
         else:
             [rule] = chance.choices(list(grammar.STATEMENTS), grammar.STATEMENTS.values())
@@ -94,13 +93,13 @@ def _recover(twins, zone):
     twins.run(ORACLE, "COMMIT")
     for side in _SIDES:
         twins.must(side, f"SET TIME ZONE '{zone}'")
-    if twins.run(OURS, grammar.CONTENTS[1]).error:
+    if twins.run(OURS, grammar.CONTENTS["owners"]).error:
         twins.must(OURS, grammar.OWNERS)
     return [
         [f"({', '.join(quote(_text(value)) for value in row)})" for row in rows]
         for rows in (
             twins.must(ORACLE, f"SELECT {grammar.COLUMNS} FROM items ORDER BY id"),
-            twins.must(ORACLE, f"{grammar.CONTENTS[1]} ORDER BY 1"),
+            twins.must(ORACLE, 'SELECT * FROM "Owners" ORDER BY 1'),
         )
     ]
 

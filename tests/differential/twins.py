@@ -67,19 +67,24 @@ class Twins:
     def status(self, side=ORACLE):
         return TransactionStatus(self.links[side].transaction_status)
 
-    def tables(self, side):
-        """The rows of all tables. The two clocks differ, so `touched` is only set or not."""
-        items, owners = (self.run(side, text) for text in CONTENTS)
-        rows = [(*row[:-1], row[-1] and b"now") for row in items.rows]
-        return tuple(sorted([*rows, *owners.rows, *filter(None, [items.error])], key=repr))
+    def tables(self, side, names=CONTENTS):
+        """The rows of these tables. The two clocks differ, so `touched` is only set or not."""
+        rows = []
+        for name in names:
+            answer = self.run(side, CONTENTS[name])
+            rows += [(answer.error.encode(),)] if answer.error else []
+            rows += [(*r[:-1], r[-1] and b"set") if name == "items" else r for r in answer.rows]
+        return tuple(sorted(rows, key=repr))
 
     def control(self, statement):
         """Both answers to a statement that steers the session, if they differ."""
-        answers = [self.run(side, statement.render(side)[0]) for side in (OURS, ORACLE)]
-        answers = [
-            replace(answer, tag=f"{answer.tag}, {self.status(side).name}", tables=self.tables(side))
-            for side, answer in enumerate(answers)
-        ]
+        self.has_written &= self.status() != TransactionStatus.IDLE
+        answers = []
+        for side in OURS, ORACLE:
+            answer = self.run(side, statement.render(side)[0])
+            tag = f"{answer.tag}, {self.status(side).name}"
+            tables = self.tables(side) if self.has_written else ()
+            answers.append(replace(answer, tag=tag, tables=tables))
         return answers if answers[OURS] != answers[ORACLE] else None
 
     def compare(self, statement):
@@ -114,7 +119,8 @@ class Twins:
     def _answer(self, side, statement):
         answer = self._send(side, statement)
         if statement.rule == "write" and not answer.error:
-            return replace(answer, tables=self.tables(side))
+            text = statement.render(side)[0].lower()
+            return replace(answer, tables=self.tables(side, [t for t in CONTENTS if t in text]))
         return answer
 
     def _send(self, side, statement, describe_only=False):
