@@ -5,8 +5,10 @@ from collections.abc import AsyncIterable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-from proxy.companion import link, vectors
+from proxy.companion import link
 from proxy.companion.link import Batch, Link, lost
+from proxy.pgtypes import HALFVEC, SPARSEVEC, VECTOR, PgType, Style, array_of
+from proxy.wire import BodyReader
 from proxy.wire.backend import COPY_DONE, ResultColumn, copy_data
 
 _SAVE = link.query("SAVEPOINT pgmilvus_describe")
@@ -56,7 +58,7 @@ class Backend(Link):
     ) -> Batch:
         """Run a statement, and give the first batch. Binary arguments need their types given."""
         if any(binary_arguments):
-            arguments, binary_arguments = vectors.convert_arguments(
+            arguments, binary_arguments = _convert_arguments(
                 parameter_oids, arguments, binary_arguments
             )
         bind = link.bind(arguments, binary_arguments, binary_results)
@@ -89,7 +91,7 @@ class Backend(Link):
         """
         request = link.query(f"COPY {target} FROM STDIN (FORMAT binary)")
         self._send(request + _COPY_HEADER, copying=True)
-        return await self.end_copy(vectors.convert_rows(oids, chunk) async for chunk in chunks)
+        return await self.end_copy(_convert_rows(oids, chunk) async for chunk in chunks)
 
     async def begin_copy(self, sql: str) -> bytes:
         """Start a COPY FROM STDIN, and give its CopyInResponse. `end_copy` has to follow."""
@@ -139,3 +141,37 @@ class Backend(Link):
         except OSError:
             self.close()
             raise self._closed_by or lost() from None
+
+
+# The companion sends vectors in pgvector's binary form, but can receive them only as text.
+_SCALARS = {each.oid: each for each in (VECTOR, HALFVEC, SPARSEVEC)}
+_TYPES = _SCALARS | {each.oid: each for each in map(array_of, _SCALARS.values())}
+
+
+def _convert_arguments(
+    oids: Sequence[int], arguments: Sequence[bytes | None], binary: Sequence[bool]
+) -> tuple[list[bytes | None], list[bool]]:
+    """The same arguments and formats, with vectors and their arrays as text."""
+    values = list(arguments)
+    formats = list(binary) * (len(values) if len(binary) == 1 else 1)
+    for place, (oid, value, is_binary) in enumerate(zip(oids, values, formats, strict=False)):
+        if is_binary and oid in _TYPES:
+            values[place], formats[place] = _as_text(_TYPES[oid], value), False
+    return values, formats
+
+
+def _convert_rows(oids: Sequence[int], chunk: bytes) -> bytes:
+    """The same rows of binary COPY, with vectors as canonical text."""
+    if _SCALARS.keys().isdisjoint(oids):
+        return chunk
+    reader, rows, left = BodyReader("CopyData", chunk), [], len(chunk)
+    while left:
+        values = [reader.value() for _ in range(reader.uint16())]
+        left -= 2 + sum(4 + len(value or b"") for value in values)
+        pairs = zip(oids, values, strict=True)
+        rows.append([_as_text(_SCALARS[oid], v) if oid in _SCALARS else v for oid, v in pairs])
+    return b"".join(map(link.row, rows))
+
+
+def _as_text(kind: PgType, value: bytes | None) -> bytes | None:
+    return None if value is None else kind.output(kind.receive(value), Style())

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from proxy.catalog.schema import Collection
 from proxy.companion.backend import Backend
-from proxy.companion.limits import Limits
 from proxy.companion.link import lost
 from proxy.companion.mirror import Mirror
 from proxy.companion.pool import Login, Pool
@@ -19,7 +18,7 @@ from proxy.companion.programs import (
     install_command,
     version_of,
 )
-from proxy.companion.server import Server
+from proxy.companion.server import Limits, Server
 from proxy.errors import SqlError, State
 
 

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
 from proxy.companion.backend import Backend
-from proxy.companion.limits import Limits
-from proxy.companion.server import Server
+from proxy.companion.server import Limits, Server
 from proxy.errors import SqlError, State
 
 # temp_file_limit leaves out temporary tables. Their files are named after the backend's slot.

@@ -8,12 +8,12 @@ import sys
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from importlib.resources import files
 from weakref import WeakSet
 
 from proxy.catalog.schema import identifier
 from proxy.companion.backend import Backend
-from proxy.companion.limits import Limits
 from proxy.companion.programs import Folder
 from proxy.companion.quoting import clip, literal
 from proxy.errors import SqlError, StartupError, State
@@ -51,6 +51,21 @@ _LIMITED = 'ulimit -v "$1"; shift; exec "$@"'
 _FAILURES_BEFORE_REBUILD = 5
 _STEADY_SECONDS = 2
 _RETRY_SECONDS = 0.02
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """What users' SQL may cost. All of it is enforced where SET cannot reach."""
+
+    backends: int = 32  # over all owners; further sessions wait
+    user_backends: int = 24  # of those, for one user, who thus cannot shut the others out
+    owners: int = 32  # each has a server of its own
+    memory_mb: int = 2048  # address space of one backend
+    temporary_mb: int = 4096  # one backend's sort files, and again its temporary tables
+    statement_seconds: float = 3600
+    wait_seconds: float = 30  # for a free backend, or for a server that is starting
+    idle_seconds: float = 60  # until an unused backend is closed
+    check_seconds: float = 1  # between checks of time, idleness and temporary tables
 
 
 class Server:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from proxy.catalog.schema import identifier
 from proxy.companion import read_rows
+from proxy.companion.quoting import literal
 from proxy.errors import SqlError, State
 from proxy.expressions.bindings import Argument
 from proxy.pgtypes import BOOL, Style
@@ -20,6 +21,8 @@ from sqlparse_ext.statements import CopyTo, Query, Select, Table
 
 _SIGNATURE, _TRAILER = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff"
 _ESCAPES = dict(zip(b"\b\f\n\r\t\v", b"bfnrtv", strict=True))
+_COLUMNS = """SELECT attname, attgenerated FROM pg_catalog.pg_attribute
+WHERE attrelid = pg_catalog.to_regclass({}) AND attnum > 0 AND NOT attisdropped ORDER BY attnum"""
 # Each format's options, with their defaults.
 _TEXT = {"delimiter": "\t", "null": "\\N", "header": "false", "encoding": "utf8"}
 _FORMATS = {
@@ -35,18 +38,27 @@ async def copied_query(context: Context, command: CopyTo) -> Text:
     with text.map_error_positions():
         implied = parse_query(text.sql).command if command.position is None else None
     match implied:
-        case Query(Select(targets=[first], table=Table() as table)) if (
-            isinstance(first.expression, Star)
-            and is_on_path(context, table)
-            and not await is_temporary(context, table)
+        case Query(Select(targets=[first], table=Table() as table)) if isinstance(
+            first.expression, Star
         ):
-            found = await find_collection(context, table)
-            if found and any(each.readable and each.is_generated for each in found.fields):
-                names = (
-                    identifier(e.name) for e in found.fields if e.readable and not e.is_generated
-                )
+            columns = await _columns(context, table)
+            if any(columns.values()):
+                names = (identifier(name) for name, is_made in columns.items() if not is_made)
                 return Text([(text.sql.replace("*", ", ".join(names), 1), None, True)])
     return text
+
+
+async def _columns(context: Context, table: Table) -> dict[str, bool]:
+    """A table's readable columns, and whether each is generated."""
+    if await is_temporary(context, table):
+        name = literal(f"pg_temp.{identifier(table.name.text)}")
+        try:
+            rows = await (await context.workspace.backend()).rows(_COLUMNS.format(name))
+        finally:
+            await context.workspace.finish()
+        return {str(column): bool(generation) for column, generation in rows}
+    found = await find_collection(context, table) if is_on_path(context, table) else None
+    return {each.name: each.is_generated for each in found.fields if each.readable} if found else {}
 
 
 class Copying(Prepared):

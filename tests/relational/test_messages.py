@@ -36,6 +36,13 @@ def test_cursors_are_listed_by_their_names(db, twins):
     assert db.execute(listed).fetchall() == []
 
 
+def test_a_temporary_table_is_copied_without_its_generated_columns(db):
+    db.execute('CREATE TEMP TABLE "T" (a int, b int GENERATED ALWAYS AS (a * 2) STORED, "C" int)')
+    db.execute('INSERT INTO "T" VALUES (1, DEFAULT, 3)')
+    with db.cursor().copy('COPY "T" TO STDOUT') as copy:
+        assert list(copy.rows()) == [("1", "3")]
+
+
 def test_without_the_programs_a_view_names_the_install_command(db, milvus_uri, tmp_path):
     db.execute("CREATE VIEW lonely AS SELECT 1 AS id")
     try:
