@@ -9,6 +9,7 @@ those of RETURNING and `excluded`, reach the companion as the relations `ROWS` a
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 from proxy.catalog.schema import DYNAMIC_FIELD, Field, identifier
@@ -70,18 +71,29 @@ class Formula:
 class KeyedQuery:
     """A SELECT that the companion evaluates, whose first column tells its rows apart."""
 
-    def __init__(self, query: InternalQuery, supplied: Sequence[str]) -> None:
-        self._query, self._supplied = query, supplied
+    def __init__(self, query: InternalQuery, destination: Destination, is_keyed: bool) -> None:
+        self._query, self._destination = query, destination
+        self._is_keyed = is_keyed  # the first column is the table's key
         self.columns, self.types = query.columns, query.types
 
-    def batches(
+    async def batches(
         self, run: Run, encoded: Mapping[int, bool] = {}, /, **relations: Sequence[Records]
     ) -> AsyncGenerator[Values, None]:
+        nuls, table, fields = (
+            run.context.nuls,
+            self._destination.collection,
+            self._destination.fields,
+        )
         supply = {
-            name: [[rows[column] for column in self._supplied] for rows in parts]
+            name: [[rows[each.name] for each in fields] for rows in parts]
             for name, parts in relations.items()
         }
-        return self._query.batches(run.context, run.sent, supply, encoded)
+        for columns in chain(*supply.values()):
+            nuls.report(table, fields, columns)
+            nuls.remember_keys(table, columns[fields.index(table.key)])
+        async with aclosing(self._query.batches(run.context, run.sent, supply, encoded)) as batches:
+            async for first, *rest in batches:
+                yield [nuls.stored_keys(table, first) if self._is_keyed else first, *rest]
 
     async def gather(
         self, run: Run, encoded: Mapping[int, bool] = {}, /, **relations: Sequence[Records]
@@ -156,7 +168,9 @@ class Planner:
             raise
         return Formula(value, tuple(operands), isinstance(expression, Column))
 
-    async def query(self, *pieces: Piece, relations: Sequence[str] = ()) -> KeyedQuery:
+    async def query(
+        self, *pieces: Piece, relations: Sequence[str] = (), is_keyed: bool = False
+    ) -> KeyedQuery:
         prelude: list[Piece] = [self.command.prelude] if self.command.prelude else []
         parts = [part for piece in (*prelude, *pieces) for part in (piece, " ")]
         fields, names = self.destination.fields, self._names()
@@ -165,14 +179,14 @@ class Planner:
         oids = self.parameters.oids
         query = await prepare_subquery(self.context, self.statement, oids, parts, supplied)
         self.parameters.declare(query.parameter_oids)
-        return KeyedQuery(query, [each.name for each in fields])
+        return KeyedQuery(query, self.destination, is_keyed)
 
     async def keyed_query(
         self, values: Sequence[Piece], *rest: Piece, relations: Sequence[str] = ()
     ) -> KeyedQuery:
         """The key of each row, and then the values, each of which starts with its comma."""
         select = f"SELECT {self.alias}.{self.key}"
-        return await self.query(select, *values, "FROM", *rest, relations=relations)
+        return await self.query(select, *values, "FROM", *rest, relations=relations, is_keyed=True)
 
     def _names(self) -> dict[str, str]:
         table = self.destination.collection
@@ -206,10 +220,14 @@ class Computed:
         return [answered[each] if isinstance(each, int) else each.value.type for each in self.parts]
 
     @property
+    def fields(self) -> list[Field]:
+        """The columns and dynamic keys that the formulas read of a row."""
+        return [each.field for each in self._operands() if not each.excluded]
+
+    @property
     def reads(self) -> set[str]:
         """The columns that the formulas need."""
-        fields = [each.field for each in self._operands() if not each.excluded]
-        return {DYNAMIC_FIELD if each.dynamic else each.name for each in fields}
+        return {DYNAMIC_FIELD if each.dynamic else each.name for each in self.fields}
 
     @property
     def reads_embeddings(self) -> bool:
@@ -292,7 +310,9 @@ class Returning:
 
     def keep(self, run: Run, rows: Records) -> None:
         if self.columns and rows:
-            names = self.reads | {self._planner.destination.collection.key.name}
+            table, fields = self._planner.destination.collection, self._computed.fields
+            run.context.nuls.report(table, fields, [rows.of(each) for each in fields])
+            names = self.reads | {table.key.name}
             run.returned.append(Records(rows.size, {name: rows[name] for name in names}))
 
     async def result(self, run: Run, formats: Formats, tag: str) -> Result:

@@ -116,7 +116,7 @@ class Destination:
             found |= {key: values[place] for key, values in keys.items()}
             if found.keys().isdisjoint(each.name for each in self.collection.fields):
                 pairs = (f"{orjson.dumps(k).decode()}: {v}" for k, v in found.items() if v)
-                return pg.jsonb_text("{" + ", ".join(pairs) + "}")
+                return pg.stored_jsonb("{" + ", ".join(pairs) + "}")
         message = f'"{DYNAMIC_FIELD}" must be a JSON object, with no key named like a column'
         raise BadValue(SqlError(State.INVALID_PARAMETER_VALUE, message), place, DYNAMIC_FIELD)
 

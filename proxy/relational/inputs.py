@@ -14,8 +14,8 @@ from proxy.companion import Backend
 from proxy.conditions.filters import all_of, one_of
 from proxy.errors import NotNative, SqlError, State, is_declined
 from proxy.expressions.bindings import Argument, Arguments
-from proxy.milvus.requests import Count, Scan
-from proxy.pgtypes import HALFVEC, INT8, VECTOR, Style, array_of, encode_rows
+from proxy.milvus.requests import Batch, Count, Scan, Source
+from proxy.pgtypes import HALFVEC, INT8, NUL_SHOWN, VECTOR, Style, array_of, encode_rows
 from proxy.relational.plan import Input, InputColumn
 from proxy.relational.searches import with_parts
 from proxy.relational.temporary_keys import temporary_keys
@@ -103,7 +103,7 @@ class Inputs:
         request = bound.request if wanted.matters(bound.bindings) else None
         for link in wanted.links:
             keys = self._small.get(link.provider, {}).get(link.provided)
-            if keys is not None and isinstance(request, Scan):
+            if keys is not None and isinstance(request, Scan) and not any(map(_may_be_nul, keys)):
                 among = one_of(link.field, (key for key in keys if key is not None))
                 request = replace(request, filter=all_of(request.filter, among))
         if isinstance(request, Scan) and not wanted.used:
@@ -126,6 +126,7 @@ class Inputs:
         async with aclosing(read(self._context, reading)) as batches:
             async for batch in batches:
                 self._spend(batch.size)
+                self._note_nuls(reading.request.source, batch)
                 values: Values = bound.project(reading.request, batch)
                 if wanted.best and kept and kept <= _SMALL_ROWS:
                     place = [each.name for each in wanted.used].index(wanted.best[0])
@@ -135,6 +136,12 @@ class Inputs:
                     values, best = best, [[] for _ in wanted.used]  # too many ties to hold
                 yield values
         yield best
+
+    def _note_nuls(self, source: Source, batch: Batch) -> None:
+        nuls, table = self._context.nuls, source.collection
+        nuls.report(table, source.outputs, batch.columns)
+        if self._context.write_buffer.target == table.real_name and table.key in source.outputs:
+            nuls.remember_keys(table, batch.columns[source.outputs.index(table.key)])
 
     def _spend(self, rows: int) -> None:
         self._pulled += rows
@@ -218,6 +225,11 @@ async def _chunks(
             # A DataRow's body is a row of COPY.
             yield b"".join([row[5:] for row in encode_rows(types, values, binary, Style())])
             await asyncio.sleep(0)
+
+
+def _may_be_nul(key: Any) -> bool:
+    """Whether PostgreSQL may find it equal to a stored text that Milvus does not."""
+    return isinstance(key, str) and ("\0" in key or NUL_SHOWN in key)
 
 
 def _width(columns: Sequence[InputColumn]) -> int:

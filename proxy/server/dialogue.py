@@ -122,6 +122,7 @@ class Dialogue:
         if isinstance(lifted := statement, Lifted):
             session.check_not_failed(lifted.template)
             session.note_start(lifted.text)
+            session.context.nuls.reset()
             if started := await router.try_native(
                 session.context, lifted.template, lifted.oids, lifted.arguments
             ):

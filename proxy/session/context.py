@@ -7,6 +7,7 @@ from proxy.catalog.schema import Collection
 from proxy.errors import SqlError, State
 from proxy.milvus.requests import Batch, Read
 from proxy.session.locks import Locks
+from proxy.session.nuls import StoredNuls
 from proxy.session.state import SessionState
 from proxy.session.workspace import Temporaries, Workspace
 from proxy.session.write_buffer import WriteBuffer
@@ -19,12 +20,13 @@ class Context(SessionState):
     locks: Locks = field(init=False)
     temporaries: Temporaries = field(init=False)
     workspace: Workspace = field(init=False)
+    nuls: StoredNuls = field(init=False)
     open_cursors: Callable[[], Sequence[Declare]] = list
     consulted: dict[str, Collection] = field(default_factory=dict)  # by the plan under way
 
     def __post_init__(self) -> None:
         self.write_buffer, self.locks = WriteBuffer(self), Locks(self)
-        self.temporaries = Temporaries()
+        self.temporaries, self.nuls = Temporaries(), StoredNuls(self.notice)
         self.workspace = Workspace(self, self.temporaries)
 
     async def collection(self, name: str) -> Collection | None:

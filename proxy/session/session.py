@@ -65,6 +65,7 @@ class Session:
                 self._check_savepoints(command)
         if portal.result is None:
             context, prepared = self.context, parsed.prepared
+            context.nuls.reset()
             if portal.cursor:
                 portal.result = await prepared.open_cursor(context, portal.arguments, portal.cursor)
             else:

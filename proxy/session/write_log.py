@@ -27,7 +27,6 @@ _INDEX = """
     CREATE TABLE versions (key, entry, place, kind, PRIMARY KEY (key, entry)) WITHOUT ROWID;
     BEGIN;
 """
-_AMONG = "key IN (SELECT value FROM json_each(?))"
 _INDEX_BYTES_PER_KEY = 24
 
 
@@ -93,7 +92,9 @@ class WriteLog:
         last = len(self) - 1
         keys = self.entry(last).keys
         with _storing():
-            delete = f"DELETE FROM versions WHERE {_AMONG} AND entry = ?"
+            delete = (
+                "DELETE FROM versions WHERE key IN (SELECT value FROM json_each(?)) AND entry = ?"
+            )
             self._index.execute(delete, (_listed(keys), last))
         self._keys -= len(keys)
         del self._offsets[-2:]
@@ -120,11 +121,11 @@ class WriteLog:
     def _versions(self, pick: str, keys: Sequence[Any], length: int) -> dict[Any, Version]:
         with _storing():
             found = self._index.execute(
-                f"SELECT key, {pick}(entry), place, kind FROM versions "
-                f"WHERE {_AMONG} AND entry < ? GROUP BY key",
+                f"SELECT asked.key, {pick}(entry), place, kind FROM json_each(?) AS asked "
+                "CROSS JOIN versions WHERE versions.key = value AND entry < ? GROUP BY asked.key",
                 (_listed(keys), length),
             )
-            return {key: Version(entry, place, Kind(kind)) for key, entry, place, kind in found}
+            return {keys[at]: Version(entry, place, Kind(kind)) for at, entry, place, kind in found}
 
     def _load(self, part: int) -> Any:
         with _storing():
@@ -133,7 +134,9 @@ class WriteLog:
 
 
 def _listed(keys: Sequence[Any]) -> str:
-    return orjson.dumps(list(keys)).decode()
+    """Keys as a JSON array. Text is escaped once more, as SQLite would cut it off at a NUL."""
+    is_text = keys and isinstance(keys[0], str)
+    return orjson.dumps(list(map(repr, keys) if is_text else keys)).decode()
 
 
 def _close(log: IO[bytes], index: sqlite3.Connection) -> None:
