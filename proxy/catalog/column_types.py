@@ -1,136 +1,156 @@
-"""Which Milvus field holds a column of which type."""
+"""The column types: one row for each of Milvus's data types, with all that the proxy knows of it.
 
-from dataclasses import replace
+CREATE TABLE, SHOW CREATE TABLE, the checks of a write, and the messages to and from Milvus all
+read this table. A row names its codec towards clients, a `PgType`. It needs one towards Milvus
+only if Milvus does not keep the values as `pgtypes` has them.
+"""
+
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime, timedelta
+from enum import StrEnum
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from proxy import pgtypes as pg
-from proxy.catalog.capabilities import Capabilities
-from proxy.catalog.schema import Field, Storage
-from proxy.errors import SqlError, State, cannot_keep, suggest
-from sqlparse_ext.expressions import TypeName
+from proxy.pgtypes import PgType
 
 MAX_STRING_BYTES = 65_535
-MAX_ARRAY_ITEMS = 4096
-_UUID_LENGTH = 36
-_BYTES_PER_CHARACTER = 4
-
-# The first name for a pair is the one that SHOW CREATE TABLE writes.
-TYPES = {
-    "boolean": (pg.BOOL, Storage.BOOL),
-    "tinyint": (pg.INT2, Storage.INT8),
-    "smallint": (pg.INT2, Storage.INT16),
-    "integer": (pg.INT4, Storage.INT32),
-    "bigint": (pg.INT8, Storage.INT64),
-    "real": (pg.FLOAT4, Storage.FLOAT),
-    "double precision": (pg.FLOAT8, Storage.DOUBLE),
-    "text": (pg.TEXT, Storage.VARCHAR),
-    "varchar": (pg.VARCHAR, Storage.VARCHAR),
-    "uuid": (pg.UUID, Storage.VARCHAR),
-    "jsonb": (pg.JSONB, Storage.JSON),
-    "timestamptz": (pg.TIMESTAMPTZ, Storage.TIMESTAMPTZ),
-    "vector": (pg.VECTOR, Storage.FLOAT_VECTOR),
-    "halfvec": (pg.HALFVEC, Storage.FLOAT16_VECTOR),
-    "bfloat16_vector": (pg.VECTOR, Storage.BFLOAT16_VECTOR),
-    "int8_vector": (pg.VECTOR, Storage.INT8_VECTOR),
-    "bit": (pg.BIT, Storage.BINARY_VECTOR),
-    "sparsevec": (pg.SPARSEVEC, Storage.SPARSE_FLOAT_VECTOR),
-}
-_SERIALS = {
-    **dict.fromkeys(("smallserial", "serial2"), "smallint"),
-    **dict.fromkeys(("serial", "serial4"), "integer"),
-    **dict.fromkeys(("bigserial", "serial8"), "bigint"),
-}
-_SYNONYMS = {
-    **_SERIALS,
-    "bool": "boolean",
-    **dict.fromkeys(("int2", "int16"), "smallint"),
-    **dict.fromkeys(("int4", "int32"), "integer"),
-    **dict.fromkeys(("int8", "int64"), "bigint"),
-    "float4": "real",
-    **dict.fromkeys(("float8", "double"), "double precision"),
-    "float_vector": "vector",
-    "float16_vector": "halfvec",
-    "binary_vector": "bit",
-    "sparse_float_vector": "sparsevec",
-}
-_INSTEAD = {
-    "numeric": "Use double precision, or bigint for exact amounts in their smallest unit.",
-    "money": "Use bigint, for amounts in their smallest unit.",
-    **dict.fromkeys(("timestamp", "date"), "Use timestamptz."),
-    **dict.fromkeys(("time", "timetz", "interval"), "Use bigint or double precision, for seconds."),
-    "json": "Use jsonb.",
-    "bpchar": "Use varchar or text.",
-    "bytea": "Use text, with the bytes in base64.",
-    "varbit": "Use bit(n).",
-    "tsvector": "Use sparsevec GENERATED ALWAYS AS (bm25(column)) STORED.",
-}
-_NOT_IN_ARRAYS = (pg.JSONB, pg.TIMESTAMPTZ, pg.UUID)
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
-def typed_field(name: str, written: TypeName, can: Capabilities) -> Field:
-    """A nullable field of the type, without its place in a table."""
-    label = _SYNONYMS.get(written.name, written.name)
-    if label not in TYPES:
-        raise _unknown(written)
-    pg_type, storage = TYPES[label]
-    try:
-        modifier = pg.type_modifier(pg_type, written.modifiers)
-    except SqlError as error:
-        raise error.at(written.position) from None
-    field = Field(name, 0, pg_type, storage, modifier, nullable=True)
-    if written.name in _SERIALS:
-        field = replace(field, sequence="serial", nullable=False)
-    if storage.is_vector:
-        field = _vector(field, written, can)
-    elif storage is Storage.VARCHAR:
-        field = replace(field, max_length=_max_length(field, written))
-    elif storage is Storage.TIMESTAMPTZ and modifier not in (-1, 6):
-        message = "Milvus keeps timestamps to the microsecond"
-        raise cannot_keep(message, written.position, "Leave the precision out.")
-    return _array(field, written) if written.is_array else field
+class Narrowing(NamedTuple):
+    """The codec of a vector whose elements are not float32."""
+
+    holds: str  # in words, for an error
+    narrow: Callable[[np.ndarray], np.ndarray | None]  # None if a value does not fit
+    widen: Callable[[bytes], np.ndarray] | None = None  # unless clients get Milvus's own bytes
 
 
-def _unknown(written: TypeName) -> SqlError:
-    name = written.name
-    if name in _INSTEAD or pg.by_name(name):
-        shown = "character" if name == "bpchar" else name
-        return cannot_keep(f"Milvus has no type like {shown}", written.position, _INSTEAD.get(name))
-    hint = suggest(name, [*TYPES, *_SYNONYMS])
-    message = f'type "{name}" does not exist'
-    return SqlError(State.UNDEFINED_OBJECT, message, position=written.position, hint=hint)
+def _to_float16(values: np.ndarray) -> np.ndarray | None:
+    return values.astype("<f2") if np.abs(values).max() <= np.finfo("f2").max else None
 
 
-def _vector(field: Field, written: TypeName, can: Capabilities) -> Field:
-    name, position = written.name, written.position
-    field = replace(field, nullable=can.null_vectors)
-    if not written.modifiers:
-        if field.storage is Storage.SPARSE_FLOAT_VECTOR:
-            return replace(field, type=pg.JSONB)
-        hint = f"Write it after the type, as in {name}(384)."
-        raise cannot_keep("Milvus needs the dimension of a vector column", position, hint)
-    if field.type is pg.BIT and field.modifier % 8:
-        hint = "Give a length that is a multiple of 8. For one bit, use boolean."
-        raise cannot_keep("Milvus stores bits in whole bytes", position, hint)
-    return replace(field, dimension=field.modifier)
+def _to_bfloat16(values: np.ndarray) -> np.ndarray | None:
+    bits = values.view("<u4")
+    rounded: np.ndarray = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16  # to nearest, ties to even
+    return None if (rounded & 0x7F80 == 0x7F80).any() else rounded.astype("<u2")
 
 
-def _max_length(field: Field, written: TypeName) -> int:
-    if not written.modifiers:
-        return _UUID_LENGTH if field.type is pg.UUID else MAX_STRING_BYTES
-    (characters,) = written.modifiers
-    if characters > MAX_STRING_BYTES:
-        message = f"Milvus keeps strings of at most {MAX_STRING_BYTES} bytes"
-        raise cannot_keep(message, written.position, "Use text.")
-    return min(characters * _BYTES_PER_CHARACTER, MAX_STRING_BYTES)
+def _to_int8(values: np.ndarray) -> np.ndarray | None:
+    narrow = values.clip(-128, 127).astype("i1")
+    return narrow if (narrow == values).all() else None
 
 
-def _array(item: Field, written: TypeName) -> Field:
-    if item.storage.is_vector or item.type in _NOT_IN_ARRAYS or item.sequence:
-        hint = "Arrays hold booleans, numbers or strings. Use jsonb for anything else."
-        raise cannot_keep(f"Milvus has no arrays of {written.name}", written.position, hint)
-    return replace(
-        item,
-        type=pg.array_of(item.type),
-        storage=Storage.ARRAY,
-        element=item.storage,
-        max_capacity=MAX_ARRAY_ITEMS,
+def read_time(value: int | str) -> datetime:
+    """Milvus gives microseconds or ISO text, depending on its version."""
+    if isinstance(value, int):
+        return _EPOCH + timedelta(microseconds=value)
+    return datetime.fromisoformat(value)
+
+
+def _write_time(value: datetime) -> str:
+    return f"{value.astimezone(UTC).replace(tzinfo=None).isoformat()}Z"
+
+
+class _Row(NamedTuple):
+    name: str  # Milvus's. Tables' metadata has it too.
+    type: PgType  # as clients see a field that the SDK made
+    slot: str = ""  # where Milvus's messages have the values
+    # Its names in CREATE TABLE. SHOW CREATE TABLE writes the first that has the column's type.
+    names: tuple[str, ...] = ()
+    other_types: Mapping[str, PgType] = {}  # those of the names that do not mean `type`
+    is_plain: bool = False  # Milvus takes it as an array's element, and keeps its default
+    is_discrete: bool = False  # Milvus can group by it
+    write: Callable[[Any], Any] | None = None  # a value as Milvus takes it
+    vector: Literal["dense", "sparse", "bits"] | None = None
+    narrowing: Narrowing | None = None
+
+
+def _discrete(name: str, kind: PgType, slot: str, *names: str, **other_types: PgType) -> _Row:
+    return _Row(name, kind, slot, (*names, *other_types), other_types, True, True)
+
+
+def _dense(name: str, kind: PgType, sql: str, narrowing: Narrowing | None = None) -> _Row:
+    return _Row(name, kind, name.lower(), (sql, name.lower()), vector="dense", narrowing=narrowing)
+
+
+class Storage(StrEnum):
+    """Milvus's data types."""
+
+    BOOL = _discrete("BOOL", pg.BOOL, "bool_data", "boolean", "bool")
+    INT8 = _discrete("INT8", pg.INT2, "int_data", "tinyint")
+    INT16 = _discrete("INT16", pg.INT2, "int_data", "smallint", "int2", "int16")
+    INT32 = _discrete("INT32", pg.INT4, "int_data", "integer", "int4", "int32")
+    INT64 = _discrete("INT64", pg.INT8, "long_data", "bigint", "int8", "int64")
+    FLOAT = _Row("FLOAT", pg.FLOAT4, "float_data", ("real", "float4"), is_plain=True)
+    DOUBLE = _Row(
+        "DOUBLE", pg.FLOAT8, "double_data", ("double precision", "float8", "double"), is_plain=True
     )
+    VARCHAR = _discrete("VARCHAR", pg.VARCHAR, "string_data", "varchar", text=pg.TEXT, uuid=pg.UUID)
+    JSON = _Row("JSON", pg.JSONB, "json_data", ("jsonb",), write=str.encode)
+    TIMESTAMPTZ = _Row(
+        "TIMESTAMPTZ", pg.TIMESTAMPTZ, "string_data", ("timestamptz",), write=_write_time
+    )
+    ARRAY = _Row("ARRAY", pg.VARCHAR)  # its element decides
+    FLOAT_VECTOR = _dense("FLOAT_VECTOR", pg.VECTOR, "vector")
+    FLOAT16_VECTOR = _dense(
+        "FLOAT16_VECTOR", pg.HALFVEC, "halfvec", Narrowing("numbers up to 65504", _to_float16)
+    )
+    BFLOAT16_VECTOR = _dense(
+        "BFLOAT16_VECTOR",
+        pg.VECTOR,
+        "bfloat16_vector",
+        Narrowing(
+            "numbers up to 3.39e38",
+            _to_bfloat16,
+            lambda data: np.frombuffer(data, "<u2").astype("<u4") << 16,
+        ),
+    )
+    INT8_VECTOR = _dense(
+        "INT8_VECTOR",
+        pg.VECTOR,
+        "int8_vector",
+        Narrowing(
+            "whole numbers from -128 to 127",
+            _to_int8,
+            lambda data: np.frombuffer(data, "i1").astype("<f4"),
+        ),
+    )
+    BINARY_VECTOR = _Row(
+        "BINARY_VECTOR",
+        pg.BIT,
+        "binary_vector",
+        ("bit", "binary_vector"),
+        write=lambda bits: bits.data,
+        vector="bits",
+    )
+    SPARSE_FLOAT_VECTOR = _Row(
+        "SPARSE_FLOAT_VECTOR",
+        pg.JSONB,  # sparsevec needs a dimension
+        "sparse_float_vector",
+        ("sparsevec", "sparse_float_vector"),
+        dict.fromkeys(("sparsevec", "sparse_float_vector"), pg.SPARSEVEC),
+        vector="sparse",
+    )
+    UNKNOWN = _Row("UNKNOWN", pg.VARCHAR)
+
+    def __new__(cls, name: str, *_: object) -> "Storage":
+        member = str.__new__(cls, name)
+        member._value_ = name
+        return member
+
+    def __init__(self, *values: Any) -> None:
+        self.row = _Row(*values)
+        self.is_vector = self.row.vector is not None
+
+    def element_bits(self) -> int:
+        """The size of one dimension of a vector, as `pgtypes` has it."""
+        return {pg.BIT: 1, pg.HALFVEC: 16}.get(self.row.type, 32)
+
+
+TYPES = {
+    name: (storage.row.other_types.get(name, storage.row.type), storage)
+    for storage in Storage
+    for name in storage.row.names
+}

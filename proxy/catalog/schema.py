@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from enum import StrEnum
 from typing import Any, Literal
 
+from proxy.catalog.column_types import Storage as Storage
 from proxy.catalog.metrics import VectorKind
 from proxy.pgtypes import PgType
 
@@ -12,33 +12,6 @@ DYNAMIC_FIELD = "$meta"
 VARCHAR_HEADER = 4  # PostgreSQL counts it into a varchar's typmod
 
 SequenceKind = Literal["serial", "by default", "always"]
-
-
-class Storage(StrEnum):
-    """Milvus's data types, under Milvus's names."""
-
-    BOOL = "BOOL"
-    INT8 = "INT8"
-    INT16 = "INT16"
-    INT32 = "INT32"
-    INT64 = "INT64"
-    FLOAT = "FLOAT"
-    DOUBLE = "DOUBLE"
-    VARCHAR = "VARCHAR"
-    JSON = "JSON"
-    ARRAY = "ARRAY"
-    TIMESTAMPTZ = "TIMESTAMPTZ"
-    FLOAT_VECTOR = "FLOAT_VECTOR"
-    FLOAT16_VECTOR = "FLOAT16_VECTOR"
-    BFLOAT16_VECTOR = "BFLOAT16_VECTOR"
-    INT8_VECTOR = "INT8_VECTOR"
-    BINARY_VECTOR = "BINARY_VECTOR"
-    SPARSE_FLOAT_VECTOR = "SPARSE_FLOAT_VECTOR"
-    UNKNOWN = "UNKNOWN"
-
-    @property
-    def is_vector(self) -> bool:
-        return self.endswith("_VECTOR")
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,11 +91,7 @@ class Field:
 
     @property
     def vector_kind(self) -> VectorKind | None:
-        if self.storage is Storage.SPARSE_FLOAT_VECTOR:
-            return "text" if self.is_bm25 else "sparse"
-        if self.storage is Storage.BINARY_VECTOR:
-            return "bits"
-        return "dense" if self.storage.is_vector else None
+        return "text" if self.is_bm25 else self.storage.row.vector
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,6 +107,8 @@ class Collection:
     properties: Mapping[str, str] = field(default_factory=dict, hash=False)
     revision: int = 0  # differs after an alteration, where Milvus lets us tell
     key_name: str = ""  # of the PRIMARY KEY constraint, if it was given one
+    # Another has its name in lower case. Plans that took that name for this one are then stale.
+    is_shadowed: bool = False
 
     @property
     def key(self) -> Field:

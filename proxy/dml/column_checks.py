@@ -10,7 +10,7 @@ import orjson
 
 from proxy import pgtypes as pg
 from proxy.catalog.capabilities import Capabilities
-from proxy.catalog.column_types import MAX_STRING_BYTES
+from proxy.catalog.column_types import MAX_STRING_BYTES, Narrowing
 from proxy.catalog.schema import VARCHAR_HEADER, Collection, Field, Storage
 from proxy.errors import SqlError, State
 from proxy.expressions.bindings import NeedsLookups
@@ -132,9 +132,9 @@ def _checks(field: Field, can: Capabilities) -> Iterator[Check]:
     elif storage is Storage.BINARY_VECTOR:
         yield partial(_bits, field)
     elif storage.is_vector:
-        yield partial(_dense, field.dimension or 0, 2 if field.type is pg.HALFVEC else 4)
-        if storage is Storage.INT8_VECTOR:
-            yield _whole_bytes
+        yield partial(_dense, field.dimension or 0, storage.element_bits() // 8)
+        if (narrowing := storage.row.narrowing) and narrowing.widen:
+            yield partial(_narrowed, storage, narrowing)
     else:
         yield from _scalar_checks(field, storage, can)
 
@@ -202,12 +202,12 @@ def _dense(dimension: int, width: int, vector: bytes) -> bytes:
     return vector
 
 
-def _whole_bytes(vector: bytes) -> bytes:
-    values = np.frombuffer(vector, "<f4")
-    if (values != values.clip(-128, 127).round()).any():
-        message = "an int8_vector holds whole numbers from -128 to 127"
+def _narrowed(storage: Storage, narrowing: Narrowing, vector: bytes) -> bytes:
+    assert narrowing.widen
+    if (narrow := narrowing.narrow(np.frombuffer(vector, "<f4"))) is None:
+        message = f"{storage.lower()} holds {narrowing.holds}"
         raise SqlError(State.NUMERIC_VALUE_OUT_OF_RANGE, message)
-    return vector
+    return narrowing.widen(narrow.tobytes()).tobytes()
 
 
 def _bits(field: Field, bits: pg.Bits) -> pg.Bits:

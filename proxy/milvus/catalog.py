@@ -3,7 +3,7 @@
 import asyncio
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from weakref import WeakValueDictionary
 
 from proxy.catalog.schema import Collection, Index
@@ -75,7 +75,11 @@ class Catalog:
         self._forgotten += 1
         for entry in self._entries.values():
             known = entry.collection
-            if known.database == database and name in (known.name, known.real_name):
+            if known.database == database and name in (
+                known.name,
+                known.name.lower(),
+                known.real_name,
+            ):
                 entry.expires_at = 0.0
 
     async def verify(self, planned: Collection) -> None:
@@ -132,7 +136,23 @@ class Catalog:
             if error.fault in _MISSING:
                 return None
             raise
-        return collection_of(database, name, reply, indexes)
+        collection = collection_of(database, name, reply, indexes)
+        return (
+            replace(collection, is_shadowed=True)
+            if await self._is_shadowed(database, name)
+            else collection
+        )
+
+    async def _is_shadowed(self, database: str, name: str) -> bool:
+        if name == name.lower():
+            return False
+        try:
+            await self._ask("DescribeCollection", database, name.lower())
+        except MilvusError as error:
+            if error.fault in (*_MISSING, Fault.FORBIDDEN):
+                return False
+            raise
+        return True
 
     async def _indexes(self, database: str, name: str) -> dict[str, Index]:
         try:

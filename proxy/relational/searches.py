@@ -14,10 +14,9 @@ from proxy.catalog.metrics import METRICS, Metric
 from proxy.catalog.schema import identifier
 from proxy.catalog.scope import Scope
 from proxy.errors import NotNative, SqlError, State, is_declined
-from proxy.expressions.bindings import Bindings, Late
+from proxy.expressions.bindings import Bindings, Late, ParameterTypes
 from proxy.expressions.trees import named_target, parts, shape, substitute
 from proxy.relational.names import Names
-from proxy.relational.parameters import SharedParameters
 from proxy.relational.plan import Input, InputColumn
 from proxy.relational.text import Edit, covers, type_name
 from proxy.search.distance import check_brackets, is_distance
@@ -76,7 +75,7 @@ def with_values(node: object, values: Mapping[int, int]) -> object:
 
 
 def plan_search(
-    block: Block, names: Names, parameters: SharedParameters, values: Mapping[int, int]
+    block: Block, names: Names, parameters: ParameterTypes, values: Mapping[int, int]
 ) -> Search | None:
     """None if the companion has to sort the rows itself."""
     select = with_values(block.select, values)

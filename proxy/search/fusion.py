@@ -45,14 +45,6 @@ _GROUP_OPTIONS = {
     "group_size": integer(1),
     "strict_group_size": BOOLEAN,
 }
-_GROUPABLE = (
-    Storage.BOOL,
-    Storage.INT8,
-    Storage.INT16,
-    Storage.INT32,
-    Storage.INT64,
-    Storage.VARCHAR,
-)
 OUTER_OPTIONS = {
     "reranker": STRING,
     "round_decimal": integer(-1, 6),
@@ -124,7 +116,7 @@ def _grouping(given: Given) -> Grouping | None:
     given.require("group_by_field", by=first)
     given.require("group_limit", by="group_by_field")
     field = given.field("group_by_field")
-    if field.storage not in _GROUPABLE:
+    if not field.storage.row.is_discrete:
         raise given.invalid(
             "group_by_field",
             f'cannot group by "{field.name}", which is {field.type.label}',

@@ -52,6 +52,20 @@ def test_another_case_makes_another_object(db, objects):
     assert rows(db, 'SELECT * FROM cheap, "Cheap"') == [(2, 1)]
 
 
+@pytest.mark.parametrize("query", ["SELECT id FROM products", "SELECT id + 0 FROM products"])
+def test_a_name_moves_to_the_table_that_has_it_exactly(db, objects, query):
+    assert rows(db, query) == [(1,)]
+    with db.transaction(force_rollback=True):
+        db.execute("CREATE TABLE products (id int PRIMARY KEY)")
+        assert rows(db, query) == []
+    delete = "DELETE FROM products WHERE id = %s"
+    db.execute(delete, [0], prepare=True)
+    assert rows(db, query) == [(1,)]
+    db.execute("CREATE TABLE IF NOT EXISTS products (id int PRIMARY KEY)")
+    assert rows(db, query) == []
+    assert db.execute(delete, [1], prepare=True).rowcount == 0
+
+
 def test_a_database_is_dropped_by_its_exact_name(db):
     db.execute('CREATE DATABASE "Shop"')
     db.execute("DROP DATABASE IF EXISTS shop")

@@ -3,6 +3,7 @@
 import os
 import pwd
 import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager
 
@@ -10,10 +11,15 @@ import pytest
 
 from proxy.companion import find_programs
 
+# macOS has no C.UTF-8. This pair orders and changes case in the same way.
+_LOCALE = (
+    ["--locale=C", "--lc-ctype=en_US.UTF-8"] if sys.platform == "darwin" else ["--locale=C.UTF-8"]
+)
+
 
 @contextmanager
 def running_postgres():
-    """The conninfo string of a server with UTF8, collation C and TimeZone UTC."""
+    """The conninfo string of a server with the locale C.UTF-8 and TimeZone UTC."""
     programs = find_programs()
     if programs is None:
         pytest.skip("the PostgreSQL server programs are not installed")
@@ -28,7 +34,7 @@ def running_postgres():
             command = [programs / program, "-D", f"{folder}/data", *arguments]
             subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL, **identity)
 
-        run("initdb", "--no-sync", "--auth=trust", "-U", "postgres", "-E", "UTF8", "--locale=C")
+        run("initdb", "--no-sync", "--auth=trust", "-U", "postgres", "-E", "UTF8", *_LOCALE)
         options = f"-k {folder} -p 5432 -c listen_addresses= -c fsync=off -c TimeZone=UTC"
         run("pg_ctl", "start", "--wait", "--log", f"{folder}/log", "-o", options)
         try:

@@ -9,7 +9,7 @@ import orjson
 
 from proxy import pgtypes as pg
 from proxy.catalog.capabilities import Capabilities
-from proxy.catalog.column_types import typed_field
+from proxy.catalog.column_types import MAX_STRING_BYTES, TYPES
 from proxy.catalog.schema import Embedding, Field, FieldFunction, Storage, TextPart
 from proxy.ddl.plan.names import checked_name
 from proxy.errors import NotNative, SqlError, State, cannot_keep, invalid_definition, suggest
@@ -25,10 +25,30 @@ from sqlparse_ext.expressions import (
     Expression,
     Name,
     Operation,
+    TypeName,
 )
 
 Fields = dict[str, Field]
 
+MAX_ARRAY_ITEMS = 4096
+_UUID_LENGTH = 36
+_BYTES_PER_CHARACTER = 4
+_SERIALS = {
+    **dict.fromkeys(("smallserial", "serial2"), "smallint"),
+    **dict.fromkeys(("serial", "serial4"), "integer"),
+    **dict.fromkeys(("bigserial", "serial8"), "bigint"),
+}
+_INSTEAD = {
+    "numeric": "Use double precision, or bigint for exact amounts in their smallest unit.",
+    "money": "Use bigint, for amounts in their smallest unit.",
+    **dict.fromkeys(("timestamp", "date"), "Use timestamptz."),
+    **dict.fromkeys(("time", "timetz", "interval"), "Use bigint or double precision, for seconds."),
+    "json": "Use jsonb.",
+    "bpchar": "Use varchar or text.",
+    "bytea": "Use text, with the bytes in base64.",
+    "varbit": "Use bit(n).",
+    "tsvector": "Use sparsevec GENERATED ALWAYS AS (bm25(column)) STORED.",
+}
 _DEFAULT_CALLS = {
     **dict.fromkeys(("now", "current_timestamp", "transaction_timestamp"), "now"),
     **dict.fromkeys(("gen_random_uuid", "uuid_generate_v4"), "gen_random_uuid"),
@@ -40,7 +60,7 @@ _BM25_FORM = "Write sparsevec GENERATED ALWAYS AS (bm25(column [, 'analyzer'])) 
 
 def plan_column(column: ColumnDefinition, can: Capabilities, bindings: Bindings) -> Field:
     name, position = checked_name(column.name, "column"), column.name.position
-    field = typed_field(name, column.type, can)
+    field = _typed_field(name, column.type, can)
     if field.sequence and (column.default or column.identity or column.generated):
         message = f'multiple default values specified for column "{name}"'
         raise SqlError(State.SYNTAX_ERROR, message, position=position)
@@ -58,6 +78,76 @@ def plan_column(column: ColumnDefinition, can: Capabilities, bindings: Bindings)
     if column.nullable is False:
         field = replace(field, nullable=False)
     return _with_default(field, column.default, bindings) if column.default else field
+
+
+def _typed_field(name: str, written: TypeName, can: Capabilities) -> Field:
+    """A nullable field of the type, without its place in a table."""
+    label = _SERIALS.get(written.name, written.name)
+    if label not in TYPES:
+        raise _unknown(written)
+    pg_type, storage = TYPES[label]
+    try:
+        modifier = pg.type_modifier(pg_type, written.modifiers)
+    except SqlError as error:
+        raise error.at(written.position) from None
+    field = Field(name, 0, pg_type, storage, modifier, nullable=True)
+    if written.name in _SERIALS:
+        field = replace(field, sequence="serial", nullable=False)
+    if storage.is_vector:
+        field = _vector(field, written, can)
+    elif storage is Storage.VARCHAR:
+        field = replace(field, max_length=_max_length(field, written))
+    elif storage is Storage.TIMESTAMPTZ and modifier not in (-1, 6):
+        message = "Milvus keeps timestamps to the microsecond"
+        raise cannot_keep(message, written.position, "Leave the precision out.")
+    return _array(field, written) if written.is_array else field
+
+
+def _unknown(written: TypeName) -> SqlError:
+    name = written.name
+    if name in _INSTEAD or pg.by_name(name):
+        shown = "character" if name == "bpchar" else name
+        return cannot_keep(f"Milvus has no type like {shown}", written.position, _INSTEAD.get(name))
+    hint = suggest(name, [*TYPES, *_SERIALS])
+    message = f'type "{name}" does not exist'
+    return SqlError(State.UNDEFINED_OBJECT, message, position=written.position, hint=hint)
+
+
+def _vector(field: Field, written: TypeName, can: Capabilities) -> Field:
+    name, position = written.name, written.position
+    field = replace(field, nullable=can.null_vectors)
+    if not written.modifiers:
+        if field.storage is Storage.SPARSE_FLOAT_VECTOR:
+            return replace(field, type=pg.JSONB)
+        hint = f"Write it after the type, as in {name}(384)."
+        raise cannot_keep("Milvus needs the dimension of a vector column", position, hint)
+    if field.type is pg.BIT and field.modifier % 8:
+        hint = "Give a length that is a multiple of 8. For one bit, use boolean."
+        raise cannot_keep("Milvus stores bits in whole bytes", position, hint)
+    return replace(field, dimension=field.modifier)
+
+
+def _max_length(field: Field, written: TypeName) -> int:
+    if not written.modifiers:
+        return _UUID_LENGTH if field.type is pg.UUID else MAX_STRING_BYTES
+    (characters,) = written.modifiers
+    if characters > MAX_STRING_BYTES:
+        message = f"Milvus keeps strings of at most {MAX_STRING_BYTES} bytes"
+        raise cannot_keep(message, written.position, "Use text.")
+    return min(characters * _BYTES_PER_CHARACTER, MAX_STRING_BYTES)
+
+
+def _array(item: Field, written: TypeName) -> Field:
+    if not item.storage.row.is_plain or item.type is pg.UUID or item.sequence:
+        hint = "Arrays hold booleans, numbers or strings. Use jsonb for anything else."
+        raise cannot_keep(f"Milvus has no arrays of {written.name}", written.position, hint)
+    return replace(
+        item,
+        type=pg.array_of(item.type),
+        storage=Storage.ARRAY,
+        element=item.storage,
+        max_capacity=MAX_ARRAY_ITEMS,
+    )
 
 
 def find_column(fields: Fields, name: Name) -> Field:

@@ -14,7 +14,7 @@ from proxy.ddl.plan.indexes import OPTIONS, family_of, index_name
 _KEYWORDS = RESERVED_KEYWORDS | TYPE_FUNC_NAME_KEYWORDS | COL_NAME_KEYWORDS
 _BARE = re.compile(r"[a-z_][a-z0-9_]*")
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
-_LABELS = {pair: label for label, pair in TYPES.items()}
+_LABELS = {pair: label for label, pair in reversed(TYPES.items())}
 _SERIALS = {"smallint": "smallserial", "integer": "serial", "bigint": "bigserial"}
 
 

@@ -26,16 +26,6 @@ from sqlparse_ext.expressions import Call, Name
 MAX_COLUMNS = 1600  # PostgreSQL's
 
 _TABLE_OPTIONS = {"enable_dynamic_field": BOOLEAN, "enable_match": STRING}
-_HOLD_DEFAULTS = (
-    Storage.BOOL,
-    Storage.INT8,
-    Storage.INT16,
-    Storage.INT32,
-    Storage.INT64,
-    Storage.FLOAT,
-    Storage.DOUBLE,
-    Storage.VARCHAR,
-)
 
 
 def plan_table(
@@ -81,7 +71,7 @@ def add_column(
         raise cannot_keep("Milvus can add only a nullable scalar column", position, hint)
     # The rows that are there get the default only if Milvus holds it.
     stored = field.default is not None
-    if field.default_call or (stored and field.storage not in _HOLD_DEFAULTS):
+    if field.default_call or (stored and not field.storage.row.is_plain):
         raise cannot_keep("Milvus cannot give this default to existing rows", position, hint)
     fields = list(table.fields)
     fields.insert(len(fields) - table.has_dynamic_fields, replace(field, stored_default=stored))
@@ -141,7 +131,7 @@ def _enable_match(fields: Fields, name: Name, can: Capabilities) -> None:
 
 def _finished(table: str, field: Field) -> Field:
     # Milvus would put a default in the place of an explicit NULL, so it gets none that could.
-    may_hold = field.storage in _HOLD_DEFAULTS and not (field.nullable or field.primary)
+    may_hold = field.storage.row.is_plain and not (field.nullable or field.primary)
     stored = may_hold and field.default is not None
     return replace(field, stored_default=stored, index=default_index(table, field))
 

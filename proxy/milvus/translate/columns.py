@@ -6,16 +6,17 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from proxy.catalog.column_types import read_time
 from proxy.catalog.schema import DYNAMIC_FIELD, Collection, Field, Storage
 from proxy.errors import SchemaChanged
 from proxy.milvus.protos import Message, schema_pb
-from proxy.milvus.translate.schemas import DATA_TYPES, timestamp
+from proxy.milvus.translate.schemas import DATA_TYPES
 from proxy.pgtypes import Bits, Sparse, Texts, stored_jsonb
+from proxy.pgtypes.arrays import NUMBER_CODES
 
 SPARSE_ENTRY = np.dtype([("index", "<u4"), ("value", "<f4")])
 
-_VECTORS = frozenset(each for each in Storage if each.is_vector)
-_NUMBERS = frozenset(map(Storage, ("INT8", "INT16", "INT32", "INT64", "FLOAT", "DOUBLE")))
+_NUMBERS = frozenset(each for each in Storage if each.row.type in NUMBER_CODES)
 _WORTH_PACKING = 128  # values
 _split_object = msgspec.json.Decoder(dict[str, msgspec.Raw] | None).decode
 
@@ -41,29 +42,15 @@ def _scalars(message: Message) -> Sequence[Any]:
     return getattr(message, slot).data if slot else ()
 
 
-def _float_bytes(vectors: Message) -> bytes:
-    # Packed floats end the serialised message, and there they are little-endian float32 already.
-    serialised: bytes = vectors.float_vector.SerializeToString()
-    return serialised[len(serialised) - 4 * len(vectors.float_vector.data) :]
-
-
-def _bfloat_bytes(vectors: Message) -> bytes:
-    floats: np.ndarray = np.frombuffer(vectors.bfloat16_vector, "<u2").astype("<u4") << 16
-    return floats.tobytes()
-
-
-def _int8_bytes(vectors: Message) -> bytes:
-    return np.frombuffer(vectors.int8_vector, "i1").astype("<f4").tobytes()
-
-
-# The bytes of all rows together, and the bits that one dimension takes in them.
-_DENSE: dict[Storage, tuple[Callable[[Message], bytes], int]] = {
-    Storage.FLOAT_VECTOR: (_float_bytes, 32),
-    Storage.FLOAT16_VECTOR: (lambda vectors: vectors.float16_vector, 16),
-    Storage.BFLOAT16_VECTOR: (_bfloat_bytes, 32),
-    Storage.INT8_VECTOR: (_int8_bytes, 32),
-    Storage.BINARY_VECTOR: (lambda vectors: vectors.binary_vector, 1),
-}
+def _packed(vectors: Message, storage: Storage) -> bytes:
+    """The vectors of all rows, end to end, as `pgtypes` has them."""
+    if storage is Storage.FLOAT_VECTOR:
+        # Packed floats end the serialised message, where they are little-endian float32 already.
+        serialised: bytes = vectors.float_vector.SerializeToString()
+        return serialised[len(serialised) - 4 * len(vectors.float_vector.data) :]
+    data: bytes = getattr(vectors, storage.row.slot)
+    narrowing = storage.row.narrowing
+    return narrowing.widen(data).tobytes() if narrowing and narrowing.widen else data
 
 
 def _sparse(raw: bytes, field: Field) -> Sparse | str:
@@ -87,7 +74,7 @@ def _dynamic_key(raw: bytes, field: Field) -> str | None:
 _CONVERSIONS: dict[Storage, Callable[[Any, Field], Any]] = {
     Storage.JSON: _json,
     Storage.ARRAY: lambda raw, _: list(_scalars(raw)),
-    Storage.TIMESTAMPTZ: lambda raw, _: timestamp(raw),
+    Storage.TIMESTAMPTZ: lambda raw, _: read_time(raw),
     Storage.BINARY_VECTOR: lambda raw, _: Bits(8 * len(raw), raw),
     Storage.SPARSE_FLOAT_VECTOR: _sparse,
 }
@@ -127,7 +114,7 @@ def column_of(
     storage = Storage.JSON if field.dynamic else field.storage
     if data is None or data.type != DATA_TYPES[storage]:
         raise SchemaChanged(collection.name)
-    if storage not in _VECTORS:
+    if not storage.is_vector:
         scalars = data.scalars
         values, valid = _scalars(scalars), data.valid_data or scalars.valid_data
         if storage in _CONVERSIONS or (valid and not all(valid[:])):
@@ -137,10 +124,9 @@ def column_of(
         return numbers(values) if storage in _NUMBERS else values
     vectors = data.vectors
     valid = data.valid_data or vectors.valid_data
-    if storage not in _DENSE:
+    if storage is Storage.SPARSE_FLOAT_VECTOR:
         return ReplyColumn(field, vectors.sparse_float_vector.contents, valid)
-    unpack, bits = _DENSE[storage]
-    packed, width = unpack(vectors), (field.dimension or 0) * bits // 8
+    packed, width = _packed(vectors, storage), (field.dimension or 0) * storage.element_bits() // 8
     if packed and vectors.dim != field.dimension:
         raise SchemaChanged(collection.name)
     rows = [packed[start : start + width] for start in range(0, len(packed), width)]

@@ -1,7 +1,6 @@
 """The values of `pgtypes`, encoded as Milvus's columns. `columns` goes the other way."""
 
 from collections.abc import Sequence
-from datetime import UTC
 from typing import Any
 
 import numpy as np
@@ -9,22 +8,8 @@ import numpy as np
 from proxy.catalog.schema import DYNAMIC_FIELD, Field, Storage
 from proxy.milvus.protos import Message, field_head, schema_pb
 from proxy.milvus.translate.columns import SPARSE_ENTRY
-from proxy.milvus.translate.messages import to_bfloat16
 from proxy.milvus.translate.schemas import DATA_TYPES
 from proxy.pgtypes import SPARSEVEC, Style
-
-_SLOTS = {
-    Storage.BOOL: "bool_data",
-    Storage.INT8: "int_data",
-    Storage.INT16: "int_data",
-    Storage.INT32: "int_data",
-    Storage.INT64: "long_data",
-    Storage.FLOAT: "float_data",
-    Storage.DOUBLE: "double_data",
-    Storage.VARCHAR: "string_data",
-    Storage.JSON: "json_data",
-    Storage.TIMESTAMPTZ: "string_data",
-}
 
 
 def fill_field(data: Message, field: Field, values: Sequence[Any]) -> None:
@@ -48,29 +33,25 @@ def fill_field(data: Message, field: Field, values: Sequence[Any]) -> None:
 
 
 def _fill_scalars(scalars: Message, storage: Storage, values: Sequence[Any]) -> None:
-    if storage is Storage.JSON:
-        values = [each.encode() for each in values]
-    elif storage is Storage.TIMESTAMPTZ:
-        values = [f"{each.astimezone(UTC).replace(tzinfo=None).isoformat()}Z" for each in values]
-    slot = getattr(scalars, _SLOTS[storage])
+    slot, write = getattr(scalars, storage.row.slot), storage.row.write
     slot.SetInParent()
-    slot.data.extend(values)
+    slot.data.extend(list(map(write, values)) if write else values)
 
 
 def _fill_dense(vectors: Message, storage: Storage, values: Sequence[Any]) -> None:
-    if storage is Storage.BINARY_VECTOR:
-        vectors.binary_vector = b"".join(each.data for each in values)
-    elif storage is Storage.FLOAT_VECTOR:
+    if storage is Storage.FLOAT_VECTOR:
         # On the wire, packed floats are these very bytes behind a tag and a length.
         size = len(values[0]) * len(values) if values else 0
         head = field_head(schema_pb.FloatArray.DATA_FIELD_NUMBER, size)
         vectors.float_vector.MergeFromString(b"".join([head, *values]))
-    elif storage is Storage.FLOAT16_VECTOR:
-        vectors.float16_vector = b"".join(values)
-    elif storage is Storage.BFLOAT16_VECTOR:
-        vectors.bfloat16_vector = to_bfloat16(np.frombuffer(b"".join(values), "<f4")).tobytes()
-    else:
-        vectors.int8_vector = np.frombuffer(b"".join(values), "<f4").astype("i1").tobytes()
+        return
+    row = storage.row
+    data = b"".join(map(row.write, values) if row.write else values)
+    if row.narrowing and row.narrowing.widen:
+        narrow = row.narrowing.narrow(np.frombuffer(data, "<f4"))
+        assert narrow is not None  # the column's checks have seen to that
+        data = narrow.tobytes()
+    setattr(vectors, row.slot, data)
 
 
 def _fill_sparse(vectors: Message, values: Sequence[Any]) -> None:

@@ -4,7 +4,7 @@ Serialised messages merge when they are put end to end. So a search is made of p
 that seldom change are serialised only once.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 import orjson
 
 from proxy.catalog.capabilities import Capabilities
-from proxy.catalog.schema import Field, Storage
+from proxy.catalog.schema import Field
 from proxy.conditions.filters import Filter
 from proxy.errors import SqlError, State
 from proxy.milvus import freshness
@@ -21,6 +21,7 @@ from proxy.milvus.requests import Branch, Grouping, Hybrid, Source
 from proxy.milvus.rerankers import FunctionReranker, Reranker
 from proxy.milvus.translate.columns import SPARSE_ENTRY, stored_name
 from proxy.milvus.translate.expressions import render
+from proxy.milvus.translate.schemas import DATA_TYPES
 from proxy.pgtypes import Bits, Sparse
 
 _BLANKS_KEPT = 256
@@ -34,28 +35,6 @@ _TEMPLATE_SLOTS = {
 }
 
 
-def _to_float16(values: np.ndarray) -> np.ndarray | None:
-    return values.astype("<f2") if np.abs(values).max() <= np.finfo("f2").max else None
-
-
-def to_bfloat16(values: np.ndarray) -> np.ndarray:
-    bits = values.view("<u4")
-    rounded: np.ndarray = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16  # to nearest, ties to even
-    return rounded.astype("<u2")
-
-
-def _to_int8(values: np.ndarray) -> np.ndarray | None:
-    narrow = values.clip(-128, 127).astype("i1")
-    return narrow if (narrow == values).all() else None
-
-
-_NARROW_VECTORS: dict[Storage, tuple[str, Callable[[np.ndarray], np.ndarray | None]]] = {
-    Storage.FLOAT16_VECTOR: ("Float16Vector", _to_float16),
-    Storage.BFLOAT16_VECTOR: ("BFloat16Vector", to_bfloat16),
-    Storage.INT8_VECTOR: ("Int8Vector", _to_int8),
-}
-
-
 def _placeholder(branch: Branch) -> tuple[str, bytes]:
     query, field = branch.query, branch.field
     if isinstance(query, str):
@@ -65,10 +44,10 @@ def _placeholder(branch: Branch) -> tuple[str, bytes]:
     if isinstance(query, Sparse):
         entries = list(zip(query.indices, query.values, strict=True))
         return "SparseFloatVector", np.array(entries, SPARSE_ENTRY).tobytes()
-    if field.storage not in _NARROW_VECTORS:
+    if (narrowing := field.storage.row.narrowing) is None:
         return "FloatVector", query
-    kind, narrow = _NARROW_VECTORS[field.storage]
-    values = narrow(np.frombuffer(query, "<f4"))
+    kind = schema_pb.DataType.Name(DATA_TYPES[field.storage])
+    values = narrowing.narrow(np.frombuffer(query, "<f4"))
     if values is None:
         raise SqlError(
             State.NUMERIC_VALUE_OUT_OF_RANGE,

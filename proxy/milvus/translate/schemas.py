@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
 from secrets import token_hex
 from typing import Any
 
@@ -10,6 +9,7 @@ import orjson
 
 from proxy import pgtypes
 from proxy.catalog import layout, views
+from proxy.catalog.column_types import read_time
 from proxy.catalog.layout import HIDDEN, as_declared
 from proxy.catalog.metrics import Metric
 from proxy.catalog.schema import (
@@ -45,14 +45,6 @@ _PLACEHOLDERS = (
         index=Index(layout.HIDDEN_VECTOR, "SPARSE_INVERTED_INDEX", Metric.BM25),
     ),
 )
-_DEFAULT_SLOTS = {
-    Storage.BOOL: "bool_data",
-    **dict.fromkeys((Storage.INT8, Storage.INT16, Storage.INT32), "int_data"),
-    Storage.INT64: "long_data",
-    Storage.FLOAT: "float_data",
-    Storage.DOUBLE: "double_data",
-    Storage.VARCHAR: "string_data",
-}
 
 
 def all_fields(table: Collection) -> tuple[Field, ...]:
@@ -103,7 +95,7 @@ def field_schema(field: Field) -> Message:
         enable_match="true" if field.text_match else None,
     )
     if field.stored_default:
-        setattr(schema.default_value, _DEFAULT_SLOTS[field.storage], field.default)
+        setattr(schema.default_value, field.storage.row.slot, field.default)
     return schema
 
 
@@ -145,37 +137,10 @@ def create_view_request(view: Collection) -> Message:
     return request
 
 
-_TYPES = {
-    Storage.BOOL: (pgtypes.BOOL, schema_pb.Bool),
-    Storage.INT8: (pgtypes.INT2, schema_pb.Int8),
-    Storage.INT16: (pgtypes.INT2, schema_pb.Int16),
-    Storage.INT32: (pgtypes.INT4, schema_pb.Int32),
-    Storage.INT64: (pgtypes.INT8, schema_pb.Int64),
-    Storage.FLOAT: (pgtypes.FLOAT4, schema_pb.Float),
-    Storage.DOUBLE: (pgtypes.FLOAT8, schema_pb.Double),
-    Storage.VARCHAR: (pgtypes.VARCHAR, schema_pb.VarChar),
-    Storage.JSON: (pgtypes.JSONB, schema_pb.JSON),
-    Storage.ARRAY: (pgtypes.VARCHAR, schema_pb.Array),  # the element decides
-    Storage.TIMESTAMPTZ: (pgtypes.TIMESTAMPTZ, schema_pb.Timestamptz),
-    Storage.FLOAT_VECTOR: (pgtypes.VECTOR, schema_pb.FloatVector),
-    Storage.FLOAT16_VECTOR: (pgtypes.HALFVEC, schema_pb.Float16Vector),
-    Storage.BFLOAT16_VECTOR: (pgtypes.VECTOR, schema_pb.BFloat16Vector),
-    Storage.INT8_VECTOR: (pgtypes.VECTOR, schema_pb.Int8Vector),
-    Storage.BINARY_VECTOR: (pgtypes.BIT, schema_pb.BinaryVector),
-    Storage.SPARSE_FLOAT_VECTOR: (pgtypes.JSONB, schema_pb.SparseFloatVector),
-    Storage.UNKNOWN: (pgtypes.VARCHAR, None),
-}
-DATA_TYPES = {storage: number for storage, (_, number) in _TYPES.items()}
+_NUMBERS = {name.upper(): number for name, number in schema_pb.DataType.items()}
+DATA_TYPES = {storage: _NUMBERS.get(storage.replace("_", "")) for storage in Storage}
 _STORAGES = {number: storage for storage, number in DATA_TYPES.items()}
 _FUNCTION_KINDS = {number: name.upper() for name, number in schema_pb.FunctionType.items()}
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-
-
-def timestamp(value: int | str) -> datetime:
-    """Milvus gives microseconds or ISO text, depending on its version."""
-    if isinstance(value, int):
-        return _EPOCH + timedelta(microseconds=value)
-    return datetime.fromisoformat(value)
 
 
 def indexes_of(reply: Message) -> dict[str, Index]:
@@ -234,7 +199,7 @@ def _field(
     element = _STORAGES.get(schema.element_type) if storage is Storage.ARRAY else None
     if storage is Storage.ARRAY and element in (None, Storage.ARRAY):
         storage, element = Storage.UNKNOWN, None
-    pg_type = pgtypes.array_of(_TYPES[element][0]) if element else _TYPES[storage][0]
+    pg_type = pgtypes.array_of(element.row.type) if element else storage.row.type
     if storage is Storage.SPARSE_FLOAT_VECTOR and dimension:
         pg_type = pgtypes.SPARSEVEC
     modifier = dimension if storage.is_vector else None
@@ -277,5 +242,5 @@ def _default(message: Message, storage: Storage) -> Any:
         return None
     value = getattr(message, slot)
     if storage is Storage.TIMESTAMPTZ:
-        return timestamp(value)
+        return read_time(value)
     return value.decode() if isinstance(value, bytes) else value

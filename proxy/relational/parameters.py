@@ -1,5 +1,0 @@
-"""The old name of `ParameterTypes`."""
-
-from proxy.expressions.bindings import ParameterTypes
-
-SharedParameters = ParameterTypes
