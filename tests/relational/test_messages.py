@@ -36,6 +36,12 @@ def test_cursors_are_listed_by_their_names(db, twins):
     assert db.execute(listed).fetchall() == []
 
 
+@pytest.mark.parametrize("size", ["pg_relation_size", "pg_table_size", "pg_total_relation_size"])
+def test_only_a_temporary_table_has_a_known_size(db, twins, size):
+    db.execute("CREATE TEMP TABLE few AS SELECT 1 AS n")
+    assert db.execute(f"SELECT {size}('shops'), {size}('few')").fetchall() == [(None, 8192)]
+
+
 def test_a_temporary_table_is_copied_without_its_generated_columns(db):
     db.execute('CREATE TEMP TABLE "T" (a int, b int GENERATED ALWAYS AS (a * 2) STORED, "C" int)')
     db.execute('INSERT INTO "T" VALUES (1, DEFAULT, 3)')

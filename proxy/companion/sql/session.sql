@@ -86,3 +86,24 @@ BEGIN
     END LOOP;
     RETURN to_json(answers);
 END $$;
+
+-- Milvus does not tell what a collection takes on disk, and its empty mirror would mislead.
+DO $$
+DECLARE
+    name text;
+    types text;
+    given text;
+BEGIN
+    FOR name, types, given IN VALUES
+        ('pg_table_size', 'regclass', '$1'), ('pg_indexes_size', 'regclass', '$1'),
+        ('pg_total_relation_size', 'regclass', '$1'), ('pg_relation_size', 'regclass', '$1'),
+        ('pg_relation_size', 'regclass, text', '$1, $2')
+    LOOP
+        EXECUTE format(
+            'ALTER FUNCTION pg_catalog.%1$s(%2$s) RENAME TO pgmilvus_%1$s;
+            CREATE FUNCTION pg_catalog.%1$s(%2$s) RETURNS int8 LANGUAGE sql STRICT
+            RETURN (SELECT pgmilvus_%1$s(%3$s) FROM pg_class
+                WHERE oid = $1 AND (relkind = ''v'' OR relnamespace::regnamespace::text <> ''public''))',
+            name, types, given);
+    END LOOP;
+END $$;
