@@ -1,6 +1,6 @@
 """Statements that define tables, indexes, views, databases, partitions and aliases."""
 
-from proxy.ddl import immediate, indexes, show, tables, views
+from proxy.ddl import immediate, indexes, tables, views
 from proxy.ddl.immediate import prepare_vacuum
 from proxy.ddl.statement import definition
 from proxy.errors import cannot_keep
@@ -49,6 +49,6 @@ ROUTES: Routes = {
     milvus.CreateAlias: definition("CREATE ALIAS", immediate.create_alias),
     milvus.DropAlias: definition("DROP ALIAS", immediate.drop_alias),
     milvus.Maintain: _maintain,
-    milvus.ShowCreateTable: show.create_table,
-    milvus.ShowPartitions: show.partitions,
+    milvus.ShowCreateTable: immediate.show_create_table,
+    milvus.ShowPartitions: immediate.show_partitions,
 }

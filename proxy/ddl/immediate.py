@@ -1,23 +1,27 @@
-"""What cannot wait for COMMIT: databases, partitions, aliases, loading and VACUUM."""
+"""What does not wait for COMMIT: databases, partitions, aliases, loading, VACUUM and SHOW."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from proxy.catalog.schema import Collection
 from proxy.ddl.dependents import require_unread
 from proxy.ddl.plan.names import checked_name
+from proxy.ddl.plan.script import script
 from proxy.ddl.statement import administering, skip_or_raise
-from proxy.ddl.steps import duplicate_table, find_current, stored
+from proxy.ddl.steps import duplicate_table, find_current, stored, with_held_changes
 from proxy.ddl.tables import require_table
 from proxy.errors import SqlError, State, cannot_keep, suggest
 from proxy.expressions.bindings import Argument
 from proxy.milvus.writes.admin import Admin
 from proxy.milvus.writes.rows import DEFAULT_PARTITION
+from proxy.pgtypes import TEXT
 from proxy.session.context import Context, refuse_in_block
-from proxy.session.prepared import Formats, Prepared, Result
+from proxy.session.prepared import Formats, Prepared, Result, Route, Rows
 from proxy.session.tables import find_collection, may_be_catalog, require_collection
+from proxy.wire.backend import ResultColumn
 from sqlparse_ext import milvus_commands as milvus
 from sqlparse_ext.ddl import CreateDatabase, CreateExtension, DropDatabase, Vacuum
+from sqlparse_ext.milvus_commands import ShowCreateTable, ShowPartitions
 from sqlparse_ext.statements import Statement, Table
 
 _DEFAULT_DATABASE = "default"
@@ -161,3 +165,46 @@ async def prepare_vacuum(
     context: Context, statement: Statement, command: Vacuum, oids: tuple[int, ...]
 ) -> Prepared:
     return _Vacuuming(command)
+
+
+_Lines = Callable[[Context, Collection], Awaitable[list[str]]]
+
+
+class _Show(Prepared):
+    def __init__(self, title: str, lines: _Lines, table: Table) -> None:
+        self.columns = self._columns = (ResultColumn(title, TEXT.oid),)
+        self._lines, self._table = lines, table
+
+    async def run(
+        self, context: Context, arguments: Sequence[Argument], formats: Formats
+    ) -> Result:
+        context.engine.forget(context.database, self._table.name.text)
+        found = await require_collection(context, self._table)
+        lines = await self._lines(context, with_held_changes(context, found))
+        return Rows(context, self._columns, [TEXT], [lines], tag="SHOW")
+
+
+def _show(title: str, lines: _Lines) -> Route:
+    async def prepare(
+        context: Context,
+        statement: Statement,
+        command: ShowCreateTable | ShowPartitions,
+        oids: tuple[int, ...],
+    ) -> Prepared:
+        return _Show(title, lines, command.table)
+
+    return prepare
+
+
+async def _script(context: Context, table: Collection) -> list[str]:
+    return [script(table)]
+
+
+async def _partitions(context: Context, table: Collection) -> list[str]:
+    if table.name in context.write_buffer.tables:
+        refuse_in_block(context, "SHOW PARTITIONS for a table that is being defined")
+    return sorted(await context.engine.partitions(table))
+
+
+show_create_table = _show("create_table", _script)
+show_partitions = _show("partition", _partitions)

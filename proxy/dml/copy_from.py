@@ -3,9 +3,9 @@
 from collections.abc import AsyncIterator, Sequence
 
 from proxy.dml.column_checks import BadValue
+from proxy.dml.copy_formats import BadLine, Part, bad_value
 from proxy.dml.copy_formats.binary import BinaryReader
 from proxy.dml.copy_formats.options import read_options
-from proxy.dml.copy_formats.parts import BadLine, Part, bad_value
 from proxy.dml.copy_formats.textual import TextReader
 from proxy.dml.targets import Destination
 from proxy.dml.writing import Writing, plan_against, writing_to

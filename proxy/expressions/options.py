@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from proxy.errors import SqlError, State, suggest
 from proxy.expressions import plan_value
-from proxy.expressions.bindings import Bindings, ParameterTypes, Value
+from proxy.expressions.bindings import NO_BINDINGS, Bindings, ParameterTypes, Value
 from proxy.expressions.coercion import INTEGERS, NUMBERS, STRINGS
 from proxy.pgtypes import (
     BOOL,
@@ -19,7 +19,7 @@ from proxy.pgtypes import (
     array_of,
     cast,
 )
-from sqlparse_ext.expressions import Constant, ConstantKind
+from sqlparse_ext.expressions import Cast, Constant, ConstantKind, TypeName
 from sqlparse_ext.statements import Option
 
 _FLOATS = array_of(FLOAT8)
@@ -96,7 +96,7 @@ def plan_options(
     misplaced: Mapping[str, str],
     parameters: ParameterTypes,
 ) -> Options:
-    """`misplaced` has a hint for each name that people look for here but belongs elsewhere."""
+    """Check a list of options. `misplaced` has a hint for each name that belongs in another."""
     planned: dict[str, PlannedOption] = {}
     for option in options:
         name, position = option.name.text, option.name.position
@@ -136,3 +136,17 @@ def _plan_option(
     if value.type not in option_type.accepted:
         raise planned.invalid()
     return planned
+
+
+def read_options(options: Iterable[Option], known: Mapping[str, OptionType]) -> dict[str, Any]:
+    """The options of a definition, where the parser gives every value as text."""
+    typed = []
+    for option in options:
+        wanted = known[option.name.text].type if option.name.text in known else TEXT
+        position = option.name.position
+        cast = Cast(option.value, TypeName(wanted.name, (), False, position), position)
+        typed.append(replace(option, value=cast))
+    try:
+        return evaluate_options(plan_options(typed, known, {}, ParameterTypes()), NO_BINDINGS)
+    except SqlError as error:
+        raise invalid_option(error.message, error.position or 0, error.hint) from None

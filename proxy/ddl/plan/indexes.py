@@ -5,9 +5,16 @@ from dataclasses import dataclass, field, replace
 
 from proxy.catalog.metrics import Metric, metrics_for
 from proxy.catalog.schema import Collection, Field, Index, Storage
-from proxy.ddl.plan.options import read_options
 from proxy.errors import SqlError, State, cannot_keep, suggest
-from proxy.expressions.options import BOOLEAN, STRING, OptionType, integer, invalid_option, number
+from proxy.expressions.options import (
+    BOOLEAN,
+    STRING,
+    OptionType,
+    integer,
+    invalid_option,
+    number,
+    read_options,
+)
 from sqlparse_ext.ddl import CreateIndex
 
 

@@ -15,11 +15,10 @@ from proxy.ddl.plan.columns import (
 )
 from proxy.ddl.plan.indexes import default_index
 from proxy.ddl.plan.names import checked_name
-from proxy.ddl.plan.options import read_options
 from proxy.errors import SqlError, State, cannot_keep, invalid_definition
 from proxy.expressions.bindings import Bindings
 from proxy.expressions.coercion import INTEGERS, STRINGS
-from proxy.expressions.options import BOOLEAN, STRING
+from proxy.expressions.options import BOOLEAN, STRING, read_options
 from sqlparse_ext.ddl import ColumnDefinition, Comment, CreateTable
 from sqlparse_ext.expressions import Call, Name
 
