@@ -83,16 +83,17 @@ LITERALS = {
     "a_regex": ("text", ["^a", "b$", "ü", "^.$", "^\\d+$", "[[:upper:]]", "a|7", "\\w{4}", ""]),
     "some_texts": ("text[]", ["{}", "{a}", "{a,b}", "{b,a,a}", '{""}', '{müller,"\\"",7}']),
     "some_ints": ("int4[]", ["{}", "{1}", "{1,2}", "{7,0,-1}", "{3,3}"]),
+    "a_size": ("numeric", ["0", "1", "7", "19.9", "100", "-1", "9007199254740992"]),
     "a_query": ("text", ["[2.25,1]", "[7.75,3]", "[-1,0.5]", "[11.25,9.5]"]),
     "a_word": ("text", ["tea", "café"]),
     "a_count": ("int8", ["1", "2", "3", "5", "20"]),
 }  # fmt: skip
-# These are never NULL, and are bound with their type, which the oracle would infer otherwise.
-SEARCH_LITERALS = {"a_query", "a_word", "a_count"}
+# These are never NULL, and are bound with their type, which the two sides would infer differently.
+TYPED_LITERALS = {"a_size", "a_query", "a_word", "a_count"}
 
 # The rules for expressions over one row of items, which may fail, and a value of each.
 OPERANDS = {"test": "true", "int": "'1'", "number": "'1'", "float": "'1'", "text": "'1'"}
-OPERANDS |= {"json": "'1'", "time": "'epoch'", "array": "'{}'"}
+OPERANDS |= {"json": "'1'", "time": "'epoch'", "array": "'{}'", "constant": "'1'"}
 
 
 def _comparisons(operand, literal):
@@ -114,9 +115,9 @@ def _text_key(form):
 def _number_key(operator):
     otherwise = {"=": "false", "<>": "true"}.get(operator, "NULL")
     return (
-        f"items.size {operator} @an_int",
-        f"CASE WHEN jsonb_typeof(size) = 'number' THEN size::numeric {operator} @an_int"
-        f" WHEN size <> 'null' AND @an_int::int IS NOT NULL THEN {otherwise} END",
+        f"items.size {operator} @a_size",
+        f"CASE WHEN jsonb_typeof(size) = 'number' THEN size::numeric {operator} @a_size"
+        f" WHEN size <> 'null' THEN {otherwise} END",
     )
 
 
@@ -262,6 +263,8 @@ RULES = {
         "SELECT @outputs FROM items WHERE @filter @any_limit",
         "SELECT @aggregate, @aggregate2 FROM items WHERE @filter",
         "SELECT @group, @aggregate FROM items WHERE @filter GROUP BY 1",
+        "SELECT DISTINCT @group FROM items WHERE @filter", "TABLE \"Owners\"",
+        "SELECT flag, count(*) FROM items WHERE @filter GROUP BY flag HAVING max(n) @op @an_int",
         "SELECT id, @window FROM items WHERE @filter", 'SELECT * FROM "Owners" WHERE @owner_test',
         'SELECT id, "Name" FROM items @join "Owners" ON item = id AND @owner_test WHERE @filter',
         "SELECT a.id, b.id, b.s FROM @source a @join @source2 b ON b.id = a.n AND @pair_test"
@@ -332,6 +335,7 @@ RULES = {
         "UPDATE items SET touched = @now WHERE @few RETURNING touched = now()",
         'UPDATE items SET s = "Name" FROM "Owners" WHERE "Key" = id AND @filter @returning',
         'DELETE FROM items USING "Owners" WHERE item = id AND @owner_test AND @filter @returning',
+        "DELETE FROM items WHERE id IN (SELECT id FROM @source hits) AND id > 9 @returning",
         "DELETE FROM items WHERE titel IS NULL", "DROP TABLE IF EXISTS owners", "TRUNCATE owners",
     ],
     "now": ["'now'", "now()", "current_timestamp"],

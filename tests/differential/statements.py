@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field, replace
 
-from tests.differential.grammar import LITERALS, OPERANDS, RULES, SEARCH_LITERALS
+from tests.differential.grammar import LITERALS, OPERANDS, RULES, TYPED_LITERALS
 
 OURS, ORACLE = 0, 1
 _SLOT = re.compile(r"@([a-z_]+\d?)")
@@ -71,7 +71,7 @@ def generate(chance, rule, binding=0.0, depth=0):
 
 def _literal(chance, kind, is_bound):
     type_name, values = LITERALS[kind]
-    is_free = kind not in SEARCH_LITERALS
+    is_free = kind not in TYPED_LITERALS
     text = None if is_free and chance.random() < 0.06 else chance.choice(values)
     if text is None or type_name not in ("int4", "int8", "numeric", "float8", "bool"):
         written = quote(text)

@@ -200,8 +200,6 @@ class Twins:
                 if part.rule in OPERANDS:
                     failures = self._failures(part)
                     yield from failures.values() if operand in tests else [failures.get(_NO_ROW)]
-        for constant in statement.find("constant"):
-            yield self._try(sql("SELECT @it", it=constant)).error
         # What remains is raised for a row that passes. Try each row with one expression at a time.
         values = [operand for operand in operands if operand not in tests]
         unlimited = {limit: sql("") for limit in statement.find("limit")}
