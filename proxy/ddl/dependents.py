@@ -17,7 +17,7 @@ _UNREADABLE = (State.INSUFFICIENT_PRIVILEGE, State.FEATURE_NOT_SUPPORTED)
 
 
 async def drop_readers(context: Context, kinds: dict[str, str], cascade: bool) -> None:
-    """`kinds` has the relations that go, and what each is to be called in a message."""
+    """Drop the views that read these relations, or refuse. `kinds` has each relation's noun."""
     if not cascade:
         await require_unread(context, "drop", kinds, USE_CASCADE)
     elif readers := await _readers(context, kinds):
@@ -47,7 +47,7 @@ async def require_unread(context: Context, verb: str, kinds: dict[str, str], hin
 
 
 async def _readers(context: Context, names: dict[str, str]) -> dict[str, str]:
-    """The other views that need any of these, at any remove, each with what it reads."""
+    """The views that depend on these relations, directly or not, each with what it reads."""
     views = await _all_views(context) if names else {}
     readers: dict[str, str] = {}
     waiting = list(names)
@@ -60,7 +60,7 @@ async def _readers(context: Context, names: dict[str, str]) -> dict[str, str]:
 
 
 async def _all_views(context: Context) -> dict[str, Sequence[str]]:
-    """What each view reads, of those that this user and this version can make out."""
+    """The relations that each view reads. Views that this user cannot open are left out."""
     names, views = iter(await context.collection_names()), dict[str, Sequence[str]]()
     while some := list(islice(names, _CALLS_AT_ONCE)):
         for found in await asyncio.gather(*(_fresh_view(context, name) for name in some)):

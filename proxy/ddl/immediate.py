@@ -29,7 +29,7 @@ _MAINTENANCE = {"LOAD": Admin.load, "RELEASE": Admin.release, "FLUSH": Admin.flu
 
 
 async def maintain(context: Context, command: milvus.Maintain) -> None:
-    """LOAD and FLUSH change no answer, so there is nothing to roll back."""
+    """LOAD, FLUSH and RELEASE. The first two change no answer, so a block may have them."""
     name = (await require_collection(context, command.table)).real_name
     if command.verb == "RELEASE" or any(
         name in step.touches for step in context.write_buffer.steps

@@ -89,7 +89,7 @@ async def _drop(context: Context, written: Table, found: list[tuple[Collection, 
 
 
 async def _indexes(context: Context) -> _Indexes:
-    """Index names belong to the schema, and Milvus lists them only by collection."""
+    """All indexes by name. Their names belong to the schema, but Milvus lists them by table."""
     indexes: _Indexes = {}
     for name in await context.collection_names():
         with suppress(UnknownMetadata):

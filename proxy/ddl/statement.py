@@ -20,7 +20,7 @@ Action = Callable[[Context, Any], Awaitable[None]]
 
 @dataclass
 class _Definition(Prepared):
-    """It is planned when it runs: the tables may be others by then."""
+    """A prepared DDL statement. It is planned when it runs, as tables may change until then."""
 
     verb: str
     action: Action
@@ -58,7 +58,7 @@ def skip_or_raise(context: Context, skip: bool, error: SqlError) -> None:
 async def administering(
     context: Context, *tables: str, database: str | None = None
 ) -> AsyncIterator[Admin]:
-    """Keep the client informed meanwhile, and have all sessions see the change afterwards."""
+    """An `Admin` whose progress the client is told, and whose changes all sessions then see."""
     admin = Admin(context.engine, database or context.database)
     reporter = asyncio.create_task(_report(context, admin))
     try:

@@ -1,4 +1,4 @@
-"""Definitions, held until their transaction commits."""
+"""DDL as steps of the write buffer: checked, and then applied, when the transaction commits."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -72,7 +72,7 @@ def with_held_changes(context: Context, table: Collection) -> Collection:
     return table
 
 
-def _gives_up_a_table(context: Context) -> bool:
+def _removes_a_table(context: Context) -> bool:
     return any(isinstance(step, Drop | Empty | Rename) for step in context.write_buffer.steps)
 
 
@@ -93,7 +93,7 @@ class Definition(Step):
         async with administering(self._context, *self.leaves) as admin:
             work = self._apply(admin)
             # A cancellation must not come between giving up a table and making its successor.
-            whole = _gives_up_a_table(self._context) and not self.keeps_rows
+            whole = _removes_a_table(self._context) and not self.keeps_rows
             await (self._context.transaction.finish(work) if whole else work)
 
     async def _apply(self, admin: Admin) -> None:
@@ -135,11 +135,11 @@ class Create(Definition):
             self.restarts = frozenset()
             return
         await self._check_absent(name)
-        if _gives_up_a_table(self._context):
+        if _removes_a_table(self._context):
             await self._rehearse()
 
     async def _rehearse(self) -> None:
-        """Only Milvus knows all its limits. Meet them before an old table is given up."""
+        """Create a trial copy, so that a limit of Milvus's shows before an old table is dropped."""
         trial = f"_pgmilvus_trial_{token_hex(8)}"
         name, steps, final = self._table.name, self._context.write_buffer.steps, self._table
         for step in steps[steps.index(self) :]:
@@ -199,7 +199,7 @@ class Rename(Definition):
 
 
 class Alter(Definition):
-    """The change is made anew to the table as COMMIT finds it, so none of another's is lost."""
+    """A change to a table. It is made to the table as COMMIT finds it, which keeps others'."""
 
     def __init__(self, context: Context, table: Collection, change: Change) -> None:
         changed = change(table)

@@ -33,7 +33,7 @@ async def create(context: Context, command: ddl.CreateTable) -> None:
 
 
 async def _with_model(context: Context, field: Field, written: Embedding) -> Field:
-    """Tie the column for good to what the model is at this moment."""
+    """The column with the name and fingerprint that its model has now."""
     model = await context.services.models.get(written.model or None)
     if (dimension := await model.dimension()) != field.dimension:
         raise SqlError(
@@ -144,7 +144,7 @@ async def _lock_for_ddl(
 
 
 async def _aliases(context: Context, name: str) -> list[str]:
-    """Aliases follow a table through the renames that this transaction holds."""
+    """A table's aliases, which follow it through this transaction's uncommitted renames."""
     for step in reversed(context.write_buffer.steps):
         if isinstance(step, steps.Rename) and step.new == name:
             name = step.old

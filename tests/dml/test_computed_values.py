@@ -4,7 +4,7 @@ import psycopg
 import pytest
 
 from tests.support.outcomes import copy_in, outcome, rows
-from tests.support.proxy import refused
+from tests.support.proxy import refused, start_proxy
 
 TABLE = "CREATE TABLE {t} (id int PRIMARY KEY, s varchar(40), n int, at timestamptz)"
 WORDS = ["müller", "MÜLLER", "Straße", "İstanbul", "ΟΔΟΣ", "ǅ ᾳ ŉ ﬁ", "plain Text", None]
@@ -136,3 +136,17 @@ def test_results_have_postgresqls_types_and_modifiers(db, oracle, name, binary):
             for r in results
         )
         assert ours == theirs, sql
+
+
+def test_common_values_need_no_companion(milvus_uri, tmp_path, name):
+    with start_proxy(milvus_uri, companion_programs=tmp_path) as bare, bare.connect() as db:
+        db.execute(TABLE.format(t=name))
+        db.execute(f"INSERT INTO {name} VALUES (-1, lower(%s), '7'::int / 2, 'today')", ["ABC"])
+        update = f"""UPDATE {name} SET n = n + 1, s = upper(s), at = 'now'
+            WHERE at > now() - %s * interval '7 days' AND s LIKE '%%' || %s || '%%'
+            RETURNING s, n"""
+        assert rows(db, update, [1, "b"]) == [("ABC", 4)]
+        with refused("0A000", "companion"):
+            db.execute(f"DELETE FROM {name} WHERE s <> lower('É')")
+        with refused("22007"):
+            db.execute(f"UPDATE {name} SET at = %s", ["nonsense"])

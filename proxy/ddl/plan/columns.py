@@ -250,7 +250,7 @@ def default_analyzer(can: Capabilities) -> str:
 
 
 def read_analyzer(written: Constant) -> str:
-    """Given in JSON, or by the name of a built-in analyzer or of a tokenizer."""
+    """An analyzer's settings, from JSON or the name of a built-in analyzer or tokenizer."""
     text = written.text
     if not text.lstrip().startswith("{"):
         return STANDARD if text == "standard" else _compact(_BY_TOKENIZER.get(text, {"type": text}))

@@ -108,7 +108,7 @@ def _column(field: Field, cells: list[Any]) -> Sequence[Any]:
 
 
 def _vectors(field: Field, cells: list[bytes]) -> list[bytes] | None:
-    """All at once, unless one of them is wrong."""
+    """A column of vectors, decoded in one pass. None if any of them is invalid."""
     code = _FLOAT_CODES[field.type]
     layout = np.dtype([("size", ">u2"), ("unused", ">u2"), ("values", f">{code}", field.dimension)])
     if len(cells[0]) != layout.itemsize:

@@ -167,7 +167,7 @@ class TextReader:
             raise BadLine(self.line, "data after the end-of-copy marker", 'Quote it: "\\.".')
 
     def _cells(self, line: int, record: str) -> Cells | None:
-        """None for the header."""
+        """The cells of a record, or None if it is the header."""
         try:
             cells = self._syntax.split(record)
         except SqlError as error:
