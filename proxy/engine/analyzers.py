@@ -23,7 +23,8 @@ Settings = Mapping[str, Any]
 _Step = Callable[[str], list[str]]  # a filter gives the token back, changed or not, or nothing
 
 _ROOT_LOCALE = Locale("")
-_PLAIN_WORD = re.compile(r"([A-Za-z0-9]+)([.,;:!?]?)")
+_MARKS = ".,;:!?"
+_PLAIN_WORD = re.compile(f"([A-Za-z0-9]+)([{_MARKS}]?)")
 _LOOK_AROUND = re.compile(r"(?<!\\)\(\?<?[=!]")
 _TOKENS_KEPT = 100_000
 _BUILT_IN: dict[str, tuple[str, list[Any]]] = {
@@ -51,6 +52,7 @@ _STOP_LISTS = {
 class _Tokenizer:
     split: Callable[[str], tuple[Tokens, int]]  # also gives the position that follows the text
     space_width: int = 0  # 1 where positions count characters rather than tokens
+    cuts_words: bool = False  # in any case alike, and always before the marks that end one
 
 
 class Analyzer:
@@ -63,6 +65,9 @@ class Analyzer:
         self._term = lru_cache(_TOKENS_KEPT)(self._filtered)
         self.space_width = self._tokenizer.space_width
         self.drops_spaces = not any(self.analyze(" " * count)[0] for count in (1, 2))
+        cuts_words = self._tokenizer.cuts_words
+        self.ignores_case = cuts_words and filters[:1] in (["lowercase"], [{"type": "lowercase"}])
+        self.ignored_marks = "".join(e for e in _MARKS if cuts_words and not self.analyze(e)[0])
 
     def analyze(self, text: str) -> tuple[Tokens, int]:
         """The terms with their positions, and the position that follows the text."""
@@ -156,14 +161,14 @@ def _words(settings: Settings, name: str, default: list[str] | None = None) -> l
     return words
 
 
-def _numbering(tokenizer: Tokenizer) -> _Tokenizer:
+def _numbering(tokenizer: Tokenizer, *, cuts_words: bool) -> _Tokenizer:
     analyze = TextAnalyzerBuilder(tokenizer).build().analyze
 
     def split(text: str) -> tuple[Tokens, int]:
         tokens = analyze(text)
         return list(zip(tokens, range(len(tokens)), strict=True)), len(tokens)
 
-    return _Tokenizer(split)
+    return _Tokenizer(split, cuts_words=cuts_words)
 
 
 def _icu(text: str) -> tuple[Tokens, int]:
@@ -235,9 +240,9 @@ def _stop(settings: Settings) -> list[_Step]:
 
 # By name: what makes it from its settings, and then the options that it takes.
 _TOKENIZERS: dict[str, tuple[Any, ...]] = {
-    "standard": (lambda _: _numbering(Tokenizer.simple()),),
-    "whitespace": (lambda _: _numbering(Tokenizer.whitespace()),),
-    "icu": (lambda _: _Tokenizer(_icu),),
+    "standard": (lambda _: _numbering(Tokenizer.simple(), cuts_words=True),),
+    "whitespace": (lambda _: _numbering(Tokenizer.whitespace(), cuts_words=False),),
+    "icu": (lambda _: _Tokenizer(_icu, cuts_words=True),),
     "jieba": (_jieba, "dict", "mode", "hmm"),
 }
 _FILTERS: dict[str, tuple[Any, ...]] = {

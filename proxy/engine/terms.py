@@ -3,6 +3,8 @@
 Analysing word by word would be slow in Python. So Arrow cuts a whole column at its spaces, only
 the distinct pieces are analysed, and Arrow puts the results back in place. That is exact, as no
 tokenizer looks across a space. An analyzer that keeps spaces as tokens gets whole texts instead.
+Where the analyzer would do so anyway, Arrow also lowers the case and trims closing marks, which
+leaves fewer distinct pieces.
 
 A sparse vector is a run of ENTRY in a binary column, as in Milvus's messages and Lite's files.
 A BM25 column holds such vectors of term numbers and counts.
@@ -110,9 +112,13 @@ class Vocabulary:
     def occurrences(self, texts: pa.Array) -> Occurrences:
         heartbeat()
         pieces, firsts = texts.fill_null(""), np.arange(len(texts) + 1)
+        if self._analyzer.ignores_case:
+            pieces = pc.ascii_lower(pieces)
         if self._analyzer.drops_spaces:
             split = pc.split_pattern(pieces, " ")
             pieces, firsts = split.values, split.offsets.to_numpy()
+        if marks := self._analyzer.ignored_marks:
+            pieces = pc.ascii_rtrim(pieces, marks)
         distinct = pieces.dictionary_encode()
         with self._lock:
             strings = distinct.dictionary.to_numpy(zero_copy_only=False).tolist()

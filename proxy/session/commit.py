@@ -11,8 +11,8 @@ from proxy.milvus.writes.rows import Records, joined
 from proxy.milvus.writes.writer import Writer
 from proxy.session.write_log import Entry, Kind, WriteLog
 
-_CALL_BYTES = 4 << 20
-CALL_ROWS = 2048
+_CALL_BYTES = 8 << 20
+CALL_ROWS = 4096
 
 
 def digests(rows: Records, names: Sequence[str]) -> list[int]:

@@ -15,7 +15,7 @@ from proxy.milvus.translate.fields import fill_field
 from tests.support.outcomes import copy_in, rows
 from tests.support.proxy import refused, start_proxy
 
-TWO_CALLS = b"[1,2]\n" * 2100
+TWO_CALLS = b"[1,2]\n" * 4200
 
 
 @pytest.fixture
@@ -55,9 +55,9 @@ def test_a_lost_reply_is_never_answered_by_sending_again(remote, relay, t):
 
 def test_a_failure_midway_tells_how_many_rows_were_applied(remote, relay, t):
     relay.fail("Insert", 8, "rate limit exceeded", after=1)
-    with refused("53000", "which stay: 2048"):
+    with refused("53000", "which stay: 4096"):
         copy_in(remote, f"COPY {t} (v) FROM STDIN", TWO_CALLS)
-    assert count(remote, t) == 2048
+    assert count(remote, t) == 4096
 
 
 @pytest.mark.parametrize("way", ["cancel", "timeout", "vanish"])

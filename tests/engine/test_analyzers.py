@@ -5,10 +5,13 @@ import random
 from itertools import pairwise, product
 
 import psycopg
+import pyarrow as pa
 import pytest
 import tantivy
 from pymilvus import DataType
 
+from proxy.engine.analyzers import Analyzer
+from proxy.engine.terms import Vocabulary
 from tests.engine import model
 from tests.engine.calls import assert_ranked, create, failing, field, keys, search, text, vector
 from tests.support.engine import embedded_only
@@ -257,6 +260,22 @@ def test_an_analyzer_that_would_not_be_applied_whole_is_refused(sdk, name, case)
     assert not sdk.has_collection(name)
     with failing(code):
         sdk.run_analyzer("words", analyzer)
+
+
+@pytest.mark.parametrize("tokenizer", ["icu", "standard", "whitespace", "jieba"])
+@pytest.mark.parametrize(
+    "filters", [[], ["lowercase"], ["lowercase", "removepunct"], ["removepunct", "lowercase"]]
+)
+def test_a_column_gets_the_terms_that_each_text_gets_alone(tokenizer, filters):
+    parts = [*"aB1Σİ'_.,;:!?  ", "Word", "3.14", "中文", "ภาษา", "א", ".\u0301"]
+    generator = random.Random(0)
+    texts = ["".join(generator.choices(parts, k=8)) for _ in range(500)]
+    vocabulary = Vocabulary(Analyzer(custom(tokenizer, *filters)))
+    whole = vocabulary.occurrences(pa.array(texts))
+    for row, each in enumerate(texts):
+        tokens, own = vocabulary.tokens(each), whole.rows == row
+        assert whole.terms[own].tolist() == [vocabulary.number(term) for term, _ in tokens], each
+        assert len(set(whole.positions[own] - [at for _, at in tokens])) <= 1, each
 
 
 def test_a_custom_analyzer_without_lowercase_keeps_case(sdk, name):
