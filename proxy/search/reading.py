@@ -40,4 +40,7 @@ async def read_select(context: Context, bound: BoundSelect) -> AsyncGenerator[Va
     if request := bound.request:
         async with aclosing(read(context, Reading(request, bound.cut))) as batches:
             async for batch in batches:
+                context.nuls.report(
+                    request.source.collection, request.source.outputs, batch.columns
+                )
                 yield bound.project(request, batch)

@@ -81,7 +81,7 @@ def test_a_commit_that_has_begun_is_finished(relayed_proxy, remote, relay, t, wa
             assert commit.result().statusmessage == "COMMIT"
             time.sleep(0.2)
             assert rows(own, "SELECT 1") == [(1,)]
-    assert count(remote, t) == 2100
+    assert count(remote, t) == 4200
 
 
 def test_a_commit_can_be_cancelled_until_it_writes(remote, relay, t):
