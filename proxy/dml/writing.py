@@ -121,7 +121,18 @@ class Writing:
             for field, values in given.items()
             if not field.embedding
         }
-        return self._destination.fit(filled, before)
+        rows = self._destination.fit(filled, before)
+        if self.key in filled and self.key.storage is Storage.VARCHAR:
+            return rows.replacing({self.key.name: await self._as_stored(rows[self.key.name])})
+        return rows
+
+    async def _as_stored(self, keys: Sequence[str]) -> Sequence[str]:
+        """A key with U+FFFD names the row that has NULs in its place, if there is such a row."""
+        twins = {key: key.replace(pg.NUL_SHOWN, "\0") for key in keys if pg.NUL_SHOWN in key}
+        if not twins:
+            return keys
+        found = set((await self.fetch(list({*twins, *twins.values()}), [self.key]))[self.key.name])
+        return [twins[k] if k not in found and twins.get(k) in found else k for k in keys]
 
     def _entry_for(
         self, kind: Kind, old: Records, homes: Sequence[str], places: Sequence[int]

@@ -139,6 +139,16 @@ def test_on_conflict(db, sdk, t, stored, value):
     assert stored()["c"] == ROW | {"k": "c", "n": 7}
 
 
+def test_a_key_as_it_is_shown_conflicts_with_the_stored_one(db, t, stored):
+    before = stored()
+    insert = f"INSERT INTO {t} (k, tags, j, n, v) VALUES ('a�b', '{{}}', '{{}}', 7, '[1,1]')"
+    with pytest.raises(psycopg.errors.UniqueViolation):
+        db.execute(insert)
+    assert db.execute(f"{insert} ON CONFLICT DO NOTHING").rowcount == 0
+    db.execute(f"{insert} ON CONFLICT (k) DO UPDATE SET k = excluded.k, n = excluded.n")
+    assert stored() == before | {"a\0b": ROW | {"n": 7}}
+
+
 def test_keys_that_look_alike_are_never_mixed_up(db, sdk, t, stored):
     sdk.insert(t, [CLEAN | {"k": "a�b"}])
     before = stored()
