@@ -32,9 +32,17 @@ from proxy.session.prepared import Formats, Prepared, Result, Routes
 from proxy.session.session import Session
 from proxy.session.session_functions import prepare_session_functions
 from proxy.session.tables import IsView, has_changed, may_be_catalog
-from sqlparse_ext.explain import Explain
 from sqlparse_ext.expressions import Call, Column, Constant, ConstantKind, Star
-from sqlparse_ext.statements import CopyTo, Declare, Query, Select, Statement, Target, Unsupported
+from sqlparse_ext.statements import (
+    CopyTo,
+    Declare,
+    Explain,
+    Query,
+    Select,
+    Statement,
+    Target,
+    Unsupported,
+)
 
 Oids = tuple[int, ...]  # the type of each parameter, or 0 to have it inferred
 
@@ -130,12 +138,11 @@ async def _plan(context: Context, statement: Statement, oids: Oids) -> Prepared:
         context.consulted = {}
         consulted = context.consulted
         try:
-            may_be_temporary = not isinstance(command, Query | CopyTo)
-            if may_be_temporary and (
-                prepared := await relational.prepare_temporary(context, statement, oids)
-            ):
-                return prepared
-            return await _ROUTES[type(command)](context, statement, command, oids)
+            plan = None
+            if not isinstance(command, Query | CopyTo):
+                plan = await relational.prepare_temporary(context, statement, oids)
+            plan = plan or await _ROUTES[type(command)](context, statement, command, oids)
+            return await dml.requiring_keys(context, statement, plan)
         except SqlError as error:
             if (
                 error.sqlstate.startswith(_OUTSIDE_TROUBLE)
@@ -205,7 +212,7 @@ def _companion_may_answer(error: SqlError, statement: Statement, select: Select)
         return not statement.searches
     if is_declined(error):
         return not select.hybrid
-    # A column that Milvus does not hand out: see relational/unreadable.py.
+    # A column that Milvus does not hand out: see relational/spelling.py.
     return error.sqlstate == State.FEATURE_NOT_SUPPORTED and any(
         isinstance(each.expression, Column) and each.expression.position == error.position
         for each in select.targets
@@ -230,10 +237,9 @@ async def _explain(
 async def _copy_to(context: Context, statement: Statement, command: CopyTo, oids: Oids) -> Prepared:
     if statement.parameter_count:
         raise SqlError(State.UNDEFINED_PARAMETER, "COPY takes no parameters")
-    text = await copied_query(context, command)
+    query, text = await copied_query(context, statement, command)
     with text.map_error_positions():
-        query = await prepare(context, relational.parse_query(text.sql), ())
-    return Copying(query, text, command)
+        return Copying(await prepare(context, query, ()), text, command)
 
 
 async def _unsupported(

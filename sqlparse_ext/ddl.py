@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sqlparse_ext.expressions import Expression, Name, TypeName
-from sqlparse_ext.statements import Command, Option, Table
+from sqlparse_ext.statements import Command, Option, Statement, Table
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,8 +124,7 @@ class DropDatabase(Command):
 class CreateView(Command):
     table: Table
     columns: tuple[str, ...]
-    query: str
-    position: int  # of the query
+    query: Statement
     or_replace: bool
 
 

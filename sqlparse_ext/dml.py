@@ -8,7 +8,7 @@ from sqlparse_ext.statements import Command, CopyOption, Span, Table, Target
 
 
 @dataclass(frozen=True, slots=True)
-class Item:
+class Fragment:
     """An expression, with its text for whoever cannot use the typed form."""
 
     expression: Expression | None  # None for DEFAULT
@@ -18,7 +18,7 @@ class Item:
 @dataclass(frozen=True, slots=True)
 class Assignment:
     column: Name
-    value: Item
+    value: Fragment
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,14 +42,14 @@ class OnConflict:
     columns: tuple[Name, ...]
     constraint: str | None
     assignments: tuple[Assignment, ...]  # none for DO NOTHING
-    where: Item | None
+    where: Fragment | None
     position: int
 
 
 @dataclass(frozen=True, slots=True)
 class Insert(Change):
     columns: tuple[Name, ...]
-    source: tuple[tuple[Item, ...], ...] | Selection  # DEFAULT VALUES is one row of no items
+    source: tuple[tuple[Fragment, ...], ...] | Selection  # DEFAULT VALUES is one row of no items
     overriding: Literal["system", "user"] | None
     conflict: OnConflict | None
 
@@ -60,7 +60,7 @@ class Modify(Change):
 
     assignments: tuple[Assignment, ...]
     others: Span | None  # the tables after FROM or USING
-    where: Item | None
+    where: Fragment | None
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,10 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Literal
-
-if TYPE_CHECKING:
-    from sqlparse_ext.statements import Query
+from typing import Literal
 
 
 @dataclass(frozen=True, slots=True)
@@ -169,10 +166,10 @@ class Call:
 
 @dataclass(frozen=True, slots=True)
 class Subquery:
-    """A scalar subquery."""
+    """A scalar subquery, from its opening bracket to `end`. Its query is a block of its own."""
 
-    query: Query
     position: int
+    end: int
 
 
 @dataclass(frozen=True, slots=True)

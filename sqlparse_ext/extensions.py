@@ -20,12 +20,13 @@ from dataclasses import dataclass
 from sqlparse_ext import milvus_commands
 from sqlparse_ext.errors import (
     LIMIT_EXCEEDED,
+    MAX_PARAMETERS,
     SYNTAX_ERROR,
     UNDEFINED_PARAMETER,
     ParseError,
 )
 from sqlparse_ext.lexer import Tokens, is_name
-from sqlparse_ext.limits import MAX_PARAMETERS
+from sqlparse_ext.statements import Span
 
 BRANCH_FORM = "A branch is: field operator query [WHERE condition] LIMIT n [WITH (option = value)]."
 _OPTION_FORM = "Options are written WITH (name = value, ...)."
@@ -69,7 +70,8 @@ class Extensions:
         self.hybrids: set[int] = set()
         self.options: dict[int, list[OptionTokens]] = {}  # by their WITH
         self.partitions: dict[int, list[int]] = {}  # names, by their PARTITION
-        self.parameters: list[tuple[int, int]] = []  # position in the text, number
+        self.parameters: list[tuple[Span, int]] = []  # each with its number
+        self.stand_ins: list[tuple[Span, str]] = []  # those that PostgreSQL is to run as well
         self._levels = [_Level()]
         self._style = ""  # the kind of token that this statement's parameters are
         self._marks = 0
@@ -202,14 +204,19 @@ class Extensions:
             message = f"a statement can have at most {MAX_PARAMETERS} parameters"
             raise ParseError(LIMIT_EXCEEDED, message, token.start, "Pass many values as an array.")
         self._style = token.kind
-        self.parameters.append((token.start, number))
+        self.parameters.append((Span(token.start, token.end), number))
 
     def _bare_value(self, index: int) -> None:
-        self._replace(index, f"$${self.tokens.text(index)}$$")
+        self._respell(index, "$${}$$")
 
     def _bare_array(self, index: int) -> None:
         self._open(index)
-        self._replace(index, "ARRAY[")
+        self._respell(index, "ARRAY[")
+
+    def _respell(self, index: int, form: str) -> None:
+        token = self.tokens[index]
+        self._replace(index, form.format(self.tokens.text(index)))
+        self.stand_ins.append((Span(token.start, token.end), form))
 
     def _numbers(self, index: int) -> None:
         self._replace(index, "[]")

@@ -8,8 +8,7 @@ from typing import Literal, cast
 
 from pglast.keywords import RESERVED_KEYWORDS, TYPE_FUNC_NAME_KEYWORDS
 
-from sqlparse_ext.errors import BAD_CHARACTER, ParseError, error_near, too_deep
-from sqlparse_ext.limits import MAX_DEPTH
+from sqlparse_ext.errors import BAD_CHARACTER, MAX_DEPTH, ParseError, error_near, too_deep
 
 Kind = Literal[
     "word",

@@ -1,4 +1,4 @@
-"""Reads `definitions`, `views` and `vacuum`. A clause without a typed form reads as Refused."""
+"""Reads the statements of `ddl`. A clause without a typed form reads as Refused."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +11,7 @@ from sqlparse_ext.parse_expressions import read_expression, read_type
 from sqlparse_ext.parse_query import read_table
 from sqlparse_ext.reader import Reader, scalar_text, strings, unwrap
 from sqlparse_ext.source import Node
-from sqlparse_ext.statements import Command, Option, Table, Unsupported
+from sqlparse_ext.statements import Command, Option, Statement, Table, Unsupported
 
 _Read = Callable[[Reader, Node], Command]
 _Clauses = dict[str, tuple[str, str | None]]  # by pglast's name: the clause in words, and a hint
@@ -329,23 +329,15 @@ def _drop_database(reader: Reader, fields: Node) -> Command:
     return ddl.DropDatabase(name, if_exists, "options" in fields)  # FORCE is the only one
 
 
-def _create_view(reader: Reader, fields: Node) -> Command:
+def read_view(reader: Reader, fields: Node, query: Statement) -> Command:
     tokens, named = reader.tokens, fields["view"]
     index = reader.index(named)
     if named["relpersistence"] != "p" or tokens[index - 2].key == "recursive":
         return Unsupported(f"CREATE {tokens.text(index - 2).upper()} VIEW")
     if "options" in fields or fields["withCheckOption"] != "NO_CHECK_OPTION":
         return Unsupported("CREATE VIEW with options")
-    while tokens[index].key != "as":
-        index = tokens.after(index)
-    start = tokens[index + 1].start
-    return CreateView(
-        read_table(reader, named),
-        tuple(strings(fields.get("aliases", []))),
-        reader.sql[start : reader.statement.end],
-        start,
-        "replace" in fields,
-    )
+    columns = tuple(strings(fields.get("aliases", [])))
+    return CreateView(read_table(reader, named), columns, query, "replace" in fields)
 
 
 def _vacuum(reader: Reader, fields: Node) -> Command:
@@ -387,5 +379,4 @@ READERS: dict[str, _Read] = {
     "RenameStmt": _or_refused(_rename),
     "TruncateStmt": _truncate,
     "VacuumStmt": _vacuum,
-    "ViewStmt": _create_view,
 }

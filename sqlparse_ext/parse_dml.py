@@ -1,17 +1,26 @@
-"""Reads the statements of `changes`, and COPY in both directions."""
+"""Reads INSERT, UPDATE, DELETE and COPY."""
 
 from collections.abc import Callable, Iterator
 from typing import Literal
 
 from sqlparse_ext import dml
-from sqlparse_ext.dml import Assignment, Item
+from sqlparse_ext.dml import Assignment, Fragment
 from sqlparse_ext.errors import NOT_SUPPORTED, SYNTAX_ERROR, ParseError
 from sqlparse_ext.expressions import Expression, Name
 from sqlparse_ext.parse_expressions import read_expression
-from sqlparse_ext.parse_query import read_table, read_target
+from sqlparse_ext.parse_query import read_table
 from sqlparse_ext.reader import Reader, scalar_text, strings, unwrap
 from sqlparse_ext.source import Node
-from sqlparse_ext.statements import Command, CopyOption, CopyTo, Span, Table, Target, Unsupported
+from sqlparse_ext.statements import (
+    Command,
+    CopyOption,
+    CopyTo,
+    Span,
+    Statement,
+    Table,
+    Target,
+    Unsupported,
+)
 
 _OVERRIDING: dict[str, Literal["system", "user"]] = {
     "OVERRIDING_SYSTEM_VALUE": "system",
@@ -32,8 +41,8 @@ def _refusal(what: str, position: int, hint: str | None = None) -> ParseError:
     return ParseError(NOT_SUPPORTED, f"{what} is not supported", position, hint)
 
 
-def _item(reader: Reader, node: Node, span: Span) -> Item:
-    return Item(None if "SetToDefault" in node else read_expression(reader, node), span)
+def _fragment(reader: Reader, node: Node, span: Span) -> Fragment:
+    return Fragment(None if "SetToDefault" in node else read_expression(reader, node), span)
 
 
 def _column(reader: Reader, target: Node) -> Name:
@@ -50,16 +59,16 @@ def _assignments(reader: Reader, targets: list[Node]) -> Iterator[Assignment]:
             raise _refusal("SET (a, b) = ...", column.position, "Write SET a = ..., b = ...")
         last = reader.tokens[_find(reader, equals, ",", *_CLAUSES) - 1]
         span = Span(reader.tokens[equals].start + 1, last.end)  # `=-` is one token
-        yield Assignment(column, _item(reader, target["val"], span))
+        yield Assignment(column, _fragment(reader, target["val"], span))
 
 
-def _where(reader: Reader, fields: Node, index: int) -> Item | None:
+def _where(reader: Reader, fields: Node, index: int) -> Fragment | None:
     if (node := fields.get("whereClause")) is None:
         return None
     first = _find(reader, index, "where") + 1
     if "CurrentOfExpr" in node:
         raise _refusal("WHERE CURRENT OF", reader.tokens[first].start, "Name the row by its key.")
-    return Item(
+    return Fragment(
         read_expression(reader, node), reader.span(first, _find(reader, first, "returning"))
     )
 
@@ -68,7 +77,7 @@ def _returning(reader: Reader, fields: Node) -> tuple[Target, ...]:
     clause = fields.get("returningClause", {})
     if "options" in clause:
         raise _refusal("RETURNING WITH", reader.statement.start)
-    return tuple(read_target(reader, each["ResTarget"]) for each in clause.get("exprs", ()))
+    return tuple(reader.block.targets)
 
 
 def _prelude(reader: Reader, fields: Node, table: Table) -> Span | None:
@@ -82,13 +91,13 @@ def _prelude(reader: Reader, fields: Node, table: Table) -> Span | None:
     return reader.span(reader.first(), verb)
 
 
-def _rows(reader: Reader, rows: list[Node], index: int) -> Iterator[tuple[Item, ...]]:
+def _rows(reader: Reader, rows: list[Node], index: int) -> Iterator[tuple[Fragment, ...]]:
     """`index` is the word VALUES."""
     for row in rows:
         index, items = index + 1, []
         for node in row["List"]["items"]:
             first, index = index + 1, _find(reader, index + 1, ",", ")")
-            items.append(_item(reader, node, reader.span(first, index)))
+            items.append(_fragment(reader, node, reader.span(first, index)))
         index += 1
         yield tuple(items)
 
@@ -135,7 +144,7 @@ def _insert(reader: Reader, fields: Node) -> Command:
     first = reader.after(table.span)
     first = (tokens.after(first) if "cols" in fields else first) + (3 if overriding else 0)
     select = fields.get("selectStmt", {}).get("SelectStmt")
-    source: tuple[tuple[Item, ...], ...] | dml.Selection
+    source: tuple[tuple[Fragment, ...], ...] | dml.Selection
     if select is None:
         source = ((),)
     elif tokens[first].key == "values" and select.keys() == {"valuesLists", "limitOption", "op"}:
@@ -184,9 +193,19 @@ def _copy_option(reader: Reader, fields: Node) -> CopyOption:
     return CopyOption(fields["defname"], value, reader.position(fields))
 
 
-def _copy(reader: Reader, fields: Node) -> Command:
+def read_copy(reader: Reader, fields: Node, query: Statement | None = None) -> Command:
     options = tuple(_copy_option(reader, each["DefElem"]) for each in fields.get("options", ()))
-    return (_copy_from if "is_from" in fields else _copy_to)(reader, fields, options)
+    if "is_from" in fields:
+        return _copy_from(reader, fields, options)
+    if "filename" in fields:
+        return Unsupported("COPY to a file or a program of the server")
+    if query:
+        is_select = query.kind == "SelectStmt"
+        refusal = Unsupported("COPY of a statement that changes data")
+        return CopyTo(query, None, options) if is_select else refusal
+    table = read_table(reader, fields["relation"])
+    columns = reader.inside(reader.after(table.span)) if "attlist" in fields else None
+    return CopyTo(table, columns, options)
 
 
 def _copy_from(reader: Reader, fields: Node, options: tuple[CopyOption, ...]) -> Command:
@@ -200,25 +219,8 @@ def _copy_from(reader: Reader, fields: Node, options: tuple[CopyOption, ...]) ->
     return dml.CopyFrom(table, columns, options)
 
 
-def _copy_to(reader: Reader, fields: Node, options: tuple[CopyOption, ...]) -> Command:
-    if "filename" in fields:
-        return Unsupported("COPY to a file or a program of the server")
-    if "query" in fields:
-        if "SelectStmt" not in fields["query"]:
-            return Unsupported("COPY of a statement that changes data")
-        query = _inside(reader, reader.first() + 1)
-        return CopyTo(reader.text(query), query.start, options)
-    table = read_table(reader, fields["relation"]).span
-    columns = reader.text(_inside(reader, reader.after(table))) if "attlist" in fields else "*"
-    return CopyTo(f"SELECT {columns} FROM {reader.text(table)}", None, options)
-
-
-def _inside(reader: Reader, opener: int) -> Span:
-    return reader.span(opener + 1, reader.tokens.partner[opener])
-
-
 READERS: dict[str, Callable[[Reader, Node], Command]] = {
-    "CopyStmt": _copy,
+    "CopyStmt": read_copy,
     "DeleteStmt": _modify,
     "InsertStmt": _insert,
     "UpdateStmt": _modify,

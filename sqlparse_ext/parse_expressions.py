@@ -1,16 +1,27 @@
-"""pglast's expressions as typed nodes. What has no typed form reads as Opaque."""
+"""pglast's expressions as typed nodes. What has no typed form reads as Opaque.
+
+Each node is read once. On the way its names, calls and subqueries are noted in the block that it
+stands in, also where they lie inside an Opaque.
+"""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from sqlparse_ext import expressions as ex
-from sqlparse_ext import parse_query
-from sqlparse_ext.errors import LIMIT_EXCEEDED, SYNTAX_ERROR, ParseError, too_deep
+from sqlparse_ext import spans
+from sqlparse_ext.errors import (
+    LIMIT_EXCEEDED,
+    MAX_DEPTH,
+    MAX_RADIX_DIGITS,
+    SYNTAX_ERROR,
+    ParseError,
+)
 from sqlparse_ext.expressions import ConstantKind, Expression
 from sqlparse_ext.lexer import NUMBER
-from sqlparse_ext.limits import MAX_DEPTH, MAX_RADIX_DIGITS
 from sqlparse_ext.reader import Reader, strings, unwrap
 from sqlparse_ext.source import Node
+from sqlparse_ext.statements import CallSite, InnerCall, SortKey, StringLiteral, Usage, WindowCall
 
 _SIGNED_NUMBER = re.compile(f"-?{NUMBER}")
 _RADIX_PREFIXES = ("0x", "0o", "0b")
@@ -18,6 +29,10 @@ _BIT_STRING = re.compile("b[01]*|x[0-9a-fA-F]*")
 _BARE_KINDS = {"list": ConstantKind.LIST, "map": ConstantKind.MAP}
 _OWN_SCHEMAS: tuple[list[str], ...] = ([], ["pg_catalog"], ["public"])
 _TRUTH_VALUES = {"TRUE": True, "FALSE": False, "UNKNOWN": None, "NULL": None}
+_NULLS_FIRST = {"SORTBY_NULLS_FIRST": True, "SORTBY_NULLS_LAST": False}
+_DISTANCES = frozenset({"<->", "<=>", "<#>", "<~>", "<%>", "~="})
+_PATTERNS = frozenset({"~~", "!~~", "~~*", "!~~*", "~", "!~", "~*", "!~*"})
+_QUERIES = frozenset({"SelectStmt", "InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt"})
 _CALL_CLAUSES = {
     "over": "a window function",
     "agg_distinct": "an aggregate with DISTINCT",
@@ -28,7 +43,6 @@ _CALL_CLAUSES = {
 _DESCRIPTIONS = {
     "AEXPR_NULLIF": "NULLIF",
     "AEXPR_SIMILAR": "SIMILAR TO",
-    "CaseExpr": "CASE",
     "CollateClause": "COLLATE",
     "GroupingFunc": "GROUPING",
     "MinMaxExpr": "GREATEST or LEAST",
@@ -40,15 +54,54 @@ _DESCRIPTIONS = {
 
 def read_expression(reader: Reader, node: Node) -> Expression:
     kind, fields = unwrap(node)
+    if expression := reader.typed.get(id(fields)):
+        return expression
     position = reader.position(fields)
     if reader.depth >= MAX_DEPTH:
-        raise too_deep(position)
-    if kind not in _READERS:
-        return _opaque(kind, position)
+        reader.pending.append((reader.block, node, reader.queries, False))
+        return _too_deep(reader, position)
     reader.depth += 1
-    expression = _READERS[kind](reader, fields, position)
+    if read := _READERS.get(kind):
+        expression = read(reader, fields, position)
+    else:
+        expression = _opaque(reader, fields, _DESCRIPTIONS.get(kind, "this expression"), position)
     reader.depth -= 1
+    reader.typed[id(fields)] = expression
     return expression
+
+
+def read_within(reader: Reader, tree: Any) -> None:
+    """Read the expressions and queries anywhere in a part of pglast's output."""
+    pending = [tree]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, list):
+            pending += reversed(value)
+        elif value and isinstance(value, dict):
+            kind, fields = unwrap(value)
+            if kind in _READERS:
+                read_expression(reader, value)
+            elif kind in _QUERIES:
+                reader.block_of(fields).by_position = True
+            else:
+                pending += reversed(value.values())
+
+
+def read_condition(reader: Reader, node: Node | None) -> Expression | None:
+    if (condition := read_optional(reader, node)) is not None:
+        _note(reader, Usage("truth", (condition,)))
+    return condition
+
+
+def read_sort_keys(reader: Reader, nodes: Sequence[Node]) -> tuple[SortKey, ...]:
+    return tuple(
+        SortKey(
+            read_expression(reader, key["node"]),
+            descending=key["sortby_dir"] in ("SORTBY_DESC", "SORTBY_USING"),
+            nulls_first=_NULLS_FIRST.get(key["sortby_nulls"]),
+        )
+        for key in (node["SortBy"] for node in nodes)
+    )
 
 
 def read_expressions(reader: Reader, nodes: list[Node]) -> tuple[Expression, ...]:
@@ -70,8 +123,38 @@ def read_type(reader: Reader, fields: Node) -> ex.TypeName | None:
     return ex.TypeName(name, values, "arrayBounds" in fields, reader.position(fields))
 
 
-def _opaque(kind: str, position: int) -> ex.Opaque:
-    return ex.Opaque(_DESCRIPTIONS.get(kind, "this expression"), position)
+def _opaque(reader: Reader, fields: Node, description: str, position: int) -> ex.Opaque:
+    too_deep = reader.too_deep  # how deep its operands go is PostgreSQL's concern
+    read_within(reader, list(fields.values()))
+    reader.too_deep = too_deep
+    return ex.Opaque(description, position)
+
+
+def _too_deep(reader: Reader, position: int) -> ex.Opaque:
+    if reader.too_deep is None and reader.block.parent is None:
+        reader.too_deep = position
+    return ex.Opaque("this expression", position)
+
+
+def _note(reader: Reader, usage: Usage) -> None:
+    if ex.Column in map(type, usage.operands):
+        reader.block.usages.append(usage)
+
+
+def _note_comparison(reader: Reader, operator: str, *operands: Expression) -> None:
+    if operator in ("=", "<>"):
+        _note(reader, Usage("equality", operands))
+    elif operator in ("<", "<=", ">", ">="):
+        _note(reader, Usage("order", operands))
+    elif operator in _PATTERNS:
+        _note(reader, Usage("text", operands))
+
+
+def _note_literal(reader: Reader, fields: Node, cast: str | None) -> None:
+    if "sval" in fields and fields.get("location", -1) >= 0:
+        index = reader.index(fields)
+        span = reader.span(index, index + 1)
+        reader.literals[span.start] = StringLiteral(span, fields["sval"].get("sval", ""), cast)
 
 
 def _unqualified(nodes: list[Node]) -> str | None:
@@ -88,6 +171,7 @@ def _constant(reader: Reader, fields: Node, position: int) -> Expression:
         kind, text = ConstantKind.STRING, fields["sval"]["sval"]
         if text.startswith(("[", "{")):
             kind = _BARE_KINDS.get(reader.tokens[reader.index(fields)].kind, kind)
+        _note_literal(reader, fields, None)
         return ex.Constant(kind, text, position)
     if "boolval" in fields:
         return ex.Constant(ConstantKind.BOOLEAN, "true" if fields["boolval"] else "false", position)
@@ -124,39 +208,66 @@ def _parameter(reader: Reader, fields: Node, position: int) -> Expression:
 
 
 def _column(reader: Reader, fields: Node, position: int) -> Expression:
+    if fields.get("location", 0) < 0:  # the * that TABLE implies
+        reader.block.references.append(ex.Star((), -1))
+        return ex.Star((), position)
     parts = fields["fields"]
     is_star = "A_Star" in parts[-1]
     names, _ = reader.dotted_name(reader.index(fields), strings(parts[:-1] if is_star else parts))
-    return ex.Star(names, position) if is_star else ex.Column(names[:-1], names[-1], position)
+    found = ex.Star(names, position) if is_star else ex.Column(names[:-1], names[-1], position)
+    reader.block.references.append(found)
+    return found
 
 
 def _cast(reader: Reader, fields: Node, position: int) -> Expression:
-    position = reader.position(fields, reader.position(fields["typeName"]))
-    if (target := read_type(reader, fields["typeName"])) is None:
+    written, operand = fields["typeName"], read_expression(reader, fields["arg"])
+    position = reader.position(fields, reader.position(written))
+    name = written["names"][-1]["String"]["sval"]
+    reader.types.add(name)
+    name += "[]" * ("arrayBounds" in written)
+    if isinstance(operand, ex.Column):
+        _note(reader, Usage("cast", (operand,), type=name))
+    elif constant := fields["arg"].get("A_Const"):
+        _note_literal(reader, constant, name)
+    if (target := read_type(reader, written)) is None:
         return ex.Opaque("a cast to this type", position)
-    return ex.Cast(read_expression(reader, fields["arg"]), target, position)
+    return ex.Cast(operand, target, position)
 
 
 def _operation(reader: Reader, fields: Node, position: int) -> Expression:
     kind, operator = fields["kind"], _unqualified(fields["name"])
     if operator is None or kind in _DESCRIPTIONS:
-        return _opaque(kind, position)
-    left = read_optional(reader, fields.get("lexpr"))
-    if left is not None and "List" in fields["rexpr"]:
+        opaque = _opaque(reader, fields, _DESCRIPTIONS.get(kind, "this expression"), position)
+        if kind == "AEXPR_SIMILAR":
+            _note(reader, Usage("text", (read_expression(reader, fields["lexpr"]),)))
+        return opaque
+    if (left := read_optional(reader, fields.get("lexpr"))) is None:
+        return ex.Operation(operator, None, read_expression(reader, fields["rexpr"]), position)
+    if "List" in fields["rexpr"]:
         items = read_expressions(reader, fields["rexpr"]["List"]["items"])
         if kind == "AEXPR_IN":
+            first = reader.index(fields)
+            words = reader.span(first, first + 1 + (operator == "<>"))
+            _note(reader, Usage("in", (left, *items), (words,)))
             return ex.InList(left, items, operator == "<>", position)
+        _note(reader, Usage("order", (left, *items)))
         return ex.Between(left, items[0], items[1], "NOT" in kind, "SYM" in kind, position)
     right = read_expression(reader, fields["rexpr"])
-    if left is not None and kind in ("AEXPR_OP_ANY", "AEXPR_OP_ALL"):
+    if kind in ("AEXPR_OP_ANY", "AEXPR_OP_ALL"):
+        _note_comparison(reader, operator, left, ex.Opaque("an element", position))
         return ex.Quantified(operator, "any" if "ANY" in kind else "all", left, right, position)
-    if left is not None and kind in ("AEXPR_DISTINCT", "AEXPR_NOT_DISTINCT"):
+    _note_comparison(reader, operator, left, right)
+    if kind in ("AEXPR_DISTINCT", "AEXPR_NOT_DISTINCT"):
         return ex.DistinctFrom(left, right, "NOT" in kind, position)
-    return ex.Operation(operator, left, right, position)
+    operation = ex.Operation(operator, left, right, position)
+    if operator in _DISTANCES:
+        reader.block.distances.append((operation, spans.operation_span(reader, fields)))
+    return operation
 
 
 def _logical(reader: Reader, fields: Node, position: int) -> Expression:
     operands = read_expressions(reader, fields["args"])
+    _note(reader, Usage("truth", operands))
     if fields["boolop"] == "NOT_EXPR":
         return ex.Not(operands[0], position)
     return ex.Logical("and" if fields["boolop"] == "AND_EXPR" else "or", operands, position)
@@ -165,7 +276,20 @@ def _logical(reader: Reader, fields: Node, position: int) -> Expression:
 def _is(reader: Reader, fields: Node, position: int) -> Expression:
     words = (fields.get("nulltesttype") or fields["booltesttype"]).split("_")
     operand = read_expression(reader, fields["arg"])
+    _note(reader, Usage("text" if "nulltesttype" in fields else "truth", (operand,)))
     return ex.Is(operand, _TRUTH_VALUES[words[-1]], "NOT" in words, position)
+
+
+def _case(reader: Reader, fields: Node, position: int) -> Expression:
+    opaque = _opaque(reader, fields, "CASE", position)
+    choices = [each["CaseWhen"] for each in fields["args"]]
+    tests = read_expressions(reader, [each["expr"] for each in choices])
+    if subject := read_optional(reader, fields.get("arg")):
+        words = tuple(reader.span(index, index + 1) for index in map(reader.index, choices))
+        _note(reader, Usage("case", (subject, *tests), words))
+    else:
+        _note(reader, Usage("truth", tests))
+    return opaque
 
 
 def _array(reader: Reader, fields: Node, position: int) -> Expression:
@@ -180,27 +304,60 @@ def _array(reader: Reader, fields: Node, position: int) -> Expression:
 
 def _subscripts(reader: Reader, fields: Node, position: int) -> Expression:
     steps = [step.get("A_Indices") for step in fields["indirection"]]
-    reader.depth += len(steps) - 1
     result = read_expression(reader, fields["arg"])
-    if all(step and "is_slice" not in step for step in steps):
-        for step in steps:
-            result = ex.Subscript(result, read_expression(reader, step["uidx"]), result.position)
-    else:
-        result = ex.Opaque("a slice or a field selection", result.position)
-    reader.depth -= len(steps) - 1
+    if not all(step and "is_slice" not in step for step in steps):
+        return _opaque(reader, fields, "a slice or a field selection", result.position)
+    if reader.depth + len(steps) > MAX_DEPTH:
+        read_within(reader, fields["indirection"])
+        return _too_deep(reader, result.position)
+    for step in steps:
+        result = ex.Subscript(result, read_expression(reader, step["uidx"]), result.position)
     return result
 
 
 def _call(reader: Reader, fields: Node, position: int) -> Expression:
+    block, name, site = reader.block, strings(fields["funcname"])[-1], _call_site(reader, fields)
+    references, blocks = len(block.references), len(reader.blocks)
+    if site:
+        reader.calls.append(site)
+    call = _typed_call(reader, fields, position)
+    read_condition(reader, fields.get("agg_filter"))
+    if site and name == "embed":
+        reader.embeddings.append((call, site.span))
+    if (over := fields.get("over")) is not None:
+        plain = not over.keys() & {"name", "refname", "partitionClause"}
+        order = read_sort_keys(reader, over.get("orderClause", ())) if plain else None
+        block.windows.append(WindowCall(name, order))
+        return call
+    block.functions.add(name)
+    if block.sees_outside:
+        has_query = len(reader.blocks) > blocks
+        block.inner_calls.append(InnerCall(name, block.references[references:], has_query))
+    return call
+
+
+def _typed_call(reader: Reader, fields: Node, position: int) -> Expression:
     for clause, description in _CALL_CLAUSES.items():
         if clause in fields:
-            return ex.Opaque(description, position)
+            return _opaque(reader, fields, description, position)
     if (name := _unqualified(fields["funcname"])) is None:
-        return ex.Opaque("a function of another schema", position)
+        return _opaque(reader, fields, "a function of another schema", position)
     if "agg_star" in fields:
         _, opener = reader.dotted_name(reader.index(fields), strings(fields["funcname"]))
         return ex.Call(name, (ex.Star((), reader.tokens[opener + 1].start),), position)
     return ex.Call(name, read_expressions(reader, fields.get("args", [])), position)
+
+
+def _call_site(reader: Reader, fields: Node) -> CallSite | None:
+    """None unless it is written as `name(...)`, and is PostgreSQL's or ours."""
+    name, first = _unqualified(fields["funcname"]), reader.index(fields)
+    opener = first + 2 * len(fields["funcname"]) - 1
+    if not name or fields["funcformat"] != "COERCE_EXPLICIT_CALL":
+        return None
+    if opener not in reader.tokens.partner or reader.tokens[opener].key != "(":
+        return None
+    span = reader.span(first, reader.tokens.after(opener))
+    return CallSite(name, span, spans.argument_spans(reader, opener))
 
 
 def _coalesce(reader: Reader, fields: Node, position: int) -> Expression:
@@ -208,19 +365,25 @@ def _coalesce(reader: Reader, fields: Node, position: int) -> Expression:
 
 
 def _value_function(reader: Reader, fields: Node, position: int) -> Expression:
-    name = fields["op"].removeprefix("SVFOP_")
+    name, index = fields["op"].removeprefix("SVFOP_"), reader.index(fields)
+    precision = (reader.span(index + 2, index + 3),) if name.endswith("_N") else ()
+    span = reader.span(index, index + (4 if precision else 1))
+    reader.calls.append(CallSite(name.removesuffix("_N").lower(), span, precision))
     if name.endswith("_N"):
         return ex.Opaque(f"{name.removesuffix('_N')} with a precision", position)
     return ex.Call(name.lower(), (), position)
 
 
 def _subquery(reader: Reader, fields: Node, position: int) -> Expression:
-    if fields["subLinkType"] != "EXPR_SUBLINK":
-        return ex.Opaque("a subquery", position)
-    reader.depth += 1  # its SELECT is a level too
-    query = parse_query.read_query(reader, fields["subselect"]["SelectStmt"])
-    reader.depth -= 1
-    return ex.Subquery(query, position)
+    query = reader.block_of(fields["subselect"]["SelectStmt"], sees_parent=True)
+    opener = reader.opener(reader.index(fields))
+    query.span, query.by_position = reader.span(opener, reader.tokens.after(opener)), True
+    if fields["subLinkType"] == "EXPR_SUBLINK":
+        return ex.Subquery(*query.span)
+    opaque = _opaque(reader, fields, "a subquery", position)
+    if tested := read_optional(reader, fields.get("testexpr")):
+        _note_comparison(reader, ["=", *strings(fields.get("operName", []))][-1], tested, opaque)
+    return opaque
 
 
 _READERS: dict[str, Callable[[Reader, Node, int], Expression]] = {
@@ -230,6 +393,7 @@ _READERS: dict[str, Callable[[Reader, Node, int], Expression]] = {
     "A_Indirection": _subscripts,
     "BoolExpr": _logical,
     "BooleanTest": _is,
+    "CaseExpr": _case,
     "CoalesceExpr": _coalesce,
     "ColumnRef": _column,
     "FuncCall": _call,

@@ -1,14 +1,62 @@
-"""SELECT, with its HYBRID, PARTITION and WITH clauses."""
+"""The query levels of any statement, and SELECT with its HYBRID, PARTITION and WITH clauses.
+
+`read_blocks` goes over a statement once. Each query in it becomes a `Block`, and where it has
+only the clauses that Milvus could answer, also a `Select` over the same nodes. A subquery waits in
+`Reader.pending` until the block around it is done, so that nesting costs no stack.
+"""
+
+from collections.abc import Iterator, Sequence
 
 from sqlparse_ext import parse_expressions as expressions
+from sqlparse_ext import spans
 from sqlparse_ext.errors import NOT_SUPPORTED, SYNTAX_ERROR, ParseError
-from sqlparse_ext.expressions import Constant, ConstantKind, Expression, Name
+from sqlparse_ext.expressions import (
+    Column,
+    Constant,
+    ConstantKind,
+    Expression,
+    Name,
+    Operation,
+    Star,
+)
 from sqlparse_ext.extensions import OptionTokens
-from sqlparse_ext.reader import Reader, walk
+from sqlparse_ext.reader import Reader, strings, unwrap
 from sqlparse_ext.source import Node
-from sqlparse_ext.spans import condition_span, select_span, target_span
-from sqlparse_ext.statements import Branch, Hybrid, Option, Query, Select, SortKey, Table, Target
+from sqlparse_ext.statements import (
+    Block,
+    Branch,
+    Conjunct,
+    Hybrid,
+    Item,
+    Option,
+    Select,
+    Table,
+    Target,
+)
 
+_MAX_ROWS = 4096
+_FROM_CLAUSES = ("fromClause", "usingClause")
+_WRITES = ("InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt")
+_MERGING = ("distinctClause", "groupClause", "havingClause", "larg", "valuesLists")
+# Whether the left and the right side of a join keep rows that have no partner.
+_KEEPS = {
+    "JOIN_INNER": (False, False),
+    "JOIN_LEFT": (True, False),
+    "JOIN_RIGHT": (False, True),
+    "JOIN_FULL": (True, True),
+}
+# What PostgreSQL calls the column of such an expression.
+_NAMED_AS = {
+    "A_ArrayExpr": "array",
+    "AEXPR_NULLIF": "nullif",
+    "ARRAY_SUBLINK": "array",
+    "CoalesceExpr": "coalesce",
+    "EXISTS_SUBLINK": "exists",
+    "GroupingFunc": "grouping",
+    "IS_GREATEST": "greatest",
+    "IS_LEAST": "least",
+    "RowExpr": "row",
+}
 # Any other field makes a SELECT more than `Select` can carry.
 _CARRIED = frozenset(
     {
@@ -26,54 +74,315 @@ _CLAUSE_NAMES = {
     "windowClause": "WINDOW",
     "withClause": "a WITH query",
 }
-_NULLS_FIRST = {"SORTBY_NULLS_FIRST": True, "SORTBY_NULLS_LAST": False}
 _WRAP_HINT = "Put the search in a subquery: SELECT ... FROM (SELECT ... ORDER BY ...) AS hits."
 
 
-def read_query(reader: Reader, fields: Node) -> Query:
-    hybrid_call = _hybrid_call(reader, fields)
-    search = reader.index(hybrid_call) if hybrid_call else _options_token(reader, fields)
-    obstacle, span = _obstacle(reader, fields), None
-    if obstacle or (span := select_span(reader, fields)) is None:
+def read_blocks(reader: Reader, fields: Node) -> None:
+    root = reader.block_of(fields)
+    root.by_position = True
+    while reader.pending:
+        reader.block, node, reader.queries, is_query = reader.pending.pop()
+        if is_query:
+            _read_block(reader, node)
+        else:
+            expressions.read_expression(reader, node)
+    reader.block = root
+
+
+def _read_block(reader: Reader, fields: Node) -> None:
+    _with(reader, fields.get("withClause", {}))
+    if "limitOption" in fields:  # a SELECT; the arms of a UNION come without their type
+        _read_select(reader, fields)
+    else:
+        _read_command(reader, fields)
+
+
+def _with(reader: Reader, clause: Node) -> None:
+    together = dict(reader.queries) if clause else {}  # under RECURSIVE, each sees all
+    for fields in (node["CommonTableExpr"] for node in clause.get("ctes", ())):
+        in_sight = together if clause.get("recursive") else dict(together)
+        query = reader.block_of(unwrap(fields["ctequery"])[1], queries=in_sight)
+        query.by_position = query.recursive = "recursive" in clause
+        if fields.get("location", 0) >= 0:  # the grammar makes one up for a RECURSIVE VIEW
+            first = index = reader.index(fields)
+            while reader.tokens[index].key != "as":
+                index = reader.tokens.after(index)
+            query.span = reader.span(first, reader.tokens.after(reader.opener(index)))
+        query.column_aliases = tuple(strings(fields.get("aliascolnames", [])))
+        together[fields["ctename"]] = query
+    reader.queries = together or reader.queries
+
+
+def _read_command(reader: Reader, fields: Node) -> None:
+    """The level of any statement but a SELECT."""
+    block = reader.block
+    block.by_position = block.merges_rows = True
+    _note_changed(reader, fields)
+    if reader.kind in _WRITES or (block.parent and "relation" in fields):
+        table = read_table(reader, fields["relation"])
+        block.items.append(Item(block, (table.alias or table.name).text, table))
+        sources = [each for clause in _FROM_CLAUSES for each in fields.get(clause, ())]
+        for node in filter(None, (*sources, fields.get("sourceRelation"))):
+            _from(reader, node)
+        for part in (fields, fields.get("onConflictClause", {})):
+            expressions.read_condition(reader, part.get("whereClause"))
+        _read_targets(reader, fields.get("returningClause", {}).get("exprs", ()))
+    done = (*_FROM_CLAUSES, "sourceRelation", "withClause")
+    expressions.read_within(reader, [value for key, value in fields.items() if key not in done])
+
+
+def _note_changed(reader: Reader, fields: Node) -> None:
+    named = [fields.get(key) for key in ("relation", "sequence")]
+    named += [fields.get("into", {}).get("rel")]
+    named += [each.get("RangeVar") for each in fields.get("relations", ())]
+    named += [each["VacuumRelation"]["relation"] for each in fields.get("rels", ())]
+    for each in filter(None, named):
+        schema = "pg_temp" if each["relpersistence"] == "t" else each.get("schemaname")
+        reader.changed.append(tuple(filter(None, (schema, each["relname"]))))
+    if fields.get("removeType") in ("OBJECT_TABLE", "OBJECT_INDEX", "OBJECT_SEQUENCE"):
+        reader.changed += [tuple(strings(each["List"]["items"])) for each in fields["objects"]]
+
+
+def _read_select(reader: Reader, fields: Node) -> None:
+    block, hybrid_call = reader.block, _hybrid_call(reader, fields)
+    filterable = [item for node in fields.get("fromClause", ()) for item in _from(reader, node)]
+    if "larg" in fields:
+        block.first_arm, second = reader.block_of(fields["larg"]), reader.block_of(fields["rarg"])
+        block.first_arm.by_position = second.by_position = True
+    if "intoClause" in fields:
+        _note_changed(reader, {"relation": fields["intoClause"]["rel"]})
+    _read_targets(reader, fields.get("targetList", ()))
+    if lists := fields.get("valuesLists"):
+        rows = [expressions.read_expressions(reader, row["List"]["items"]) for row in lists]
+        block.rows = rows if len(rows) <= _MAX_ROWS else ()
+        block.names = [f"column{number}" for number in range(1, len(rows[0]) + 1)]
+    _conjuncts(reader, fields.get("whereClause"), block.items, filterable)
+    _read_grouping(reader, fields)
+    if not hybrid_call:
+        block.order = expressions.read_sort_keys(reader, fields.get("sortClause", ()))
+    block.limit = expressions.read_optional(reader, fields.get("limitCount"))
+    block.offset = expressions.read_optional(reader, fields.get("limitOffset"))
+    block.select = select = _select(reader, fields, hybrid_call)
+    if select:
+        first = reader.tokens.index_at(select.span.start)
+        while reader.tokens[first + block.brackets].key == "(":
+            block.brackets += 1
+    if len(fields.get("lockingClause", ())) > bool(select and select.options):
+        for item in block.items:
+            item.obstacle = "FOR UPDATE or FOR SHARE"
+
+
+def _read_grouping(reader: Reader, fields: Node) -> None:
+    block, group = reader.block, fields.get("groupClause", [])
+    block.merges_rows |= any(key in fields for key in _MERGING) or (
+        fields["limitOption"] == "LIMIT_OPTION_WITH_TIES"
+    )
+    distinct = [each for each in fields.get("distinctClause", ()) if each]
+    block.distinct = expressions.read_expressions(reader, distinct)
+    block.group_keys = expressions.read_expressions(reader, list(_grouped(group)))
+    if group and not any("GroupingSet" in each for each in group):
+        block.group = expressions.read_expressions(reader, group)
+        block.group_position = spans.group_start(reader, group)
+    expressions.read_condition(reader, fields.get("havingClause"))
+    expressions.read_within(reader, fields.get("windowClause"))
+
+
+def _grouped(nodes: Sequence[Node]) -> Iterator[Node]:
+    for node in nodes:
+        kind, fields = unwrap(node)
+        if kind in ("GroupingSet", "RowExpr"):
+            yield from _grouped(fields.get("content") or fields.get("args", ()))
+        else:
+            yield node
+
+
+def _read_targets(reader: Reader, nodes: Sequence[Node]) -> None:
+    listed = [node["ResTarget"] for node in nodes]
+    reader.block.targets = tuple(
+        Target(
+            expressions.read_expression(reader, each["val"]),
+            each.get("name"),
+            spans.target_span(reader, each),
+        )
+        for each in listed
+    )
+    reader.block.names = [each.get("name") or _column_name(each["val"]) for each in listed]
+
+
+def _column_name(node: Node) -> str | None:
+    """What PostgreSQL calls the column of an expression. None if it stands for several."""
+    fallback = None
+    while True:
+        kind, fields = unwrap(node)
+        path = fields.get("fields") or fields.get("funcname") or fields.get("indirection", [])
+        if path and "A_Star" in path[-1]:
+            return fallback
+        if names := [each["String"]["sval"] for each in path if "String" in each]:
+            return str(names[-1])
+        form: str = fields.get("subLinkType") or fields.get("op") or fields.get("kind") or kind
+        if form in _NAMED_AS or kind == "SQLValueFunction":
+            return _NAMED_AS.get(form, form.removeprefix("SVFOP_").removesuffix("_N").lower())
+        inner = fields.get("arg") if kind in ("A_Indirection", "CollateClause") else None
+        if kind == "TypeCast":
+            inner, fallback = fields["arg"], fallback or strings(fields["typeName"]["names"])[-1]
+        elif kind == "CaseExpr":
+            inner, fallback = fields.get("defresult"), fallback or "case"
+        elif form == "EXPR_SUBLINK":
+            [first, *_] = fields["subselect"]["SelectStmt"].get("targetList") or [{"ResTarget": {}}]
+            if name := first["ResTarget"].get("name"):
+                return str(name)
+            inner = first["ResTarget"].get("val")
+        if inner is None:
+            return fallback or "?column?"
+        node = inner
+
+
+def _from(reader: Reader, node: Node) -> list[Item]:
+    """Add a FROM entry's items. Gives those whose columns no outer join fills with NULL."""
+    block, (kind, fields) = reader.block, unwrap(node)
+    if kind == "JoinExpr":
+        return _join(reader, fields)
+    if kind == "RangeTableSample":
+        [item] = _from(reader, fields["relation"])
+        item.obstacle = "TABLESAMPLE"
+        expressions.read_within(reader, [fields["args"], fields.get("repeatable")])
+        return []
+    alias = fields.get("alias", {})
+    item = Item(block, alias.get("aliasname", ""))
+    item.column_aliases = tuple(strings(alias.get("colnames", [])))
+    if kind == "RangeVar":
+        _table(reader, item, fields)
+    elif kind == "RangeSubselect":
+        item.query = reader.block_of(unwrap(fields["subquery"])[1], sees_parent="lateral" in fields)
+    else:
+        _function(reader, item, fields)
+    block.items.append(item)
+    return [item]
+
+
+def _table(reader: Reader, item: Item, fields: Node) -> None:
+    table = read_table(reader, fields)
+    item.alias, item.position = (table.alias or table.name).text, table.position
+    if not table.qualifiers and fields["relname"] in reader.queries:
+        item.query, item.shared = reader.queries[fields["relname"]], True
+        item.column_aliases += item.query.column_aliases[len(item.column_aliases) :]
+    else:
+        item.table = table
+    before = reader.tokens.index_at(table.span.start) - 1
+    if reader.tokens[before].key == "table":
+        reader.stand_ins.append((reader.span(before, before + 1), "SELECT * FROM"))
+
+
+def _function(reader: Reader, item: Item, fields: Node) -> None:
+    calls, references = len(reader.calls), len(item.block.references)
+    expressions.read_within(reader, list(fields.values()))
+    _restrict(item.block, references, item.block.items)
+    listed = [each["List"]["items"] for each in fields.get("functions", ())]
+    item.functions = tuple(_column_name(call) or "" for call, _ in listed)
+    defined = [each for _, own in listed for each in own.get("List", {}).get("items", ())]
+    defined += fields.get("coldeflist", ())
+    item.more_columns = tuple(each["ColumnDef"]["colname"] for each in defined)
+    item.more_columns += ("ordinality",) * ("ordinality" in fields)
+    if not item.alias and listed:
+        item.alias = item.functions[0]
+        if len(reader.calls) > calls:
+            reader.calls[calls] = reader.calls[calls]._replace(has_alias=False)
+
+
+def _restrict(block: Block, first: int, items: Sequence[Item]) -> None:
+    """The block's references from `first` on see only these items."""
+    block.sight |= dict.fromkeys((each.position for each in block.references[first:]), (*items,))
+
+
+def _join(reader: Reader, fields: Node) -> list[Item]:
+    block = reader.block
+    first = len(block.items)
+    left = _from(reader, fields["larg"])
+    middle = len(block.items)
+    right = _from(reader, fields["rarg"])
+    visible, (keeps_left, keeps_right) = block.items[first:], _KEEPS[fields["jointype"]]
+    filters, references = left * (not keeps_left) + right * (not keeps_right), len(block.references)
+    _conjuncts(reader, fields.get("quals"), visible, filters, in_where=False)
+    _restrict(block, references, visible)
+    using = strings(fields.get("usingClause", []))
+    for item in block.items[first:middle] * keeps_right + block.items[middle:] * keeps_left:
+        item.merged.update(using)
+        item.merges_all |= "isNatural" in fields
+    for name in using:
+        block.references.append(Column((), Name(name, True, -1), -1))
+        if len(visible) == 2:
+            a, b = (Column((Name(i.alias, True, -1),), Name(name, True, -1), -1) for i in visible)
+            equal = Operation("=", a, b, -1)
+            block.conjuncts.append(Conjunct(equal, None, (*visible,), (*filters,), False))
+    if "isNatural" in fields or "alias" in fields:
+        block.references += [Star((Name(each.alias, True, -1),), -1) for each in visible]
+    if alias := fields.get("alias"):  # it hides the names of its items
+        for item in visible:
+            item.hidden = True
+        renamed = tuple(strings(alias.get("colnames", [])))
+        joined = Item(block, alias["aliasname"], column_aliases=renamed, members=(*visible,))
+        block.items.append(joined)
+        block.by_position = block.merges_rows = True
+        return []
+    return left * (not keeps_right) + right * (not keeps_left)
+
+
+def _conjuncts(
+    reader: Reader,
+    condition: Node | None,
+    visible: Sequence[Item],
+    filters: Sequence[Item],
+    *,
+    in_where: bool = True,
+) -> None:
+    expressions.read_condition(reader, condition)
+    if condition is None or not any(item.table or item.query for item in visible):
+        return
+    nodes, seen, filtered = list(_anded(condition)), tuple(visible), tuple(filters)
+    for node, span in zip(nodes, spans.conjunct_spans(reader, nodes), strict=True):
+        expression, members, exists = expressions.read_expression(reader, node), None, None
+        if link := node.get("SubLink"):
+            query = reader.block_of(link["subselect"]["SelectStmt"], sees_parent=True)
+            kind, operator = link["subLinkType"], strings(link.get("operName", []))
+            if kind == "ANY_SUBLINK" and operator in ([], ["="]):
+                members = expressions.read_expression(reader, link["testexpr"]), query
+            exists = query if kind == "EXISTS_SUBLINK" else None
+        conjunct = Conjunct(expression, span, seen, filtered, in_where, members, exists)
+        reader.block.conjuncts.append(conjunct)
+
+
+def _anded(condition: Node) -> Iterator[Node]:
+    if condition.get("BoolExpr", {}).get("boolop") == "AND_EXPR":
+        for each in condition["BoolExpr"]["args"]:
+            yield from _anded(each)
+    else:
+        yield condition
+
+
+def _select(reader: Reader, fields: Node, hybrid_call: Node | None) -> Select | None:
+    """None if the block has a clause that `Select` cannot carry."""
+    block, obstacle, span = reader.block, _obstacle(reader, fields), None
+    if obstacle or (span := spans.select_span(reader, fields)) is None:
+        search = reader.index(hybrid_call) if hybrid_call else _options_token(reader, fields)
         if search is None:
-            return Query(None)
+            return None
         what = "HYBRID" if hybrid_call else "WITH (...)"
         message = f"{what} cannot be combined with {obstacle or 'an empty SELECT'}"
         raise ParseError(NOT_SUPPORTED, message, reader.tokens[search].start, _WRAP_HINT)
-    tables, keys = fields.get("fromClause"), [] if hybrid_call else fields.get("sortClause", [])
-    select = Select(
-        targets=tuple(read_target(reader, t["ResTarget"]) for t in fields.get("targetList", ())),
-        table=read_table(reader, tables[0]["RangeVar"]) if tables else None,
+    tables = [each["RangeVar"] for each in fields.get("fromClause", ())]
+    return Select(
+        targets=tuple(block.targets),
+        table=(block.items[0].table or read_table(reader, tables[0])) if tables else None,
         where=expressions.read_optional(reader, fields.get("whereClause")),
-        order=tuple(_sort_key(reader, key["SortBy"]) for key in keys),
+        order=block.order,
         hybrid=_hybrid(reader, hybrid_call) if hybrid_call else None,
-        limit=expressions.read_optional(reader, fields.get("limitCount")),
-        offset=expressions.read_optional(reader, fields.get("limitOffset")),
+        limit=block.limit,
+        offset=block.offset,
         options=_options(reader, fields),
         position=span.start,
         span=span,
-        where_span=condition_span(reader, fields.get("whereClause")),
+        where_span=spans.condition_span(reader, fields.get("whereClause")),
     )
-    if search is not None:
-        reader.searches.append(select)
-    return Query(select)
-
-
-def read_nested(reader: Reader, tree: Node) -> None:
-    """Reads the searches and partitions that stand in the untyped parts of a statement."""
-    for fields in walk(tree):
-        if "relname" in fields and "location" in fields:
-            if reader.index(fields) not in reader.extensions.options:
-                read_table(reader, fields)
-        elif "limitOption" in fields:  # a SELECT; the arms of a UNION come without their type
-            call = _hybrid_call(reader, fields)
-            if (reader.index(call) if call else _options_token(reader, fields)) in reader.unread:
-                read_query(reader, fields)
-
-
-def read_target(reader: Reader, fields: Node) -> Target:
-    expression = expressions.read_expression(reader, fields["val"])
-    return Target(expression, fields.get("name"), target_span(reader, fields))
 
 
 def read_table(reader: Reader, fields: Node) -> Table:
@@ -125,14 +434,6 @@ def _obstacle(reader: Reader, fields: Node) -> str | None:
     return None
 
 
-def _sort_key(reader: Reader, fields: Node) -> SortKey:
-    return SortKey(
-        expressions.read_expression(reader, fields["node"]),
-        descending=fields["sortby_dir"] == "SORTBY_DESC",
-        nulls_first=_NULLS_FIRST.get(fields["sortby_nulls"]),
-    )
-
-
 def _hybrid_call(reader: Reader, fields: Node) -> Node | None:
     """The stand-in for a SELECT's HYBRID clause, which must be all of its ORDER BY."""
     tokens, keys = reader.tokens, fields.get("sortClause", ())
@@ -166,11 +467,11 @@ def _branch(reader: Reader, link: Node) -> Branch:
         raise ParseError(SYNTAX_ERROR, "WITH TIES is not allowed in a HYBRID branch", position)
     return Branch(
         distance=expressions.read_expression(reader, fields["whereClause"]),
-        where=expressions.read_optional(reader, fields.get("havingClause")),
+        where=expressions.read_condition(reader, fields.get("havingClause")),
         limit=expressions.read_optional(reader, fields.get("limitCount")),
         options=_options(reader, fields),
         position=position,
-        where_span=condition_span(reader, fields.get("havingClause")),
+        where_span=spans.condition_span(reader, fields.get("havingClause")),
     )
 
 

@@ -4,24 +4,29 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable
 from itertools import islice, takewhile
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlparse_ext import parse_ddl, parse_dml, parse_session
-from sqlparse_ext.errors import INVALID_CURSOR_DEFINITION, SYNTAX_ERROR, ParseError
-from sqlparse_ext.parse_explain import read_explain
+from sqlparse_ext.dml import Change
+from sqlparse_ext.errors import INVALID_CURSOR_DEFINITION, SYNTAX_ERROR, ParseError, too_deep
 from sqlparse_ext.parse_expressions import read_type
-from sqlparse_ext.parse_query import read_nested, read_query
-from sqlparse_ext.reader import Reader, unwrap
+from sqlparse_ext.parse_query import read_blocks
+from sqlparse_ext.reader import Reader, scalar_text, unwrap
 from sqlparse_ext.source import Node
 from sqlparse_ext.statements import (
     Command,
     CreateTemporary,
     Declare,
+    Explain,
+    ExplainOption,
     Prepare,
+    Query,
     Span,
     Statement,
     Unsupported,
 )
+
+_T = TypeVar("_T")
 
 _CURSOR_BINARY, _CURSOR_SCROLL, _CURSOR_NO_SCROLL, _CURSOR_HOLD = 0x01, 0x02, 0x04, 0x20
 _CREATED = {
@@ -40,17 +45,23 @@ _MODIFIERS = re.compile(r"or|replace|unique|temp|temporary|unlogged|global|local
 _FIRST_WORDS = re.compile(r"materialized|foreign|data|event|text|search|access|default")
 
 
-def parse(sql: str) -> tuple[Statement, ...]:
-    """The statements of a query string; none if it is empty. Raises only ParseError."""
-    reader = Reader(sql)
-    statements = tuple(
-        _statement(reader, raw["stmt"], _statement_span(reader, raw))
-        for raw in reader.source.statements
-    )
+def parse(sql: str, *, any_depth: bool = False) -> tuple[Statement, ...]:
+    """The statements of a query string; none if it is empty. Raises only ParseError.
+
+    With `any_depth`, for text that PostgreSQL will run, the end of a long chain of operators reads
+    as Opaque, as it does in every query that is more than a `Select`.
+    """
+    reader, statements = Reader(sql), []
+    for raw in reader.source.statements:
+        statements.append(_statement(reader, raw["stmt"], _statement_span(reader, raw)))
+        if reader.too_deep is not None and not any_depth:
+            command = statements[-1].command
+            if isinstance(command, Change) or (isinstance(command, Query) and command.select):
+                raise too_deep(reader.too_deep)
     if reader.unread:
         token = reader.tokens[min(reader.unread)]
         raise ParseError(SYNTAX_ERROR, _PLACES[token.key], token.start)
-    return statements
+    return tuple(statements)
 
 
 def _statement_span(reader: Reader, raw: Node) -> Span:
@@ -63,18 +74,37 @@ def _statement_span(reader: Reader, raw: Node) -> Span:
 
 def _statement(reader: Reader, node: Node, span: Span) -> Statement:
     kind, fields = unwrap(node)
-    reader.statement, reader.searches = span, []
-    read = _temporary if _creates_temporary(kind, fields) else _READERS.get(kind, _unsupported)
-    command = read(reader, fields)
-    if reader.unread:
-        read_nested(reader, node)
+    reader.begin(span, kind)
+    if kind in _WRAPPERS and "query" in fields:  # it shares the blocks of the statement in it
+        inner = _statement(reader, fields["query"], _inner_span(reader, fields))
+        reader.statement = span
+        command = _WRAPPERS[kind](reader, fields, inner)
+    else:
+        read_blocks(reader, fields)
+        read = _temporary if _creates_temporary(kind, fields) else _READERS.get(kind, _unsupported)
+        command = read(reader, fields)
+    # EXECUTE binds the parameters of a PREPARE.
+    parameters = [] if kind == "PrepareStmt" else _within(reader.extensions.parameters, span)
     return Statement(
-        command,
-        reader.text(span),
-        span.start,
-        0 if kind == "PrepareStmt" else _parameter_count(reader, span),  # EXECUTE binds those
-        tuple(sorted(reader.searches, key=lambda select: select.position)),
+        command=command,
+        text=reader.sql[span.start : span.end],
+        position=span.start,
+        parameter_count=max((number for _, number in parameters), default=0),
+        kind=kind,
+        blocks=reader.blocks,
+        changed=reader.changed,
+        calls=reader.calls,
+        embeddings=reader.embeddings,
+        types=frozenset(reader.types),
+        literals=reader.literals,
+        parameters=parameters,
+        stand_ins=reader.stand_ins + _within(reader.extensions.stand_ins, span),
     )
+
+
+def _within(found: list[tuple[Span, _T]], span: Span) -> list[tuple[Span, _T]]:
+    first, stop = (bisect_left(found, at, key=lambda each: each[0].start) for at in span)
+    return found[first:stop]
 
 
 def _creates_temporary(kind: str, fields: Node) -> bool:
@@ -88,36 +118,53 @@ def _temporary(reader: Reader, fields: Node) -> Command:
     return CreateTemporary()
 
 
-def _parameter_count(reader: Reader, span: Span) -> int:
-    parameters = reader.extensions.parameters
-    first, stop = bisect_left(parameters, (span.start,)), bisect_left(parameters, (span.end,))
-    return max((number for _, number in parameters[first:stop]), default=0)
+def _query(reader: Reader, fields: Node) -> Command:
+    return Query(reader.block.select)
 
 
-def _inner_statement(reader: Reader, node: Node, keyword: str) -> Statement:
-    """The statement after the AS of PREPARE, or the FOR of DECLARE."""
-    tokens, index = reader.tokens, reader.first()
-    while tokens[index].key != keyword:
-        index = tokens.after(index)
-    return _statement(reader, node, Span(tokens[index + 1].start, reader.statement.end))
+def _inner_span(reader: Reader, fields: Node) -> Span:
+    """The text of the statement inside one of the `_WRAPPERS`."""
+    tokens, index = reader.tokens, reader.first() + 1
+    if reader.kind == "CopyStmt":
+        return reader.inside(index)
+    if reader.kind == "ExplainStmt":
+        options = len(fields.get("options", ()))
+        index = tokens.after(index) if options and tokens[index].key == "(" else index + options
+    else:
+        while tokens[index - 1].key != ("for" if reader.kind == "DeclareCursorStmt" else "as"):
+            index = tokens.after(index)
+    return Span(tokens[index].start, reader.statement.end)
 
 
-def _prepare(reader: Reader, fields: Node) -> Command:
+def _explain(reader: Reader, fields: Node, query: Statement) -> Command:
+    if query.kind != "SelectStmt" or query.changed:
+        return Unsupported("EXPLAIN of anything but a SELECT that only reads")
+    options = (
+        ExplainOption(
+            each["defname"],
+            scalar_text(each["arg"]) if "arg" in each else None,
+            reader.position(each),
+        )
+        for each in (node["DefElem"] for node in fields.get("options", ()))
+    )
+    return Explain(query, tuple(options))
+
+
+def _prepare(reader: Reader, fields: Node, statement: Statement) -> Command:
     types = [read_type(reader, node["TypeName"]) for node in fields.get("argtypes", ())]
     if None in types:
         return Unsupported("PREPARE with a parameter of this type")
-    statement = _inner_statement(reader, fields["query"], "as")
     return Prepare(fields["name"], tuple(filter(None, types)), statement)
 
 
-def _declare(reader: Reader, fields: Node) -> Command:
+def _declare(reader: Reader, fields: Node, query: Statement) -> Command:
     options = fields["options"]
     if options & _CURSOR_SCROLL and options & _CURSOR_NO_SCROLL:
         message = "cannot specify both SCROLL and NO SCROLL"
         raise ParseError(INVALID_CURSOR_DEFINITION, message, reader.statement.start)
     return Declare(
         fields["portalname"],
-        _inner_statement(reader, fields["query"], "for"),
+        query,
         hold=bool(options & _CURSOR_HOLD),
         binary=bool(options & _CURSOR_BINARY),
         scroll=bool(options & _CURSOR_SCROLL),
@@ -138,18 +185,22 @@ def _unsupported(reader: Reader, fields: Node) -> Command:
     return Unsupported(" ".join([verb, *islice(words, length)]).upper())
 
 
+_WRAPPERS: dict[str, Callable[[Reader, Node, Statement], Command]] = {
+    "CopyStmt": parse_dml.read_copy,
+    "DeclareCursorStmt": _declare,
+    "ExplainStmt": _explain,
+    "PrepareStmt": _prepare,
+    "ViewStmt": parse_ddl.read_view,
+}
 _READERS: dict[str, Callable[[Reader, Node], Command]] = {
     **parse_dml.READERS,
     **parse_ddl.READERS,
     "ClosePortalStmt": parse_session.read_close,
     "DeallocateStmt": parse_session.read_deallocate,
-    "DeclareCursorStmt": _declare,
     "DiscardStmt": parse_session.read_discard,
     "ExecuteStmt": parse_session.read_execute,
-    "ExplainStmt": read_explain,
     "FetchStmt": parse_session.read_fetch,
-    "PrepareStmt": _prepare,
-    "SelectStmt": read_query,
+    "SelectStmt": _query,
     "TransactionStmt": parse_session.read_transaction,
     "UnlistenStmt": parse_session.read_unlisten,
     "VariableSetStmt": parse_session.read_set,

@@ -1,14 +1,16 @@
-"""What every `read_*` module works with: the parsed tree, tied to the user's text."""
+"""What every `parse_*` module works with: pglast's output, tied to the user's text."""
 
 import string
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from sqlparse_ext.expressions import Name
+from sqlparse_ext.expressions import Expression, Name
 from sqlparse_ext.extensions import Extensions
 from sqlparse_ext.lexer import Tokens
 from sqlparse_ext.source import Node, Source
-from sqlparse_ext.statements import Select, Span
+from sqlparse_ext.statements import Block, CallSite, Span, StringLiteral
+
+Queries = Mapping[str, Block]  # the WITH queries in sight, by name
 
 _FOLD = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 
@@ -48,9 +50,38 @@ class Reader:
         self.source = Source(found)
         # Tokens of the HYBRID, WITH and PARTITION clauses that no typed node has taken up yet.
         self.unread = {*found.hybrids, *found.options, *found.partitions}
-        self.searches: list[Select] = []  # of the statement being read
-        self.statement = Span(0, 0)
+        self.begin(Span(0, 0), "")
+
+    def begin(self, statement: Span, kind: str) -> None:
+        """Start on a statement. Its blocks and expressions gather here as they are read."""
+        self.statement, self.kind = statement, kind
+        self.typed: dict[int, Expression] = {}  # by the identity of a node's fields
+        self._blocks: dict[int, Block] = {}  # likewise
+        self.blocks: list[Block] = []
+        self.changed: list[tuple[str, ...]] = []
+        self.calls: list[CallSite] = []
+        self.embeddings: list[tuple[Expression, Span]] = []
+        self.types: set[str] = set()
+        self.literals: dict[int, StringLiteral] = {}
+        self.stand_ins: list[tuple[Span, str]] = []
+        # Subqueries wait here, and the rest of any expression that is nested too deeply.
+        self.pending: list[tuple[Block, Node, Queries, bool]] = []
+        self.block = Block(None)  # the one being read
+        self.queries: Queries = {}
         self.depth = 0
+        self.too_deep: int | None = None  # where the outermost block passes the limit
+
+    def block_of(
+        self, fields: Node, *, sees_parent: bool = False, queries: Queries | None = None
+    ) -> Block:
+        """The block of a query that stands in the present one. It is filled later."""
+        if (block := self._blocks.get(id(fields))) is None:
+            parent = self.block if self.blocks else None
+            block = Block(parent, sees_parent or self.block.sees_outside, sees_parent)
+            self._blocks[id(fields)] = block
+            self.blocks.append(block)
+            self.pending.append((block, fields, self.queries if queries is None else queries, True))
+        return block
 
     def position(self, fields: Node, default: int | None = None) -> int:
         """Where a node stands. Those that the grammar made up stand at `default`."""
@@ -75,8 +106,18 @@ class Reader:
         """The text of the tokens from `first` up to `stop`."""
         return Span(self.tokens[first].start, self.tokens[stop - 1].end)
 
-    def text(self, span: Span) -> str:
-        return self.sql[span.start : span.end]
+    def opener(self, index: int) -> int:
+        """The next opening bracket, other than that of OPERATOR(...)."""
+        tokens = self.tokens
+        while tokens[index].key != "(" or tokens[index - 1].key == "operator":
+            if tokens[index + 1].kind == "end":
+                break
+            index += 1
+        return index
+
+    def inside(self, opener: int) -> Span:
+        """The text between a bracket and its other half."""
+        return self.span(opener + 1, self.tokens.partner[opener])
 
     def name(self, index: int, parsed: str | None = None) -> Name:
         """The identifier at a token. PostgreSQL's own reading, `parsed`, is cut at 63 bytes."""
@@ -96,5 +137,5 @@ class Reader:
             while self.tokens[index].key in (".", ")"):
                 index += 1
             names.append(self.name(index, part))
-            index += 3 if self.tokens[index + 1].key == "uescape" else 1
+            index += 3 if names[-1].quoted and self.tokens[index + 1].key == "uescape" else 1
         return tuple(names), index

@@ -1,11 +1,18 @@
-"""Statements, typed. Positions are as in `expressions`."""
+"""The tree of a statement. Positions are as in `expressions`.
+
+A `Statement` shows the same expression nodes in two ways. Its `command` has the clauses that the
+proxy can carry out itself. Its `blocks` are the query levels of any statement, however much of it
+only PostgreSQL understands: the tables that each reads, and the names that it uses.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from itertools import takewhile
+from typing import Any, Literal, NamedTuple
 
-from sqlparse_ext.expressions import Expression, Name, TypeName
+from sqlparse_ext.expressions import Column, Expression, Name, Operation, Star, TypeName
 
 
 class Span(NamedTuple):
@@ -23,13 +30,65 @@ class Command:
     """What a statement asks for. Each kind of statement is a subclass."""
 
 
-@dataclass(frozen=True, slots=True)
+class CallSite(NamedTuple):
+    """The text of a call. `span` runs from its name to its closing bracket, if it has brackets."""
+
+    name: str
+    span: Span
+    arguments: tuple[Span, ...]
+    has_alias: bool = True  # false only in FROM
+
+
+class StringLiteral(NamedTuple):
+    span: Span
+    text: str
+    type: str | None  # if it is cast
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Statement:
     command: Command
     text: str  # as the user wrote it, without the semicolon
     position: int
     parameter_count: int  # the highest $n, or the number of ? marks
-    searches: tuple[Select, ...] = ()  # each SELECT with HYBRID or options, at any depth
+    kind: str  # PostgreSQL's name for it: SelectStmt
+    blocks: Sequence[Block]  # each after the one that it stands in
+    changed: Sequence[tuple[str, ...]]  # the relations that it writes or defines, by dotted name
+    calls: Sequence[CallSite]
+    embeddings: Sequence[tuple[Expression, Span]]  # the calls of embed()
+    types: frozenset[str]  # the names of those that it casts to
+    literals: Mapping[int, StringLiteral]  # by position
+    parameters: Sequence[tuple[Span, int]]
+    stand_ins: Sequence[tuple[Span, str]]  # in PostgreSQL's spelling, with {} for the text
+
+    @property
+    def span(self) -> Span:
+        return Span(self.position, self.position + len(self.text))
+
+    @property
+    def searches(self) -> list[Select]:
+        """Each SELECT with HYBRID or options, at any depth, in the order of the text."""
+        selects = filter(None, (block.select for block in self.blocks))
+        return sorted((e for e in selects if e.hybrid or e.options), key=lambda e: e.position)
+
+    def source(self, span: Span) -> str:
+        return self.text[span.start - self.position : span.end - self.position]
+
+    def items(self) -> Iterator[Item]:
+        return (item for block in self.blocks for item in block.items)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Blocks are pickled empty and filled from here, as a long chain of WITH queries
+        # would otherwise overflow the stack.
+        own = [getattr(self, each.name) for each in fields(self)]
+        return _restore, (own, [vars(each) for each in self.blocks])
+
+
+def _restore(own: list[Any], contents: list[dict[str, Any]]) -> Statement:
+    statement = Statement(*own)
+    for block, content in zip(statement.blocks, contents, strict=True):
+        vars(block).update(content)
+    return statement
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +171,129 @@ class Query(Command):
     select: Select | None  # None if it has a join, GROUP BY, a CTE, ...
 
 
+@dataclass(eq=False, slots=True)
+class Item:
+    """One entry of a FROM clause, or the table that a statement writes."""
+
+    block: Block
+    alias: str
+    table: Table | None = None
+    query: Block | None = None  # a subquery or a WITH query
+    functions: tuple[str, ...] = ()  # those that give its rows
+    shared: bool = False  # a WITH query, which others may read too
+    position: int = -1  # of its name
+    column_aliases: tuple[str, ...] = ()
+    more_columns: tuple[str, ...] = ()  # of a function: its column definitions, its ordinality
+    obstacle: str | None = None  # a clause that only a real table can take
+    merged: set[str] = field(default_factory=set)  # bare names that an outer USING takes over
+    merges_all: bool = False  # the same for any name, under NATURAL
+    hidden: bool = False  # by the alias of its join
+    members: tuple[Item, ...] = ()  # those that it hides, if it is such an alias
+
+    def owns(self, name: str) -> bool:
+        """Whether the bare name of one of its columns has that column's values."""
+        return not (self.hidden or self.merges_all or name in self.merged)
+
+
+@dataclass(frozen=True, slots=True)
+class Conjunct:
+    """One of the conditions that AND joins in a WHERE or an ON."""
+
+    expression: Expression
+    span: Span | None
+    visible: tuple[Item, ...]
+    filters: tuple[Item, ...]  # those whose rows count for nothing unless it holds
+    in_where: bool
+    members: tuple[Expression, Block] | None = None  # it is `expression IN (query)`
+    exists: Block | None = None  # it is `EXISTS (query)`
+
+
+class Usage(NamedTuple):
+    """A place where a name is compared, tested or cast, which gives a dynamic key its type."""
+
+    kind: Literal["equality", "order", "in", "case", "text", "truth", "cast"]
+    operands: tuple[Expression, ...]
+    keywords: tuple[Span, ...] = ()  # the [NOT] IN of a list, or each WHEN of a CASE
+    type: str = ""  # of a cast
+
+
+class WindowCall(NamedTuple):
+    function: str
+    order: tuple[SortKey, ...] | None  # None if there is more to it than ORDER BY
+
+
+class InnerCall(NamedTuple):
+    """A call in a subquery. If it is an aggregate, its arguments decide whose rows it merges."""
+
+    function: str
+    references: Sequence[Column | Star]
+    has_query: bool
+
+
+@dataclass(eq=False, repr=False)
+class Block:
+    """One level of a query. The part of a statement around its queries is one too."""
+
+    parent: Block | None
+    sees_outside: bool = False  # a name in it may be a column of an enclosing level
+    sees_parent: bool = False
+    span: Span = _NOWHERE  # of a subquery in an expression, or of a WITH query from its name on
+    recursive: bool = False  # it stands under WITH RECURSIVE
+    column_aliases: tuple[str, ...] = ()  # of a WITH query
+    select: Select | None = None
+    brackets: int = 0  # that open before `select`, and close among its last clauses
+    first_arm: Block | None = None  # of a set operation, which names its columns
+    items: list[Item] = field(default_factory=list)
+    conjuncts: list[Conjunct] = field(default_factory=list)
+    targets: Sequence[Target] = ()  # its select list, or RETURNING
+    names: Sequence[str | None] = ()  # of its targets or VALUES columns; None for a *
+    rows: Sequence[Sequence[Expression]] = ()  # of a VALUES, unless it is a long one
+    order: tuple[SortKey, ...] = ()
+    distinct: tuple[Expression, ...] = ()  # of DISTINCT ON
+    limit: Expression | None = None
+    offset: Expression | None = None
+    group: tuple[Expression, ...] = ()  # empty under grouping sets
+    group_keys: tuple[Expression, ...] = ()  # also those in grouping sets
+    group_position: int = 0
+    merges_rows: bool = False  # DISTINCT, GROUP BY, HAVING, WITH TIES, or a set operation
+    by_position: bool = False  # its columns matter even where no name refers to them
+    references: list[Column | Star] = field(default_factory=list)
+    # By position, the items that a name in an ON or in a FROM function sees.
+    sight: dict[int, Sequence[Item]] = field(default_factory=dict)
+    usages: list[Usage] = field(default_factory=list)
+    functions: set[str] = field(default_factory=set)  # called without OVER
+    inner_calls: list[InnerCall] = field(default_factory=list)  # of these, if it sees outside
+    windows: list[WindowCall] = field(default_factory=list)
+    distances: list[tuple[Operation, Span]] = field(default_factory=list)
+
+    def lineage(self) -> Iterator[Block]:
+        block: Block | None = self
+        while block:
+            yield block
+            block = block.parent
+
+    def scopes(self, position: int = -1) -> Iterator[Sequence[Item]]:
+        """The items that the name at a position may refer to, by level, from the inside."""
+        yield self.sight.get(position, self.items)
+        for block in self.lineage():
+            if block.parent and block.sees_parent:  # under LATERAL, only the items before it
+                yield list(takewhile(block.is_not_read_by, block.parent.items))
+
+    def is_not_read_by(self, item: Item) -> bool:
+        return item.query is not self
+
+    def qualifier(self, reference: Column | Star) -> Item | None:
+        """The item whose name stands before a column's."""
+        if not reference.qualifiers:
+            return None
+        alias = reference.qualifiers[-1].text
+        items = (item for level in self.scopes() for item in level)
+        return next((each for each in items if each.alias == alias and not each.hidden), None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Block, (None,)  # its statement fills it
+
+
 @dataclass(frozen=True, slots=True)
 class CreateTemporary(Command):
     """Makes a temporary table or sequence."""
@@ -126,9 +308,22 @@ class CopyOption:
 
 @dataclass(frozen=True, slots=True)
 class CopyTo(Command):
-    query: str  # a SELECT
-    position: int | None  # of the query, if the user wrote it
+    source: Statement | Table  # a query, or a table
+    columns: Span | None  # of the table
     options: tuple[CopyOption, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ExplainOption:
+    name: str
+    value: str | None  # a word, a string or a number, as text
+    position: int
+
+
+@dataclass(frozen=True, slots=True)
+class Explain(Command):
+    query: Statement
+    options: tuple[ExplainOption, ...]
 
 
 # The session

@@ -1,12 +1,30 @@
-"""Which field or partition a name in a statement means."""
+"""What a name in a statement means. `resolve` has the rules, for every route.
 
-from collections.abc import Iterable, Sequence
+A name is looked for level by level, from the innermost query outwards. At each it is
+
+1. a column of just that spelling, such as the score of a search;
+2. else, unless it is quoted, the one field of a collection that differs from it in case.
+
+If no level has it, it is
+
+3. the whole row of the table that is called so;
+4. else a dynamic key of the innermost collection that has dynamic fields.
+
+A name that could be a key at one level and something else further out is refused, since only the
+stored rows could tell. `Scope` applies the rules to one table, and `binder` to a whole statement.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 from proxy.catalog.schema import Collection, Field, Storage
-from proxy.errors import SqlError, State, suggest
+from proxy.errors import NotNative, SqlError, State, suggest
 from proxy.pgtypes import JSONB
 from sqlparse_ext.expressions import Column, Name
-from sqlparse_ext.statements import Table
+from sqlparse_ext.statements import Item, Table
 
 SCHEMA = "public"
 SCORES = ("score", "_score")
@@ -26,6 +44,108 @@ def score_name(collection: Collection) -> str:
     return "_score" if any(each.name.lower() == "score" for each in collection.fields) else "score"
 
 
+def dynamic_key(name: str) -> Field:
+    return Field(name, 0, JSONB, Storage.JSON, nullable=True, dynamic=True)
+
+
+@dataclass(frozen=True)
+class Heading:
+    """The names of a relation's columns."""
+
+    names: tuple[str, ...] = ()  # those that * lists
+    placed: int = 0  # how many of the first are certain to be in their places
+    fields: Mapping[str, str] = field(default_factory=dict)  # a collection's, by Milvus's names
+    unlisted: frozenset[str] = frozenset()  # a search's score, a table's system columns
+    has_keys: bool = False
+    is_open: bool = False  # it may have other columns too, which only PostgreSQL knows
+
+    def exact(self, name: Name) -> list[str]:
+        if name.text in self.fields:
+            return [self.fields[name.text]]
+        return [name.text] if name.text in self._known else []
+
+    def alike(self, name: Name) -> list[str]:
+        return [] if name.quoted else self._folded.get(name.text, [])
+
+    @cached_property
+    def _known(self) -> frozenset[str]:
+        return self.unlisted.union(self.names)
+
+    @cached_property
+    def _folded(self) -> dict[str, list[str]]:
+        folded = defaultdict(list)
+        for spelling, name in self.fields.items():
+            folded[spelling.lower()].append(name)
+        return folded
+
+
+class Relation(NamedTuple):
+    alias: str | None  # None where its bare name cannot mean its row
+    heading: Heading
+    item: Item | None = None
+
+
+class Binding(NamedTuple):
+    """What a name means. It has several owners under USING, or where it is ambiguous."""
+
+    kind: Literal["column", "row", "key"]
+    name: str
+    owners: Sequence[Item]
+
+
+def resolve(column: Column, levels: Sequence[Sequence[Relation]]) -> Binding | None:
+    """None if nothing has the name, or if only PostgreSQL can tell what does."""
+    name, is_unsure = column.name, False
+    row: Sequence[Relation] = ()
+    keyed: Sequence[Relation] = ()
+    for depth, level in enumerate(levels, 1):
+        exact = [(each, found) for each in level for found in each.heading.exact(name)]
+        owners = exact or [(each, found) for each in level for found in each.heading.alike(name)]
+        called = [each for each in level if each.alias == name.text]
+        is_open = any(each.heading.is_open for each in level)
+        if keyed and (owners or called or is_open):
+            raise _captured(column)
+        if exact:
+            return None if is_unsure else _column(column, exact)
+        is_unsure |= is_open
+        row = row or called
+        if not (row or keyed or name.text == "_score"):
+            keyed = [each for each in level if each.heading.has_keys]
+        if is_unsure and (owners or keyed):
+            if any(levels[depth:]):
+                raise _captured(column)
+            return None
+        if owners:
+            return _column(column, owners)
+    if len(keyed) > 1:
+        raise _ambiguous(column, "Put the name of its table before it.")
+    if is_unsure or not (row or keyed):
+        return None
+    return Binding("row" if row else "key", name.text, [e.item for e in row or keyed if e.item])
+
+
+def _column(column: Column, owners: Sequence[tuple[Relation, str]]) -> Binding:
+    first, *others = dict.fromkeys(name for _, name in owners)
+    if others:
+        spellings = " or ".join(f'"{each}"' for each in (first, *others))
+        raise _ambiguous(column, f"Write {spellings}.")
+    return Binding("column", first, [each.item for each, _ in owners if each.item])
+
+
+def _ambiguous(column: Column, hint: str) -> SqlError:
+    message = f'column reference "{column.name.text}" is ambiguous'
+    return SqlError(State.AMBIGUOUS_COLUMN, message, position=column.position, hint=hint)
+
+
+def _captured(column: Column) -> SqlError:
+    error = _ambiguous(column, "Put the name of its table before it.")
+    error.detail = (
+        "It could be a column of an outer query, "
+        "or in the subquery a dynamic key or a column in another case."
+    )
+    return error
+
+
 class Scope:
     """The columns of a statement's one table, if it has one."""
 
@@ -33,28 +153,26 @@ class Scope:
         self.collection = collection
         self.table = table
         self._fields = {each.name: each for each in collection.fields} if collection else {}
+        self._heading = Heading(
+            fields={name: name for name in self._fields},
+            has_keys=bool(collection and collection.has_dynamic_fields),
+        )
 
     def find(self, column: Column) -> Field | None:
         """The declared field of that name."""
         self.check_qualifiers(column.qualifiers)
-        name = match_name(column.name, self._fields)
-        return None if name is None else self._fields[name]
+        found = self._heading.exact(column.name) or self._heading.alike(column.name)
+        return self._fields[found[0]] if len(found) == 1 else None
 
-    def field(self, column: Column) -> Field:
-        """The declared field of that name, or else the dynamic key."""
-        if found := self.find(column):
-            return found
-        name = column.name
-        alike = [f'"{each}"' for each in self._fields if each.lower() == name.text]
-        if alike and not name.quoted:
-            raise SqlError(
-                State.AMBIGUOUS_COLUMN,
-                f'column reference "{name.text}" is ambiguous',
-                position=column.position,
-                hint=f"Write {' or '.join(alike)}.",
-            )
-        if self.collection and self.collection.has_dynamic_fields:
-            return Field(name.text, 0, JSONB, Storage.JSON, nullable=True, dynamic=True)
+    def field(self, column: Column, *, is_target: bool = False) -> Field:
+        """The declared field of that name, or else the dynamic key. A target is never a row."""
+        self.check_qualifiers(column.qualifiers)
+        name, table = column.name, None if is_target or column.qualifiers else self.table
+        alias = (table.alias or table.name).text if table else None
+        if binding := resolve(column, [[Relation(alias, self._heading)]]):
+            if binding.kind == "row":
+                raise NotNative("Milvus cannot give a whole row", position=column.position)
+            return dynamic_key(name.text) if binding.kind == "key" else self._fields[binding.name]
         path = ".".join(each.text for each in (*column.qualifiers, name))
         shown = path if column.qualifiers else f'"{path}"'
         raise SqlError(
@@ -86,6 +204,8 @@ class Scope:
     def _names_table(self, qualifiers: Sequence[Name]) -> bool:
         if self.collection is None:
             return False
+        if self.table and [each.text for each in qualifiers] == [self.table.name.text]:
+            return True
         path = (self.collection.name, SCHEMA, self.collection.database)
         return len(qualifiers) <= len(path) and all(
             match_name(given, [real]) for given, real in zip(qualifiers[::-1], path, strict=False)

@@ -13,8 +13,7 @@ from proxy.relational.text import Edit, Text, edited
 from proxy.session.context import Context
 from proxy.session.mirrors import ask
 from sqlparse_ext.expressions import Constant
-from sqlparse_ext.outline import Literal, Outline
-from sqlparse_ext.statements import Option
+from sqlparse_ext.statements import Option, Statement, StringLiteral
 
 MAX_TRIALS = 64
 
@@ -31,16 +30,16 @@ _SCALARS = {  # by the OIDs of the type and of its array
 _TYPES = {oid: name + "[]" * n for oids, name in _SCALARS.items() for n, oid in enumerate(oids)}
 
 
-async def fix_times(context: Context, outline: Outline) -> list[Edit]:
+async def fix_times(context: Context, statement: Statement) -> list[Edit]:
     """Each literal that is a time, written so that every session reads it alike."""
-    zoned = set(_with_own_zone(outline))
+    zoned = set(_with_own_zone(statement))
     literals = [
         each
-        for each in outline.literals.values()
+        for each in statement.literals.values()
         if _LIKE_A_TIME.search(each.text) and each.span.start not in zoned
     ]
     types = {each: each.type for each in literals}
-    types |= await _infer(context, outline.text, [each for each in literals if not each.type])
+    types |= await _infer(context, statement, [each for each in literals if not each.type])
     times = {each: kind for each, kind in types.items() if kind in _TYPES.values()}
     if not times:
         return []
@@ -50,12 +49,14 @@ async def fix_times(context: Context, outline: Outline) -> list[Edit]:
     return [(each.span, literal(text)) for each, text in zip(times, fixed, strict=True)]
 
 
-async def _infer(context: Context, sql: str, literals: list[Literal]) -> dict[Literal, str | None]:
+async def _infer(
+    context: Context, statement: Statement, literals: list[StringLiteral]
+) -> dict[StringLiteral, str | None]:
     """A parameter in a literal's place gets the type that the literal would."""
     if not literals:
         return {}
     try:
-        found = await _types(context, sql, [[each] for each in literals])
+        found = await _types(context, statement, [[each] for each in literals])
     except SqlError as error:
         if not _is_about_the_query(error):
             raise
@@ -65,26 +66,28 @@ async def _infer(context: Context, sql: str, literals: list[Literal]) -> dict[Li
                 "cannot tell which strings of this view are times",
                 hint="Cast those that look like one, to timestamptz or to text.",
             ) from None
-        found = [await _type_alone(context, sql, each, literals) for each in literals]
+        found = [await _type_alone(context, statement, each, literals) for each in literals]
     return dict(zip(literals, found, strict=True))
 
 
 async def _type_alone(
-    context: Context, sql: str, wanted: Literal, literals: list[Literal]
+    context: Context, statement: Statement, wanted: StringLiteral, literals: list[StringLiteral]
 ) -> str | None:
     """GROUP BY and DISTINCT need one parameter for equal literals. Some places take none."""
     for places in ([wanted], [each for each in literals if each.text == wanted.text]):
         try:
-            return (await _types(context, sql, [places]))[0]
+            return (await _types(context, statement, [places]))[0]
         except SqlError as error:
             if not _is_about_the_query(error):
                 raise
     return None
 
 
-async def _types(context: Context, sql: str, places: Sequence[list[Literal]]) -> list[str | None]:
+async def _types(
+    context: Context, statement: Statement, places: Sequence[list[StringLiteral]]
+) -> list[str | None]:
     edits = [(each.span, f"${n}") for n, group in enumerate(places, 1) for each in group]
-    text = Text([(edited(sql, edits).sql, None, False)])
+    text = Text([(edited(statement, edits).sql, None, False)])
     query = await prepare_text(context, text, [0] * len(places))
     return [_TYPES.get(oid) for oid in query.oids]
 
@@ -93,9 +96,9 @@ def _is_about_the_query(error: SqlError) -> bool:
     return error.sqlstate.startswith(("42", "22", "0A"))
 
 
-def _with_own_zone(outline: Outline) -> Iterator[int]:
+def _with_own_zone(statement: Statement) -> Iterator[int]:
     """The positions of the constants that a search's `timezone` option applies to."""
-    for select in filter(None, (block.select for block in outline.blocks)):
+    for select in filter(None, (block.select for block in statement.blocks)):
         for search in select.hybrid.branches if select.hybrid else (select,):
             if any(map(_names_a_zone, search.options)):
                 yield from (each.position for each in parts((search.where, select.where), Constant))

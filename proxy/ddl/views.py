@@ -1,6 +1,7 @@
-"""CREATE [OR REPLACE] VIEW and DROP VIEW. Views are read in `relational.view_calls`."""
+"""CREATE [OR REPLACE] VIEW and DROP VIEW. Views are read in `relational.expansion`."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 from proxy.catalog.schema import Collection, identifier
 from proxy.catalog.scope import SCHEMA
@@ -16,10 +17,10 @@ from proxy.milvus.translate.schemas import holder
 from proxy.milvus.transport import MilvusError
 from proxy.milvus.writes.admin import Admin
 from proxy.pgtypes import by_oid
-from proxy.relational.parsing import outline_of
-from proxy.relational.preparing import prepare_text
-from proxy.relational.search_calls import expand_search_calls
-from proxy.relational.text import Edit, Text, edited
+from proxy.relational.binding import Bound
+from proxy.relational.expansion import expand_search_calls
+from proxy.relational.preparing import prepare
+from proxy.relational.text import UNCHANGED, Edit, edited
 from proxy.session.context import Context
 from proxy.session.mirrors import ask
 from proxy.session.tables import (
@@ -29,8 +30,7 @@ from proxy.session.tables import (
     not_a_view,
 )
 from sqlparse_ext.ddl import CreateView, DropView
-from sqlparse_ext.outline import Outline
-from sqlparse_ext.statements import Span
+from sqlparse_ext.statements import Span, Statement
 
 MAX_QUERY_BYTES = 128 << 10
 MAX_RECORD_BYTES = 512 << 10  # a server keeps it in one etcd value, of at most 1.5 MB
@@ -91,21 +91,17 @@ async def create_view(context: Context, command: CreateView) -> None:
 
 
 async def _plan_view(context: Context, name: str, command: CreateView) -> View:
-    _check_size(command.query, MAX_QUERY_BYTES)
-    text = Text([(command.query, command.position, True)])
-    with text.map_error_positions():
-        outline = await outline_of(text.sql)
-    while expanded := await _blamed_calls(text, outline):
-        text, outline = expanded.within(text), await outline_of(expanded.sql)
-        _check_size(text.sql, MAX_QUERY_BYTES)
-    with text.map_error_positions():
-        edits, reads = await _bind_tables(context, outline)
-        query = await prepare_text(context, Text([(text.sql, 0, True)]), ())
-    if name in (each.name for each in query.views):
+    written = command.query
+    _check_size(written.text, MAX_QUERY_BYTES)
+    statement, origin = await expand_search_calls(written, UNCHANGED, MAX_QUERY_BYTES)
+    _check_size(statement.text, MAX_QUERY_BYTES)
+    with origin.map_error_positions():
+        edits, reads = await _bind_tables(context, statement)
+        query = await prepare(context, statement, ())
+    if name in (each.name for each in query.bound.views):
         raise SqlError(State.INVALID_OBJECT_DEFINITION, f'view "{name}" would read itself')
-    # Without its table, a dynamic key could be taken for a column of a reader's query.
-    edits += [(Span(at, at), f"{identifier(alias)}.") for at, alias in query.loose_names.items()]
-    edits += await fix_times(context, outline)
+    edits += _qualifiers(query.bound)
+    edits += await fix_times(context, statement)
     found = query.columns or ()
     if len(command.columns) > len(found):
         raise SqlError(State.SYNTAX_ERROR, "CREATE VIEW specifies more column names than columns")
@@ -113,25 +109,30 @@ async def _plan_view(context: Context, name: str, command: CreateView) -> View:
     columns = [ViewColumn(n, c.type_oid, c.modifier) for n, c in zip(names, found, strict=True)]
     await _check_new_columns(context, columns)
     renames = names != [each.name for each in found]
-    view = View(VERSION, command.query, edited(text.sql, edits).sql, (*columns,), renames, reads)
+    view = View(VERSION, written.text, edited(statement, edits).sql, (*columns,), renames, reads)
     _check_size(view.record(), MAX_RECORD_BYTES)
     return view
 
 
-async def _blamed_calls(text: Text, outline: Outline) -> Text | None:
-    with text.map_error_positions():
-        return await expand_search_calls(outline)
+def _qualifiers(bound: Bound) -> Iterator[Edit]:
+    """Without its table, a dynamic key could be taken for a column of a reader's query."""
+    for _, column, binding in bound.binder.bindings():
+        is_loose = binding.kind == "key" or binding.name != column.name.text
+        is_bare = bound.origin.is_copy(column.position) and not column.qualifiers
+        if is_loose and is_bare and len(binding.owners) == 1 and binding.owners[0] in bound.stored:
+            at = bound.origin.origin(column.position) or 0
+            yield Span(at, at), f"{identifier(binding.owners[0].alias)}."
 
 
 async def _bind_tables(
-    context: Context, outline: Outline
+    context: Context, statement: Statement
 ) -> tuple[list[Edit], dict[str, tuple[ViewColumn, ...]]]:
     """A schema for each table's name, and the columns of those that are Milvus's."""
-    if outline.changed:
+    if statement.changed:
         message = "a view cannot change data"
-        raise SqlError(State.FEATURE_NOT_SUPPORTED, message, position=0)
+        raise SqlError(State.FEATURE_NOT_SUPPORTED, message, position=statement.position)
     edits, reads = [], {}
-    for table in (item.table for item in outline.items() if item.table):
+    for table in (item.table for item in statement.items() if item.table):
         name, position = table.name.text, table.position
         if await is_temporary(context, table):
             message = f'a view cannot read the temporary table "{name}"'

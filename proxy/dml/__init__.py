@@ -5,9 +5,12 @@ give the rows to `writing`.
 """
 
 from proxy.dml.copy_from import prepare_copy
+from proxy.dml.dynamic_keys import requiring_keys
 from proxy.dml.insert import prepare_insert
 from proxy.dml.modify import prepare_modify
 from proxy.session.prepared import Routes
 from sqlparse_ext.dml import CopyFrom, Insert, Modify
+
+__all__ = ["ROUTES", "requiring_keys"]
 
 ROUTES: Routes = {CopyFrom: prepare_copy, Insert: prepare_insert, Modify: prepare_modify}

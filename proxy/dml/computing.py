@@ -15,6 +15,7 @@ from typing import Any, Literal, NamedTuple
 from proxy.catalog.schema import DYNAMIC_FIELD, Field, identifier
 from proxy.companion import column_names
 from proxy.dml.column_checks import Conversion, assignment, each_value, input_type
+from proxy.dml.dynamic_keys import key_as_text
 from proxy.dml.targets import DEFAULT, Destination, Given
 from proxy.dml.writing import Run
 from proxy.errors import NATIVE_GAPS, NotNative, SqlError, State, is_declined
@@ -27,7 +28,7 @@ from proxy.search.embedding import with_lookups
 from proxy.session.context import Context
 from proxy.session.prepared import Columns, Formats, Result, Rows, Values, spread
 from proxy.wire.backend import ResultColumn
-from sqlparse_ext.dml import Assignment, Change, Item, Modify
+from sqlparse_ext.dml import Assignment, Change, Fragment, Modify
 from sqlparse_ext.expressions import Column, Constant, Expression, Name, Star
 from sqlparse_ext.statements import Span, Statement, Target
 
@@ -113,7 +114,7 @@ def no_single_value() -> SqlError:
     return SqlError(State.FEATURE_NOT_SUPPORTED, message)
 
 
-def one_value(item: Item, field: Field, row_key: str | None = None) -> list[Piece]:
+def one_value(item: Fragment, field: Field, row_key: str | None = None) -> list[Piece]:
     """A column's value as an item of a select list, in which no aggregate, window or set may be.
 
     Unless it names the row, PostgreSQL evaluates it once for all rows, even `random()`.
@@ -155,6 +156,8 @@ class Planner:
             place, operand = len(operands), _operand(column, self.destination, sees == "excluded")
             operands.append(operand)
             kind, modifier = operand.field.type, operand.field.modifier
+            if operand.field.dynamic and (text := key_as_text(self.statement, column)):
+                return Value(TEXT, column.position, False, lambda bound: text(bound.row[place]))
             return Value(kind, column.position, False, lambda bound: bound.row[place], modifier)
 
         columns = None if sees == "nothing" else read
@@ -254,7 +257,7 @@ class Assignments:
         destination = planner.destination
         self.fields = destination.columns([each.column for each in assignments], State.SYNTAX_ERROR)
         self.computed = Computed(planner)
-        self._valued: list[tuple[Field, Item]] = []
+        self._valued: list[tuple[Field, Fragment]] = []
         self._conversions: list[Conversion | None] = []
         for field, each in zip(self.fields, assignments, strict=True):
             destination.check_replaceable(each.column.position)

@@ -9,15 +9,14 @@ from proxy.companion.quoting import literal
 from proxy.errors import SqlError, State
 from proxy.expressions.bindings import Argument
 from proxy.pgtypes import BOOL, Style
-from proxy.relational import parse_query
-from proxy.relational.text import Text
+from proxy.relational.expansion import parse_text
+from proxy.relational.text import UNCHANGED, Text
 from proxy.session.context import Context
 from proxy.session.prepared import Formats, Prepared, Result
 from proxy.session.settings import PARAMETERS
 from proxy.session.tables import find_collection, is_on_path, is_temporary
 from proxy.wire import backend
-from sqlparse_ext.expressions import Star
-from sqlparse_ext.statements import CopyTo, Query, Select, Table
+from sqlparse_ext.statements import CopyTo, Statement, Table
 
 _SIGNATURE, _TRAILER = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff"
 _ESCAPES = dict(zip(b"\b\f\n\r\t\v", b"bfnrtv", strict=True))
@@ -32,20 +31,20 @@ _FORMATS = {
 }
 
 
-async def copied_query(context: Context, command: CopyTo) -> Text:
-    """A whole table goes without its generated columns, which COPY FROM could not take back."""
-    text = Text([(command.query, command.position, True)])
-    with text.map_error_positions():
-        implied = parse_query(text.sql).command if command.position is None else None
-    match implied:
-        case Query(Select(targets=[first], table=Table() as table)) if isinstance(
-            first.expression, Star
-        ):
-            columns = await _columns(context, table)
-            if any(columns.values()):
-                names = (identifier(name) for name, is_made in columns.items() if not is_made)
-                return Text([(text.sql.replace("*", ", ".join(names), 1), None, True)])
-    return text
+async def copied_query(
+    context: Context, statement: Statement, command: CopyTo
+) -> tuple[Statement, Text]:
+    """The query whose rows are copied, and the origin of its text.
+
+    A whole table goes without its generated columns, which COPY FROM could not take back.
+    """
+    if isinstance(table := command.source, Statement):
+        return table, UNCHANGED
+    listed = statement.source(command.columns) if command.columns else "*"
+    if not command.columns and any((columns := await _columns(context, table)).values()):
+        listed = ", ".join(identifier(name) for name, is_made in columns.items() if not is_made)
+    text = Text([(f"SELECT {listed} FROM {statement.source(table.span)}", None, False)])
+    return await parse_text(text), text
 
 
 async def _columns(context: Context, table: Table) -> dict[str, bool]:

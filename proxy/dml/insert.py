@@ -33,7 +33,7 @@ from proxy.search.embedding import with_lookups
 from proxy.session.commit import CALL_ROWS
 from proxy.session.context import Context
 from proxy.session.prepared import Formats, Prepared, Result
-from sqlparse_ext.dml import Insert, Item, OnConflict, Selection
+from sqlparse_ext.dml import Fragment, Insert, OnConflict, Selection
 from sqlparse_ext.expressions import Constant, Expression
 from sqlparse_ext.statements import Statement
 
@@ -122,13 +122,13 @@ def _matched(insert: Insert, fields: Sequence[Field], count: int, position: int)
 
 
 async def _plan_values(
-    planner: Planner, insert: Insert, rows: Sequence[Sequence[Item]], fields: Sequence[Field]
+    planner: Planner, insert: Insert, rows: Sequence[Sequence[Fragment]], fields: Sequence[Field]
 ) -> _Values:
     width = len(rows[0])
     fields = _matched(insert, fields, width, rows[0][-1].span.start if width else 0)
-    foreign: list[tuple[_Cell, Field, Item]] = []
+    foreign: list[tuple[_Cell, Field, Fragment]] = []
 
-    def plan(field: Field, item: Item) -> _Cell:
+    def plan(field: Field, item: Fragment) -> _Cell:
         position = item.span.start
         if item.expression is None:
             return _Cell(constant(DEFAULT, field.type, position))

@@ -50,7 +50,7 @@ class Destination:
     def columns(self, names: Sequence[Name], repeated: str = State.DUPLICATE_COLUMN) -> list[Field]:
         chosen: dict[str, Field] = {}
         for name in names:
-            field = self.scope.field(Column((), name, name.position))
+            field = self.scope.field(Column((), name, name.position), is_target=True)
             if field.name in chosen:
                 message = f'column "{field.name}" specified more than once'
                 raise SqlError(repeated, message, position=name.position)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from proxy.errors import SqlError, State, suggest
-from sqlparse_ext.explain import ExplainOption
+from sqlparse_ext.statements import ExplainOption
 
 # The second row asks for what Milvus does not tell, or what is always shown.
 _SWITCHES = (

@@ -12,15 +12,13 @@ from proxy.expressions.bindings import Argument
 from proxy.milvus.reads.outlines import Node
 from proxy.milvus.requests import Hybrid, Nearest
 from proxy.pgtypes import JSON, TEXT
-from proxy.relational import parse_query
 from proxy.relational.plan import Input, Plan
 from proxy.relational.searches import with_parts
-from proxy.relational.text import Text, edited
+from proxy.relational.text import edited
 from proxy.session.context import Context
 from proxy.session.prepared import Columns, Formats, Prepared, Result, Rows
 from proxy.wire.backend import ResultColumn
-from sqlparse_ext.explain import Explain
-from sqlparse_ext.statements import Statement
+from sqlparse_ext.statements import Explain, Statement
 
 _UNREAD = "not looked for: LIMIT 0 or a condition leaves no row to ask Milvus for"
 
@@ -28,14 +26,13 @@ _UNREAD = "not looked for: LIMIT 0 or a condition leaves no row to ask Milvus fo
 async def prepare_explain(
     prepare: Callable[[Statement], Awaitable[Prepared]], command: Explain
 ) -> Prepared:
-    options, text = read_options(command.options), Text([(command.query, command.position, True)])
-    with text.map_error_positions():
-        return _Explaining(await prepare(parse_query(text.sql)), text, options)
+    options = read_options(command.options)
+    return _Explaining(await prepare(command.query), options)
 
 
 class _Explaining(Prepared):
-    def __init__(self, query: Prepared, text: Text, options: Options) -> None:
-        self._query, self._text, self._options = query, text, options
+    def __init__(self, query: Prepared, options: Options) -> None:
+        self._query, self._options = query, options
         self._type = JSON if options.json else TEXT
         self.parameter_oids = query.parameter_oids
         self.columns: Columns = (ResultColumn("QUERY PLAN", self._type.oid),)
@@ -45,8 +42,7 @@ class _Explaining(Prepared):
     ) -> Result:
         options, started = self._options, perf_counter()
         recorder = Recorder(context, await context.engine.capabilities(), options)
-        with self._text.map_error_positions():
-            await recorder.run(self._query, arguments)
+        await recorder.run(self._query, arguments)
         seconds = perf_counter() - started
         report = {
             "Plan": self._root(recorder),
@@ -118,7 +114,7 @@ def _companion_sql(plan: Plan, steps: Sequence[Step]) -> str:
     inputs = [(span, f"{_input_name(plan, each)} AS {each.alias}") for span, each in bound.items()]
     calls = {span for each in plan.inputs for span, _ in with_parts(each)[1]}
     kept = [edit for edit in plan.edits if edit[0] not in calls]
-    text = edited(plan.text, [*inputs, *((span, "true") for span in plan.pushed), *kept])
+    text = edited(plan.statement, [*inputs, *((span, "true") for span in plan.pushed), *kept])
     return " ".join(filter(None, (piece.strip() for piece, _, _ in text.pieces)))
 
 

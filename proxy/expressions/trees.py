@@ -13,8 +13,7 @@ from sqlparse_ext.expressions import (
     Star,
     Subquery,
 )
-from sqlparse_ext.outline import Block
-from sqlparse_ext.statements import Select
+from sqlparse_ext.statements import Block, Select
 
 _T = TypeVar("_T")
 

@@ -1,8 +1,9 @@
 """The relational route: Milvus gives the inputs of a statement, and the companion evaluates it.
 
-`preparing` writes out `search_calls` and `view_calls`, and has the statement planned and described.
-`running` puts in what only the proxy knows (`embed_calls`, `session_calls`, `session_views`), has
-`inputs` hand over the inputs, and answers with one of the `replies`.
+`binding` writes out views and finds what the names mean. `planner` makes an input of each table and
+search, and `preparing` has PostgreSQL describe the statement over those. `running` puts in what
+only the proxy knows (`session_calls`), has `inputs` hand over the rows, and answers with one of the
+`replies`.
 
 `prepare` takes a query that Milvus cannot answer whole, and `prepare_temporary` a statement about
 temporary tables. Other routes have SQL evaluated through `prepare_subquery`:
@@ -24,17 +25,14 @@ batches of `pgtypes` values, a column at a time. A column of a type that `pgtype
 text. `batches` raises SchemaChanged, before any row, if the query has to be prepared anew.
 """
 
-from proxy.relational.parsing import parse_query
 from proxy.relational.plan import InputColumn
-from proxy.relational.preparing import prepare, prepare_temporary
+from proxy.relational.preparing import InternalQuery, prepare, prepare_subquery, prepare_temporary
 from proxy.relational.running import Relational
-from proxy.relational.subqueries import InternalQuery, prepare_subquery
 
 __all__ = [
     "InputColumn",
     "InternalQuery",
     "Relational",
-    "parse_query",
     "prepare",
     "prepare_subquery",
     "prepare_temporary",

@@ -9,16 +9,17 @@ from heapq import nsmallest
 from itertools import compress
 from typing import Any
 
-from proxy.catalog.schema import Field
+from proxy.catalog.schema import Field, identifier
 from proxy.companion import Backend
+from proxy.companion.quoting import literal
 from proxy.conditions.filters import all_of, one_of
 from proxy.errors import NotNative, SqlError, State, is_declined
 from proxy.expressions.bindings import Argument, Arguments
 from proxy.milvus.requests import Batch, Count, Scan, Source
-from proxy.pgtypes import HALFVEC, INT8, NUL_SHOWN, VECTOR, Style, array_of, encode_rows
-from proxy.relational.plan import Input, InputColumn
+from proxy.pgtypes import HALFVEC, INT8, NUL_SHOWN, VECTOR, Style, array_of, by_oid, encode_rows
+from proxy.relational.plan import Input, InputColumn, Link
+from proxy.relational.pushdown import are_comparable
 from proxy.relational.searches import with_parts
-from proxy.relational.temporary_keys import temporary_keys
 from proxy.relational.text import Edit, type_name
 from proxy.search.embedding import bind_selects
 from proxy.search.reading import WATCHER, Reading, read
@@ -254,3 +255,23 @@ def _least(values: Values, place: int, count: int) -> Values:
     bound = max(nsmallest(count, keys), default=0)
     chosen = [key <= bound for key in keys]
     return [list(compress(column, chosen)) for column in values]
+
+
+_TYPE = """SELECT atttypid FROM pg_catalog.pg_attribute
+WHERE attrelid = pg_catalog.to_regclass({}) AND attname = {} AND attnum > 0"""
+
+
+async def temporary_keys(backend: Backend, link: Link, most: int) -> list[Any] | None:
+    """The values of a small temporary table's column, to look a collection's rows up by.
+
+    None if the table has more rows, or no such column of a type that Milvus compares alike.
+    """
+    table = f"pg_temp.{identifier(link.temporary)}"
+    found = await backend.rows(_TYPE.format(literal(table), literal(link.provided)))
+    kind = by_oid(int(found[0][0] or 0)) if found else None
+    if kind is None or not are_comparable(kind, link.field.type):
+        return None
+    rows = await backend.rows(f"SELECT {identifier(link.provided)} FROM {table} LIMIT {most + 1}")
+    if len(rows) > most:
+        return None
+    return [kind.input(text, Style()) for [text] in rows if text is not None]

@@ -1,16 +1,15 @@
-"""What the names in a statement refer to, as far as that is certain."""
+"""What the planner asks about bound names: which field's values they have, and which are used."""
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from proxy.catalog.binder import Binder
 from proxy.catalog.schema import DYNAMIC_FIELD, Collection, Field
-from proxy.catalog.scope import SCORES
-from proxy.relational.headings import Headings, stars
+from proxy.catalog.scope import SCORES, dynamic_key
 from sqlparse_ext.expressions import Column, Constant, Star
-from sqlparse_ext.outline import Arguments, Block, Item, Outline
-from sqlparse_ext.statements import Target
+from sqlparse_ext.statements import Block, InnerCall, Item, Span, Statement, Target
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,9 +20,6 @@ class Stored:
     fields: Mapping[str, Field]  # the readable ones, by their names in the companion
     partitions: tuple[str, ...]
 
-    def name_of(self, field: Field) -> str:
-        return next((name for name, each in self.fields.items() if each is field), field.name)
-
 
 class Origin(NamedTuple):
     item: Item
@@ -33,63 +29,50 @@ class Origin(NamedTuple):
 class Names:
     def __init__(
         self,
-        outline: Outline,
+        statement: Statement,
+        binder: Binder,
         stored: Mapping[Item, Stored],
         temporary: Container[Item],
-        lenient: Mapping[int, Origin],
-        retyped: dict[int, str],
         set_functions: Mapping[str, bool],
     ) -> None:
-        """`lenient` has, by position, the dynamic keys and the names that differ in case.
-
-        `retyped` is explained in dynamic_keys.py.
-        `set_functions` tells of each whether it aggregates.
-        """
-        self.outline, self.stored, self.lenient, self.retyped = outline, stored, lenient, retyped
-        tables = {item: tuple(each.fields) for item, each in stored.items()}
-        self.headings = Headings(tables, self._output_name)
+        """`set_functions` has aggregates and functions that return sets, and tells which."""
+        self.statement, self.binder, self.stored = statement, binder, stored
+        self.stand_ins: list[tuple[Span, str]] = []  # for calls that only a search can answer
         self._temporary, self._set_functions = temporary, set_functions
         self._needs: dict[Item, set[str] | None] = {}
         self.searches: set[Block] = set()
         self.readers: dict[Block, list[Item]] = defaultdict(list)
-        for item in outline.items():
+        for item in statement.items():
             if item.query:
                 self.readers[item.query].append(item)
         self._within: dict[Block, list[Block]] = defaultdict(list)
-        for block in outline.blocks:
+        for block in statement.blocks:
             for outer in block.lineage():
                 if outer.items:
                     self._within[outer].append(block)
-        self._known = {name for each in stored.values() for name in each.fields}
-        self._known |= {t.alias or "" for block in outline.blocks for t in block.targets}
-        self._known |= {name for item in outline.items() for name in item.column_aliases}
         self._aggregated = {
             outer
-            for block in outline.blocks
-            if any(self._may_aggregate_outside(block, each) for each in block.arguments)
+            for block in statement.blocks
+            if any(self._may_aggregate_outside(block, each) for each in block.inner_calls)
             for outer in block.lineage()
         }
 
-    def _output_name(self, target: Target) -> str | None:
-        if target.alias or not isinstance(column := target.expression, Column):
-            return target.alias
-        origin = self.lenient.get(column.position)
-        return self.stored[origin.item].name_of(origin.field) if origin else column.name.text
-
-    def _may_aggregate_outside(self, block: Block, call: Arguments) -> bool:
+    def _may_aggregate_outside(self, block: Block, call: InnerCall) -> bool:
         """An aggregate belongs to the innermost level that its arguments refer to."""
         if not self._set_functions.get(call.function):
             return False
-        references = block.references[call.first : call.stop]
-        is_own = any(self._is_own(block, each) for each in references)
-        return not is_own and bool(references or call.has_query)
+        is_own = any(self._is_own(block, each) for each in call.references)
+        return not is_own and bool(call.references or call.has_query)
 
     def _is_own(self, block: Block, reference: Column | Star) -> bool:
-        if origin := self.lenient.get(reference.position):
-            return origin.item.block is block
-        if isinstance(reference, Star) or reference.qualifiers:
+        if isinstance(reference, Star):
             return block.qualifier(reference) in block.items
-        return any(reference.name.text in self.headings[each].known for each in block.items)
+        binding = self.binder[reference]
+        return bool(binding and any(each.block is block for each in binding.owners))
+
+    def is_key(self, column: Column) -> bool:
+        binding = self.binder[column]
+        return bool(binding and binding.kind == "key")
 
     def is_row_wise(self, block: Block) -> bool:
         """Whether each row that passes its conditions gives one row, whatever the others are."""
@@ -104,25 +87,27 @@ class Names:
         return self.is_row_wise(block) and not cuts
 
     def locate(self, column: Column, visible: Sequence[Item]) -> Item | None:
-        if column.position in self.lenient:
-            return self.lenient[column.position].item
-        if column.qualifiers:
-            alias = column.qualifiers[-1].text
-            found = [each for each in visible if each.alias == alias and not each.hidden]
+        """The one item among these whose column it is."""
+        binding = self.binder[column]
+        if column.position < 0:  # one side of a USING
+            found = [e for e in visible if e.alias == column.qualifiers[-1].text and not e.hidden]
+        elif binding is None or binding.kind == "row":
+            return None
+        elif binding.kind == "key" or column.qualifiers:
+            found = list(binding.owners)
         else:
-            name = column.name.text
-            found = [each for each in visible if each.owns(name) and self.trace(each, name)]
-        return found[0] if len(found) == 1 else None
+            found = [each for each in binding.owners if each.owns(binding.name)]
+        return found[0] if len(found) == 1 and found[0] in visible else None
 
     def origin(
         self, column: Column, visible: Sequence[Item], *, movable: bool = False
     ) -> Origin | None:
         """The field whose values a column has. If `movable`, a condition can move down to it."""
-        if column.position in self.lenient:
-            origin = self.lenient[column.position]
-            return origin if origin.item in visible else None
-        item = self.locate(column, visible)
-        return self.trace(item, column.name.text, movable=movable) if item else None
+        if (item := self.locate(column, visible)) is None:
+            return None
+        if self.is_key(column):
+            return Origin(item, dynamic_key(column.name.text)) if item in self.stored else None
+        return self._trace(item, self.binder.name_of(column), movable=movable)
 
     def origin_anywhere(self, column: Column, visible: Sequence[Item]) -> Origin | None:
         """The same, also for a column of an enclosing level, if its table is named."""
@@ -132,30 +117,26 @@ class Names:
         return self.origin(column, visible)
 
     def temporary(self, column: Column, visible: Sequence[Item]) -> Item | None:
-        """The temporary table whose values a column has, if that has a column of the name."""
-        if column.qualifiers:
-            found = [self.locate(column, visible)]
-        else:
-            found = [each for each in visible if each.owns(column.name.text)]
-        tables = [each for each in found if each and each in self._temporary]
-        return tables[0] if len(tables) == 1 and not tables[0].column_aliases else None
+        """The temporary table whose values a column has."""
+        item = self.locate(column, visible)
+        return item if item and item in self._temporary and not item.column_aliases else None
 
-    def trace(self, item: Item, name: str, *, movable: bool = False) -> Origin | None:
+    def _trace(self, item: Item, name: str, *, movable: bool = False) -> Origin | None:
         if item in self.stored:
             field = self.stored[item].fields.get(name)
             return Origin(item, field) if field and not item.column_aliases else None
-        block, inner = item.query, self.headings.unaliased(item, name)
+        block, inner = item.query, self.binder.unaliased(item, name)
         if block is None or inner is None or block.by_position or len(block.items) != 1:
             return None
         if movable and (item.shared or not self.is_transparent(block)):
             return None
         for target in block.targets:
-            if self._output_name(target) == inner:
+            if self.binder.output_name(target) == inner:
                 if not isinstance(target.expression, Column):
                     return None
                 return self.origin(target.expression, block.items, movable=movable)
         if any(stars(target, block.items[0]) for target in block.targets):
-            return self.trace(block.items[0], inner, movable=movable)
+            return self._trace(block.items[0], inner, movable=movable)
         return None
 
     def needs(self, item: Item, is_gone: Callable[[int], bool]) -> set[str] | None:
@@ -168,7 +149,7 @@ class Names:
     def _unaliased(self, item: Item, used: set[str] | None) -> set[str] | None:
         if used is None or item in self.stored:
             return None
-        inner = {self.headings.unaliased(item, each) for each in used & {*item.column_aliases}}
+        inner = {self.binder.unaliased(item, each) for each in used & {*item.column_aliases}}
         return None if None in inner else used | set(filter(None, inner))
 
     def _used(self, item: Item, is_gone: Callable[[int], bool]) -> set[str] | None:
@@ -183,13 +164,10 @@ class Names:
                 names |= passed
             elif self.is_whole_row(reference, item):
                 return None
-            elif origin := self.lenient.get(reference.position):
-                names |= {
-                    reference.name.text,
-                    DYNAMIC_FIELD if origin.field.dynamic else origin.field.name,
-                }
             else:
-                names.add(reference.name.text)
+                names.add(
+                    DYNAMIC_FIELD if self.is_key(reference) else self.binder.name_of(reference)
+                )
         return names
 
     def references(self, item: Item) -> Iterator[tuple[Block, Column | Star]]:
@@ -208,21 +186,22 @@ class Names:
     def is_whole_row(self, column: Column, item: Item) -> bool:
         """As `t`, or as `t.f`, which may call the function f on the row."""
         name = column.name.text
-        if column.position in self.lenient or self.trace(item, name):
-            return False
+        if binding := self.binder[column]:
+            return binding.kind == "row" and item in binding.owners
         if column.qualifiers and column.qualifiers[-1].text == item.alias:
-            return name not in self._known and name not in SCORES
+            return name not in SCORES
         return name == item.alias
 
     def _unread(self, block: Block, is_gone: Callable[[int], bool]) -> set[int]:
         """The positions of the plain columns in a select list that nothing asks for."""
         if (wanted := self._wanted(block, is_gone)) is None:
             return set()
-        wanted |= {e.expression.name.text for e in block.order if isinstance(e.expression, Column)}
+        keys = [each.expression for each in block.order]
+        wanted |= {self.binder.name_of(each) for each in keys if isinstance(each, Column)}
         return {
             each.expression.position
             for each in block.targets
-            if isinstance(each.expression, Column) and self._output_name(each) not in wanted
+            if isinstance(each.expression, Column) and self.binder.output_name(each) not in wanted
         }
 
     def _passed_on(
@@ -239,3 +218,9 @@ class Names:
             return None
         wanted = [self.needs(reader, is_gone) for reader in self.readers[block]]
         return None if None in wanted else set().union(*filter(None, wanted))
+
+
+def stars(target: Target, item: Item) -> bool:
+    """Whether a target is a * that lists the item's columns."""
+    star = target.expression
+    return isinstance(star, Star) and all(each.text == item.alias for each in star.qualifiers[-1:])

@@ -9,7 +9,7 @@ from proxy.pgtypes import HALFVEC, SPARSEVEC, TEXT, VECTOR, PgType
 from proxy.relational.text import Edit, type_name
 from proxy.search.reads import Window
 from proxy.search.select import SelectPlan
-from sqlparse_ext.statements import Span
+from sqlparse_ext.statements import Span, Statement
 
 _STORED_AS_TEXT = (VECTOR, HALFVEC, SPARSEVEC)
 
@@ -94,7 +94,7 @@ class Input:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    text: str
+    statement: Statement
     inputs: tuple[Input, ...]
     edits: tuple[Edit, ...]
     pushed: tuple[Span, ...]  # conditions that Milvus answers, and PostgreSQL only checks

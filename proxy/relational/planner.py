@@ -11,21 +11,17 @@ from proxy.expressions.bindings import ParameterTypes
 from proxy.expressions.trees import named_target, shape
 from proxy.milvus.requests import Source
 from proxy.pgtypes import FLOAT4, FLOAT8, INT8
-from proxy.relational.headings import stars
-from proxy.relational.names import Names
+from proxy.relational.names import Names, stars
 from proxy.relational.plan import Input, InputColumn, Plan
 from proxy.relational.pushdown import Pushdown
 from proxy.relational.searches import Search, is_search, plan_search, with_values
-from proxy.relational.spelling import respell
 from proxy.relational.text import Edit, covers, numbering, stand_in
-from proxy.relational.unreadable import blanks
 from proxy.search.distance import plan_distance
 from proxy.search.outputs import Output, Special
 from proxy.search.reads import HybridPlan, ScanPlan, Window
 from proxy.search.select import SelectPlan
 from sqlparse_ext.expressions import Column, Operation, Star
-from sqlparse_ext.outline import Block, Item
-from sqlparse_ext.statements import Span
+from sqlparse_ext.statements import Block, Item, Span
 
 Supplied = Mapping[Item, Sequence[InputColumn]]
 
@@ -56,7 +52,7 @@ class _Planner:
         self._edits: list[Edit] = []
         self._gone: list[Span] = []  # text that the companion does not evaluate
         self._searches: dict[Block, Search] = {}
-        blocks = names.outline.blocks
+        blocks = names.statement.blocks
         for block in filter(is_search, blocks):
             if not self._is_gone(_place(block)) and _place(block) not in withheld:
                 self._plan_search(block)
@@ -65,7 +61,7 @@ class _Planner:
         self._gone += self._pushdown.pushed + self._pushdown.milvus_only
 
     def plan(self, supplied: Supplied) -> Plan:
-        names, outline = self._names, self._names.outline
+        names, statement = self._names, self._names.statement
         distances = {
             item: self._distances(item) for item in names.stored if not self._is_gone_table(item)
         }
@@ -81,17 +77,14 @@ class _Planner:
         edits = [
             *self._edits,
             *((span, "true") for span in self._pushdown.milvus_only),
-            *numbering(outline),
-            *outline.stand_ins,
-            *blanks(names),
-            *respell(names),
+            *numbering(statement),
+            *((span, form.format(statement.source(span))) for span, form in statement.stand_ins),
+            *names.stand_ins,
         ]
         pushed = tuple(self._pushdown.pushed)
         removed = tuple(set(self._gone) - set(pushed))
         used = self._parameters.used()
-        return Plan(
-            outline.text, tuple(inputs), tuple(edits), pushed, removed, used, self._retreats()
-        )
+        return Plan(statement, tuple(inputs), tuple(edits), pushed, removed, used, self._retreats())
 
     def _retreats(self) -> tuple[frozenset[int], ...]:
         plain = {

@@ -1,46 +1,32 @@
-"""Prepares a relational statement: finds its tables, plans it, and has PostgreSQL describe it."""
+"""Prepares a relational statement: binds it, plans it, and has PostgreSQL describe it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 
 from proxy.catalog.schema import Field
-from proxy.catalog.scope import choose_partitions, match_name
-from proxy.companion import column_names
+from proxy.companion import read_rows
 from proxy.errors import SqlError, State
-from proxy.pgtypes import TEXT
-from proxy.relational.capture import check_captures, find_ahead
-from proxy.relational.copy_from import CopyIntoTemporary
-from proxy.relational.dynamic_keys import retype
-from proxy.relational.embed_calls import EmbedCalls
-from proxy.relational.held_catalog import show_held
-from proxy.relational.names import Names, Origin, Stored
-from proxy.relational.parsing import outline_of
-from proxy.relational.plan import InputColumn, Plan
+from proxy.expressions.bindings import Argument
+from proxy.pgtypes import TEXT, by_oid
+from proxy.relational.binding import Bound, Relations, bind, show_uncommitted, too_many_queries
+from proxy.relational.expansion import parse_text
+from proxy.relational.inputs import Supply
+from proxy.relational.names import Names
+from proxy.relational.plan import Plan
 from proxy.relational.planner import plan_statement
-from proxy.relational.running import Relational
-from proxy.relational.search_calls import expand_search_calls
+from proxy.relational.running import CopyIntoTemporary, Relational
 from proxy.relational.searches import check_sort_keys, search_values
-from proxy.relational.session_calls import check_calls, find_clock_literals
-from proxy.relational.spelling import find_leniently
-from proxy.relational.text import Edit, Text, covers, edited, numbering
-from proxy.relational.view_calls import Expansion
+from proxy.relational.session_calls import EmbedCalls, check_calls, find_clock_literals
+from proxy.relational.spelling import Spelling
+from proxy.relational.text import Edit, Piece, Text, covers, edited, numbering
 from proxy.session.context import Context
 from proxy.session.mirrors import Mirrors
-from proxy.session.prepared import Columns, Prepared
-from proxy.session.tables import (
-    find_collection,
-    is_on_path,
-    is_temporary,
-    may_be_catalog,
-    means_temporary,
-    require_collection,
-)
+from proxy.session.prepared import Columns, Prepared, Values
+from proxy.session.tables import means_temporary
 from proxy.threads import run_in_thread_if_large
-from sqlparse_ext.outline import Item, Outline
-from sqlparse_ext.statements import CreateTemporary, Statement, Table
-
-Relations = Mapping[str, Sequence[InputColumn]]
+from sqlparse_ext.statements import Span, Statement
 
 _SET_FUNCTIONS = """SELECT proname, pg_catalog.bool_or(prokind = 'a')::pg_catalog.text
 FROM pg_catalog.pg_proc WHERE prokind <> 'f' OR proretset GROUP BY 1"""
@@ -51,284 +37,227 @@ _ON_TEMPORARIES = {
 }
 
 
-async def prepare(context: Context, statement: Statement, oids: tuple[int, ...]) -> Relational:
-    return await prepare_text(context, Text([(statement.text, statement.position, True)]), oids)
+class InternalQuery:
+    """A SELECT that another route has put together, and reads as values."""
+
+    def __init__(self, query: Relational) -> None:
+        self.parameter_oids = query.oids
+        self.columns: Columns = query.columns or ()
+        self.types = tuple(by_oid(each.type_oid) or TEXT for each in self.columns)
+        self._query = query
+        self._binary = tuple(by_oid(each.type_oid) is not None for each in self.columns)
+
+    async def batches(
+        self,
+        context: Context,
+        arguments: Sequence[Argument],
+        rows: Supply | None = None,
+        encoded: Mapping[int, bool] = {},
+    ) -> AsyncGenerator[Values, None]:
+        """The result, in batches that are never empty. `rows` are those of the relations.
+
+        The columns at the places in `encoded` stay bytes: binary where it has True, else text.
+        """
+        formats = tuple(encoded.get(place, each) for place, each in enumerate(self._binary))
+        readers = [bytes if n in encoded else kind.receive for n, kind in enumerate(self.types)]
+        result = await self._query.run(context, arguments, formats, rows)
+        try:
+            while fetched := await result.fetch(0, formats):
+                columns = zip(*read_rows(b"".join(fetched)), strict=True)
+                yield [
+                    [None if cell is None else read(cell) for cell in column]
+                    for read, column in zip(readers, columns, strict=True)
+                ]
+        finally:
+            await result.close()
+
+
+async def prepare(context: Context, statement: Statement, oids: Sequence[int]) -> Relational:
+    return await _Preparation(context, await bind(context, statement)).prepare(oids)
+
+
+async def prepare_text(
+    context: Context, text: Text, oids: Sequence[int], relations: Relations | None = None
+) -> Relational:
+    bound = await bind(context, await parse_text(text), text, relations)
+    return await _Preparation(context, bound).prepare(oids)
+
+
+async def prepare_subquery(
+    context: Context,
+    statement: Statement,
+    oids: Sequence[int],
+    parts: Sequence[Span | str],
+    relations: Relations | None = None,
+) -> InternalQuery:
+    # Each ? is numbered by its place in the statement, not in the new text.
+    numbered, pieces = numbering(statement), list[Piece]()
+    for part in parts:
+        if isinstance(part, str):
+            pieces.append((part, None, False))
+        else:
+            pieces += edited(statement, numbered, part).pieces
+    return InternalQuery(await prepare_text(context, Text(pieces), oids, relations))
 
 
 async def prepare_temporary(
     context: Context, statement: Statement, oids: tuple[int, ...]
 ) -> Prepared | None:
     """None unless the statement makes or changes temporary relations."""
-    temporaries = context.temporaries
-    if not isinstance(statement.command, CreateTemporary):
-        text = statement.text.lower()
-        if not any(name.lower().replace('"', '""') in text for name in temporaries.names):
-            return None
-    try:
-        outline = await outline_of(statement.text)
-    except SqlError:  # one of Milvus's own commands
-        return None
-    if outline.kind not in _ON_TEMPORARIES or not any(
-        [await means_temporary(context, *path) for path in outline.changed]
+    if statement.kind not in _ON_TEMPORARIES or not any(
+        [await means_temporary(context, *path) for path in statement.changed]
     ):
         return None
-    if outline.kind == "CreateTableAsStmt" and not outline.blocks[1:]:
+    if statement.kind == "CreateTableAsStmt" and not statement.blocks[1:]:
         raise SqlError(
             State.FEATURE_NOT_SUPPORTED,
             "CREATE TABLE AS EXECUTE is not supported",
             hint="Write the prepared statement's query in its place.",
         )
-    if outline.kind == "CopyStmt":
-        return CopyIntoTemporary(statement, outline.changed[0][-1])
+    if statement.kind == "CopyStmt":
+        return CopyIntoTemporary(statement, statement.changed[0][-1])
     return await prepare(context, statement, oids)
 
 
-async def prepare_text(
-    context: Context, text: Text, oids: Sequence[int], relations: Relations | None = None
-) -> Relational:
-    return await _Preparation(context, relations or {}, dynamic_keys=True).prepare(text, oids)
-
-
 async def _prepare_without(
-    text: Text,
-    oids: Sequence[int],
-    relations: Relations,
-    dynamic_keys: bool,
-    context: Context,
-    withheld: frozenset[int],
+    bound: Bound, oids: Sequence[int], context: Context, withheld: frozenset[int]
 ) -> Relational:
-    return await _Preparation(context, relations, withheld, dynamic_keys=dynamic_keys).prepare(
-        text, oids
-    )
+    return await _Preparation(context, bound, withheld).prepare(oids)
 
 
+@dataclass(frozen=True)
 class _Preparation:
-    def __init__(
-        self,
-        context: Context,
-        relations: Relations,
-        withheld: frozenset[int] = frozenset(),
-        *,
-        dynamic_keys: bool,
-    ) -> None:
-        self._withheld, self._expansion = withheld, Expansion(context, relations)
-        self._context, self._relations, self._dynamic_keys = context, relations, dynamic_keys
-        self._mirrors = Mirrors(context)
-        self._workspace = context.workspace
-        self._temporaries = context.temporaries
-        self._stored: dict[Item, Stored] = {}
-        self._supplied: dict[Item, Sequence[InputColumn]] = {}
-        self._temporary: set[Item] = set()
-        self._around: Sequence[Field] = ()  # the embedded columns of a statement that it is part of
-        self._reads_catalog = False
-        self._written = Text([])  # before views are written out
-        self._with_views: Text | None = None
+    context: Context
+    bound: Bound
+    withheld: frozenset[int] = frozenset()  # the positions of what Milvus has declined
+    around: Sequence[Field] = ()  # the embedded columns of a statement that it is part of
 
-    async def prepare(self, text: Text, oids: Sequence[int]) -> Relational:
-        with text.map_error_positions():
-            outline = await outline_of(text.sql)
-            expanded = await expand_search_calls(outline)
-        if expanded:
-            if len(expanded.sql) > self._context.config.limits.statement_bytes:
-                raise SqlError(
-                    State.PROGRAM_LIMIT_EXCEEDED, "milvus_search makes the query too long"
-                )
-            return await self.prepare(expanded.within(text), oids)
-        self._written = text
-        with text.map_error_positions():
-            self._with_views = await self._expansion.expand(outline)
-        if self._with_views:
-            text = self._with_views.within(text)
-            with text.map_error_positions():
-                outline = await outline_of(text.sql)
-        with text.map_error_positions():
-            check_calls(outline)
-            check_sort_keys(outline)
-            self._check_changed(outline)
-            await self._find_tables(outline)
+    async def prepare(self, oids: Sequence[int]) -> Relational:
+        statement, mirrors = self.bound.statement, Mirrors(self.context)
+        with self.bound.origin.map_error_positions():
+            check_calls(statement)
+            check_sort_keys(statement)
+            self._check_changed()
+        await mirrors.include(each.collection for each in self.bound.stored.values())
+        if self.bound.needs_mirrors:
+            await mirrors.refresh()
+        await self._learn_set_functions()
         try:
-            return await self._prepare(text, outline, oids)
+            return await self._prepare(list(oids))
         except RecursionError:
-            problem = "too many WITH queries depend on each other"
-            raise SqlError(State.STATEMENT_TOO_COMPLEX, problem) from None
+            raise too_many_queries() from None
 
-    def _check_changed(self, outline: Outline) -> None:
-        for path in outline.changed:
-            if not self._temporaries.holds(*path):
+    def _check_changed(self) -> None:
+        for path in self.bound.statement.changed:
+            if not self.context.temporaries.holds(*path):
                 raise SqlError(
                     State.FEATURE_NOT_SUPPORTED,
                     f'"{path[-1]}" is not temporary, and cannot be changed in this statement',
                     hint="Give it a statement of its own.",
                 )
 
-    async def _find_tables(self, outline: Outline) -> None:
-        for item in outline.items():
-            if (table := item.table) is None:
-                continue
-            if not table.qualifiers and table.name.text in self._relations:
-                self._supplied[item] = self._relations[table.name.text]
-            elif await is_temporary(self._context, table):
-                self._temporary.add(item)
-            elif stored := await self._find(table):
-                self._stored[item] = stored
-        self._reads_catalog |= not (self._stored or self._supplied)
-        await self._mirrors.include(each.collection for each in self._stored.values())
-        if self._reads_catalog:
-            await self._mirrors.refresh()
+    async def _learn_set_functions(self) -> None:
+        account, workspace = self.context.account, self.context.workspace
+        if self.bound.stored and not account.set_functions:
+            try:
+                rows = await (await workspace.backend()).rows(_SET_FUNCTIONS)
+            finally:
+                await workspace.finish()
+            account.set_functions = {str(name): aggregates == "true" for name, aggregates in rows}
 
-    async def _find(self, table: Table) -> Stored | None:
-        context = self._context
-        if may_be_catalog(context, table):
-            self._reads_catalog = True
-            await self._mirrors.refresh()
-            if table.qualifiers or not match_name(table.name, self._mirrors.names()):
-                return None
-            collection = await find_collection(context, table)
-            if collection is None or not is_on_path(context, table):
-                return None
-        else:
-            collection = await require_collection(context, table)
-        known = await context.engine.partitions(collection) if table.partitions else ()
-        named = zip(column_names(collection), collection.fields, strict=True)
-        fields = {name: field for name, field in named if field.readable}
-        if of_view := self._expansion.fields.get(table.position):
-            fields = {name: field for name, field in fields.items() if field.name in of_view}
-        return Stored(collection, fields, choose_partitions(table, collection, known))
-
-    async def _prepare(self, text: Text, outline: Outline, given: Sequence[int]) -> Relational:
-        oids = list(given)
-        values = await self._prepare_values(text, outline, oids)
+    async def _prepare(self, oids: list[int]) -> Relational:
+        context, bound = self.context, self.bound
+        values = await self._prepare_values(oids)
         numbers = {position: number for number, position in enumerate(values, len(oids) + 1)}
         value_oids = [(each.columns or ())[0].type_oid for each in values.values()]
-        lenient, retyped = dict[int, Origin](), dict[int, str]()
-        tables, functions = (self._stored, self._temporary), await self._set_functions()
-        named = partial(Names, outline, *tables, lenient, retyped, functions)
-        with text.map_error_positions():
-            lenient |= find_ahead(named())
-            while True:
-                names = named()
-                plan = await run_in_thread_if_large(
-                    len(text.sql),
-                    plan_statement,
-                    names,
-                    self._supplied,
-                    [*oids, *value_oids],
-                    numbers,
-                    self._withheld,
-                )
-                try:
-                    resolved, columns = await self._describe(plan, outline, oids)
-                    break
-                except SqlError as error:
-                    found, forms = self._find_leniently(names, error), retype(names, error)
-                    if not (found or forms):
-                        raise
-                    lenient |= found
-                    retyped |= forms
-            check_captures(names, plan.removed)
-        if resolved != tuple(oids):  # conditions are to take parameters as PostgreSQL does
-            with text.map_error_positions():
-                plan = await run_in_thread_if_large(
-                    len(text.sql),
-                    plan_statement,
-                    named(),
-                    self._supplied,
-                    [*resolved, *value_oids],
-                    numbers,
-                    self._withheld,
-                )
+        with bound.origin.map_error_positions():
+            plan = await self._plan(oids, value_oids, numbers)
+            resolved, columns = await self._describe(plan, oids)
+            if resolved != tuple(oids):  # conditions are to take parameters as PostgreSQL does
+                plan = await self._plan(resolved, value_oids, numbers)
         return Relational(
             plan=plan,
-            outline=outline,
-            origin=text,
+            bound=bound,
             oids=resolved,
             columns=columns,
             values={numbers[position]: query for position, query in values.items()},
-            embed_calls=EmbedCalls(outline, plan, resolved, self._embedded_columns()),
+            embed_calls=EmbedCalls(bound.statement, plan, resolved, self._embedded_columns()),
             clock_literals=await find_clock_literals(
-                outline, partial(self._describe, plan, outline, resolved)
+                bound.statement, partial(self._describe, plan, resolved)
             ),
-            reads_catalog=self._reads_catalog,
-            temporaries=self._temporaries.version,
-            search_path=self._context.settings["search_path"],
-            table_oids=tuple(map(self._mirrors.mirrored_oid, plan.collections)),
-            views=tuple(self._expansion.views),
-            loose_names=self._loose_names(outline, lenient),
-            withheld=self._withheld,
-            prepare_without=partial(
-                _prepare_without, self._written, resolved, self._relations, self._dynamic_keys
-            ),
+            temporaries=context.temporaries.version,
+            search_path=context.settings["search_path"],
+            table_oids=tuple(map(Mirrors(context).mirrored_oid, plan.collections)),
+            withheld=self.withheld,
+            prepare_without=partial(_prepare_without, bound, resolved),
         )
 
+    def _names(self) -> Names:
+        bound, functions = self.bound, self.context.account.set_functions
+        return Names(bound.statement, bound.binder, bound.stored, bound.temporary, functions)
+
     def _embedded_columns(self) -> list[Field]:
-        fields = (field for each in self._stored.values() for field in each.fields.values())
-        return [*self._around, *(each for each in fields if each.embedding)]
+        fields = (field for each in self.bound.stored.values() for field in each.fields.values())
+        return [*self.around, *(each for each in fields if each.embedding)]
 
-    def _loose_names(self, outline: Outline, lenient: Mapping[int, Origin]) -> dict[int, str]:
-        """By their positions before views were written out. Those in views all have a table."""
-        source = self._with_views or Text([(outline.text, 0, True)])
-        return {
-            source.origin(each.position) or 0: lenient[each.position].item.alias
-            for block in outline.blocks
-            for each in block.references
-            if each.position in lenient and not each.qualifiers
-        }
-
-    async def _prepare_values(
-        self, text: Text, outline: Outline, oids: list[int]
-    ) -> dict[int, Relational]:
+    async def _prepare_values(self, oids: list[int]) -> dict[int, Relational]:
         """The subqueries of searches that stand by themselves. They settle types in `oids`."""
-        values = {}
-        for span in search_values(outline, self._stored):
-            alone = edited(outline.text, numbering(outline), span).within(text)
-            query = Text([("SELECT ", None, False), *alone.pieces])
-            with suppress(SqlError):  # it is correlated, or PostgreSQL will say what else is wrong
-                inner = _Preparation(self._context, {}, dynamic_keys=False)
-                inner._around = self._embedded_columns()
-                values[span.start] = prepared = await inner.prepare(query, oids)
+        statement, values = self.bound.statement, {}
+        for span in search_values(self._names()):
+            alone = edited(statement, numbering(statement), span).within(self.bound.origin)
+            text = Text([("SELECT ", None, False), *alone.pieces])
+            with suppress(SqlError):  # PostgreSQL will say what is wrong with it
+                bound = await bind(self.context, await parse_text(text), text)
+                inner = _Preparation(self.context, bound, around=self._embedded_columns())
+                values[span.start] = prepared = await inner.prepare(oids)
                 oids[:] = prepared.oids
         return values
 
-    def _find_leniently(self, names: Names, error: SqlError) -> dict[int, Origin]:
-        if error.sqlstate != State.UNDEFINED_COLUMN or error.position in (None, *names.lenient):
-            return {}
-        found = find_leniently(names, error.position or 0)
-        return {
-            at: each for at, each in found.items() if self._dynamic_keys or not each.field.dynamic
-        }
-
-    async def _set_functions(self) -> Mapping[str, bool]:
-        account = self._context.account
-        if self._stored and not account.set_functions:
+    async def _plan(
+        self, oids: Sequence[int], value_oids: Sequence[int], numbers: Mapping[int, int]
+    ) -> Plan:
+        names = self._names()
+        plan = await run_in_thread_if_large(
+            len(names.statement.text),
+            plan_statement,
+            names,
+            self.bound.supplied,
+            [*oids, *value_oids],
+            numbers,
+            self.withheld,
+        )
+        spelling = Spelling(names, plan.removed, len(oids))
+        if spelling.open_keys:
             try:
-                rows = await (await self._workspace.backend()).rows(_SET_FUNCTIONS)
-            finally:
-                await self._workspace.finish()
-            account.set_functions = {str(name): aggregates == "true" for name, aggregates in rows}
-        return account.set_functions
+                found, _ = await self._describe(plan, oids, spelling.probe(), spelling.open_keys)
+                spelling.settle(found[len(oids) :])
+            except SqlError as error:  # the statement itself will show what is wrong with it
+                if not error.sqlstate.startswith(("42", "22")):
+                    raise
+        return replace(plan, edits=(*plan.edits, *spelling.edits()))
 
     async def _describe(
-        self, plan: Plan, outline: Outline, oids: Sequence[int], more: Sequence[Edit] = ()
+        self, plan: Plan, oids: Sequence[int], more: Sequence[Edit] = (), added: int = 0
     ) -> tuple[tuple[int, ...], Columns | None]:
+        """The types of its parameters, and its columns. `more` edits may add parameters."""
+        mirrors, workspace = Mirrors(self.context), self.context.workspace
         inputs = [
-            each.described(
-                bool(each.read and self._mirrors.mirrored_oid(each.read.source.collection))
-            )
+            each.described(bool(each.read and mirrors.mirrored_oid(each.read.source.collection)))
             for each in plan.inputs
         ]
-        text = edited(plan.text, [*inputs, *plan.edits, *more])
-        kept = {n for span, n in outline.parameters if not covers(plan.removed, span.start)}
-        only_milvus = {n for span, n in outline.parameters if covers(plan.removed, span.start)}
+        text = edited(plan.statement, [*inputs, *plan.edits, *more])
+        parameters = plan.statement.parameters
+        kept = {n for span, n in parameters if not covers(plan.removed, span.start)}
+        only_milvus = {n for span, n in parameters if covers(plan.removed, span.start)}
         known = {n: kind.oid for n, kind in plan.milvus_parameters.items() if n in only_milvus}
         wanted = [oid or known.get(number, 0) for number, oid in enumerate(oids, 1)]
         declared = [oid or (0 if n in kept else TEXT.oid) for n, oid in enumerate(wanted, 1)]
         try:
-            await show_held(self._context, outline.text)
+            await show_uncommitted(self.context, self.bound)
             with text.map_error_positions():
-                found, columns = await (await self._workspace.backend()).describe(
-                    text.sql, declared
-                )
+                backend = await workspace.backend()
+                found, columns = await backend.describe(text.sql, declared + [0] * added)
         finally:
-            await self._workspace.finish()
+            await workspace.finish()
         resolved = (found[n - 1] if n in kept else oid for n, oid in enumerate(wanted, 1))
-        return tuple(resolved), columns
+        return (*resolved, *found[len(oids) :][:added]), columns

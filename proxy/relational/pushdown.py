@@ -24,8 +24,7 @@ from sqlparse_ext.expressions import (
     Name,
     Operation,
 )
-from sqlparse_ext.outline import Block, Conjunct, Item
-from sqlparse_ext.statements import Span
+from sqlparse_ext.statements import Block, Conjunct, Item, Span
 
 _COMPARABLE = (INTEGERS, STRINGS, (UUID,))
 _KEY_DIGITS = 18  # any such number is a bigint
@@ -151,7 +150,7 @@ class Pushdown:
             return None
         origin = self._names.origin(column, conjunct.visible, movable=True)
         # Seen through a subquery a dynamic key is jsonb, and no longer takes another type.
-        is_jsonb = origin and origin.field.dynamic and column.position not in self._names.lenient
+        is_jsonb = origin and origin.field.dynamic and not self._names.is_key(column)
         return None if is_jsonb else origin
 
     def _link(self, conjunct: Conjunct) -> None:

@@ -1,29 +1,27 @@
-"""A prepared relational statement."""
+"""A prepared relational statement, and COPY into a temporary table."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from proxy.catalog.schema import Collection
+from proxy.catalog.schema import identifier
 from proxy.companion import Backend, Batch, read_rows
 from proxy.errors import NotNative, SchemaChanged, SqlError, State
 from proxy.expressions.bindings import Argument, Arguments
-from proxy.pgtypes import TEXT
-from proxy.relational.embed_calls import EmbedCalls
-from proxy.relational.held_catalog import refuse_held, show_held
+from proxy.pgtypes import HALFVEC, SPARSEVEC, TEXT, VECTOR
+from proxy.relational.binding import Bound, refuse_uncommitted, show_uncommitted
 from proxy.relational.inputs import Inputs, Supply
 from proxy.relational.plan import Plan
 from proxy.relational.pushdown import Declined
 from proxy.relational.replies import Cursor, Reply
-from proxy.relational.session_calls import pinned_argument, session_edits
+from proxy.relational.session_calls import EmbedCalls, pinned_argument, session_edits
 from proxy.relational.text import Text, covers, edited
 from proxy.session.context import Context
 from proxy.session.mirrors import Mirrors
 from proxy.session.prepared import Columns, Formats, Prepared, Result
 from proxy.session.workspace import Workspace
-from sqlparse_ext.outline import Literal, Outline
-from sqlparse_ext.statements import Declare
+from sqlparse_ext.statements import Declare, Statement, StringLiteral
 
 # Statements that take no parameters, and whose expressions are stored for later.
 _DEFINITIONS = ("AlterTableStmt", "CreateStmt", "IndexStmt")
@@ -34,26 +32,23 @@ _NULL: Argument = (None, False)
 @dataclass(eq=False, kw_only=True)
 class Relational(Prepared):
     plan: Plan
-    outline: Outline
-    origin: Text  # of the plan's text, in the user's
+    bound: Bound
     oids: tuple[int, ...]  # 0 for a parameter that the text does not mention
     columns: Columns | None
     values: Mapping[int, "Relational"]  # subqueries that give a parameter to a search
     embed_calls: EmbedCalls
-    clock_literals: Sequence[Literal]  # 'now' and its kin, where they are times
-    reads_catalog: bool
+    clock_literals: Sequence[StringLiteral]  # 'now' and its kin, where they are times
     temporaries: object  # their version
     search_path: str
     table_oids: tuple[int, ...]
-    views: tuple[Collection, ...]
-    loose_names: Mapping[int, str]  # the table of each bare name that is no column's, by position
     withheld: frozenset[int]  # the positions of what Milvus has declined
     prepare_without: Callable[[Context, frozenset[int]], Awaitable["Relational"]]
 
     def __post_init__(self) -> None:
+        self.statement, self.origin = self.bound.statement, self.bound.origin
         self.parameter_oids = tuple(oid or TEXT.oid for oid in self.oids)
         replaced = [*self.plan.pushed, *self.plan.removed]
-        self._evaluated = {n for s, n in self.outline.parameters if not covers(replaced, s.start)}
+        self._evaluated = {n for s, n in self.statement.parameters if not covers(replaced, s.start)}
 
     async def is_current(self, context: Context) -> bool:
         if context.temporaries.version is not self.temporaries:
@@ -64,7 +59,7 @@ class Relational(Prepared):
                 return False
             if mirrors.mirrored_oid(planned) != oid:
                 return False
-        for view in self.views:
+        for view in self.bound.views:
             if await context.collection(view.name) != view:
                 return False
         return context.settings["search_path"] == self.search_path
@@ -111,15 +106,15 @@ class Relational(Prepared):
         formats: Formats,
         supply: Supply | None,
     ) -> Result:
-        workspace, lasts = context.workspace, bool(self.outline.changed)
+        workspace, lasts = context.workspace, bool(self.statement.changed)
         if lasts:
             self._check_not_read_only(context)
-            refuse_held(context, self.outline.text)
+            refuse_uncommitted(context, self.bound)
         keeping = partial(workspace.in_transaction, changing=True)
         staging = keeping if lasts else partial(workspace.for_query, staging=True)
         try:
             inputs, text = await self._feed(context, arguments, staging, supply or {})
-            shows_held = not lasts and await show_held(context, self.outline.text)
+            is_preview = not lasts and await show_uncommitted(context, self.bound)
             backend = await (keeping() if lasts else workspace.for_query())
             if lasts:
                 for table in inputs.tables:
@@ -130,7 +125,7 @@ class Relational(Prepared):
             if lasts:
                 await reply.complete()
                 await self._note_changes(workspace)
-            elif shows_held:
+            elif is_preview:
                 await reply.spool()
         except BaseException:
             await _abandon(workspace)
@@ -141,8 +136,8 @@ class Relational(Prepared):
         self, context: Context, arguments: Sequence[Argument], command: Declare
     ) -> Result:
         workspace = context.workspace
-        refuse_held(context, self.outline.text)
-        if any(each.name == "setval" for each in self.outline.calls):  # none would act on it
+        refuse_uncommitted(context, self.bound)
+        if any(each.name == "setval" for each in self.statement.calls):  # none would act on it
             raise SqlError(State.FEATURE_NOT_SUPPORTED, "a cursor cannot call setval()")
         name = workspace.new_name("cursor")
         kind = f"{'SCROLL ' * command.scroll}CURSOR{' WITH HOLD' * command.hold}"
@@ -168,11 +163,13 @@ class Relational(Prepared):
         supply: Supply,
     ) -> tuple[Inputs, Text]:
         plan, mirrors = self.plan, Mirrors(context)
-        if self.reads_catalog:
+        if self.bound.needs_mirrors:
             await mirrors.refresh()
         await mirrors.include([])
         if not await self.is_current(context):
-            raise SchemaChanged(", ".join(each.name for each in (*self.views, *plan.collections)))
+            raise SchemaChanged(
+                ", ".join(each.name for each in (*self.bound.views, *plan.collections))
+            )
         own = [
             (oid, pinned_argument(context, oid, argument) if number in self._evaluated else _NULL)
             for number, (oid, argument) in enumerate(
@@ -186,9 +183,9 @@ class Relational(Prepared):
         with self.origin.map_error_positions():
             await inputs.feed(plan.inputs, for_milvus, supply)
         edits = [*inputs.edits, *embedded, *((span, "true") for span in plan.pushed), *plan.edits]
-        if self.outline.kind not in _DEFINITIONS:
-            edits += await session_edits(context, self.outline, self.clock_literals)
-        return inputs, edited(plan.text, edits)
+        if self.statement.kind not in _DEFINITIONS:
+            edits += await session_edits(context, self.statement, self.clock_literals)
+        return inputs, edited(plan.statement, edits)
 
     async def _for_milvus(self, context: Context, arguments: Sequence[Argument]) -> Arguments:
         """The arguments that the inputs need. Others may be of types that only PostgreSQL reads."""
@@ -215,8 +212,8 @@ class Relational(Prepared):
             )
 
     def _defines(self) -> bool:
-        selects_into = self.outline.kind == "SelectStmt" and self.columns is None
-        return selects_into or self.outline.kind not in _ROW_CHANGES
+        selects_into = self.statement.kind == "SelectStmt" and self.columns is None
+        return selects_into or self.statement.kind not in _ROW_CHANGES
 
     async def _note_changes(self, workspace: Workspace) -> None:
         if self._defines():
@@ -244,3 +241,39 @@ async def _abandon(workspace: Workspace) -> None:
     """If a reply is arriving it is another portal's, and this statement has not begun."""
     if not workspace.arriving:
         await workspace.finish()
+
+
+_VECTORS = (VECTOR.oid, HALFVEC.oid, SPARSEVEC.oid)
+_FORMAT = 5  # its place in a CopyInResponse
+
+
+class CopyIntoTemporary(Prepared):
+    """COPY FROM STDIN into a temporary table. The companion reads the client's data itself."""
+
+    def __init__(self, statement: Statement, table: str) -> None:
+        self._table = table
+        self._text = Text([(statement.text, statement.position, True)])
+
+    async def run(
+        self, context: Context, arguments: Sequence[Argument], formats: Formats
+    ) -> Result:
+        workspace, client = context.workspace, context.client
+        vectors: list[str] = []
+        try:
+            backend = await workspace.in_transaction(changing=True)
+            _, columns = await backend.describe(f"TABLE pg_temp.{identifier(self._table)}")
+            with self._text.map_error_positions():
+                client.send(response := await backend.begin_copy(self._text.sql))
+                if response[_FORMAT]:
+                    vectors = [each.name for each in columns or () if each.type_oid in _VECTORS]
+                await client.flush()
+                return Result(await backend.end_copy(client.copy_in()))
+        except SqlError as error:
+            if any((error.where or "").endswith(f", column {name}") for name in vectors):
+                message = "a temporary table takes no vectors in binary COPY"
+                raise SqlError(
+                    State.FEATURE_NOT_SUPPORTED, message, hint="Use the text format."
+                ) from None
+            raise
+        finally:
+            await workspace.finish()

@@ -6,7 +6,7 @@ HYBRID found, or all that match the words. PostgreSQL then sorts them back into 
 and applies LIMIT and OFFSET itself.
 """
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -24,8 +24,7 @@ from proxy.search.outputs import SEARCH_FUNCTIONS, Output, is_score, plan_part
 from proxy.search.reads import HybridPlan, NearestPlan, PartCall, Window, distance_key
 from proxy.search.select import plan_rows
 from sqlparse_ext.expressions import Column, Expression, Parameter, Subquery
-from sqlparse_ext.outline import Block, Item, Outline
-from sqlparse_ext.statements import Select, SortKey, Span
+from sqlparse_ext.statements import Block, Select, SortKey, Span, Statement
 
 _RANKS = ("row_number", "rank", "dense_rank")
 
@@ -43,25 +42,34 @@ def is_search(block: Block) -> bool:
     return bool(select.hybrid or select.options or any(map(is_distance, keys)))
 
 
-def check_sort_keys(outline: Outline) -> None:
-    for block in outline.blocks:
+def check_sort_keys(statement: Statement) -> None:
+    for block in statement.blocks:
         for key in (*block.order, *(key for each in block.windows for key in each.order or ())):
             check_brackets(named_target(key.expression, block))
 
 
-def search_values(outline: Outline, stored: Container[Item]) -> list[Span]:
+def search_values(names: Names) -> list[Span]:
     """The scalar subqueries whose value a search or a distance could use, if it were known."""
-    found: set[Span] = set()
-    for block in outline.blocks:
-        if any(item in stored for item in block.items):
+    statement, found = names.statement, set[Span]()
+    # Taken out of its statement, a subquery would misread these.
+    outside = [*names.binder.problems, *(e.position for e in statement.items() if e.shared)]
+    for block in statement.blocks:
+        if any(item in names.stored for item in block.items):
             users: list[object] = [operation for operation, _ in block.distances]
             if block.select and is_search(block):
                 users.append(replace(block.select, targets=()))
-            subqueries = parts(tuple(users), Subquery)
-            found.update(filter(None, (outline.subqueries.get(e.position) for e in subqueries)))
-    # Taken out of its statement, a subquery would mistake a WITH query for a table.
-    shared = [item.position for item in outline.items() if item.shared]
-    return sorted(span for span in found if not any(covers([span], at) for at in shared))
+            for span in (Span(e.position, e.end) for e in parts(tuple(users), Subquery)):
+                if not any(covers([span], at) for at in (*outside, *_own_names(block, names))):
+                    found.add(span)
+    return sorted(found)
+
+
+def _own_names(block: Block, names: Names) -> Iterator[int]:
+    """The positions of the names that refer to the tables of a block, or of those around it."""
+    around = set(block.lineage())
+    for _, column, binding in names.binder.bindings():
+        if any(each.block in around for each in binding.owners):
+            yield column.position
 
 
 def with_values(node: object, values: Mapping[int, int]) -> object:
@@ -96,7 +104,7 @@ def plan_search(
             rows = plan_rows(select, stored.collection, scope, parameters)
             assert isinstance(rows, HybridPlan | NearestPlan)
             if isinstance(rows, HybridPlan):
-                rows = replace(rows, calls=tuple(_plan_part_calls(block, select, names.outline)))
+                rows = replace(rows, calls=tuple(_plan_part_calls(block, select, names)))
             if _needs_only_hits(block, rows, scope, names):
                 return Search(rows)
             if _may_be_scanned(block, scope):
@@ -150,22 +158,22 @@ def with_parts(wanted: Input) -> tuple[Input, list[Edit]]:
     return widened, [(each.span, each.sql) for each in calls]
 
 
-def _plan_part_calls(block: Block, select: Select, outline: Outline) -> Iterator[PartCall]:
+def _plan_part_calls(block: Block, select: Select, names: Names) -> Iterator[PartCall]:
     """Until the statement runs, a NULL of the call's type and name stands in for each."""
-    listed = [each.span for each in block.targets]
+    statement, listed = names.statement, [each.span for each in block.targets]
     nested = [
         each.select.span
-        for each in outline.blocks
+        for each in statement.blocks
         if each.select and each.select.hybrid and covers(listed, each.select.span.start)
     ]
-    for name, span, arguments, _ in outline.calls:
+    for name, span, arguments, _ in statement.calls:
         at = span.start
         if name in SEARCH_FUNCTIONS and covers(listed, at) and not covers(nested, at):
-            number = ",".join(outline.text[start:end] for start, end in arguments)
+            number = ",".join(map(statement.source, arguments))
             part = plan_part(name, number, select, span.start)
             kind = part.function.type
             column = f"pgmilvus_{name}_{part.index + 1}"
-            outline.stand_ins.append((span, f"(SELECT NULL::{type_name(kind)} AS {name})"))
+            names.stand_ins.append((span, f"(SELECT NULL::{type_name(kind)} AS {name})"))
             sql = f"(SELECT {identifier(block.items[0].alias)}.{column} AS {name})"
             yield PartCall(span, sql, Output(column, kind, part))
 

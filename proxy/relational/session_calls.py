@@ -1,29 +1,33 @@
-"""What a statement asks about the session and its clock, of which the companion knows nothing.
+"""What only the proxy knows and a statement may ask: its session, its clock, and embeddings.
 
 A call such as now() gets what the proxy knows as a first argument; session.sql has those versions.
 The companion's own transaction starts later than the session's, and may be one of several. So
 'now' and 'today' in a literal or a parameter are written out too, wherever they are read as times.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 import orjson
 
-from proxy.catalog.schema import identifier
+from proxy.catalog.schema import Field, identifier
 from proxy.companion.quoting import literal
 from proxy.errors import SqlError, State
-from proxy.expressions.bindings import Argument
+from proxy.expressions import plan_value
+from proxy.expressions.bindings import Argument, Arguments, ParameterTypes, Value
+from proxy.pgtypes import VECTOR, Style
 from proxy.pgtypes.datetimes import CLOCK_WORD, pin_clock
 from proxy.pgtypes.strings import decode_text
-from proxy.relational.session_views import session_views
-from proxy.relational.text import Edit
+from proxy.relational.plan import Plan
+from proxy.relational.text import Edit, covers
+from proxy.search.embedding import with_lookups
 from proxy.session.context import Context
 from proxy.session.sequences import set_value
 from proxy.session.session_functions import FUNCTIONS, version_text
 from proxy.session.settings import PARAMETERS, is_forwarded
-from sqlparse_ext.outline import Function, Literal, Outline
-from sqlparse_ext.statements import Span
+from proxy.session.state import Activity
+from sqlparse_ext.statements import CallSite, Declare, Span, Statement, StringLiteral, Table
 
 _EFFECT = "PM000"
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -55,8 +59,8 @@ _TIME_TYPES = frozenset(
 _LEVELS = {"NOTICE": "notice", "INFO": "notice", "WARNING": "warning"}
 
 
-def check_calls(outline: Outline) -> None:
-    for call in outline.calls:
+def check_calls(statement: Statement) -> None:
+    for call in statement.calls:
         if call.name.startswith(("pg_advisory_lock", "pg_advisory_xact", "pg_try_advisory")):
             raise SqlError(
                 State.FEATURE_NOT_SUPPORTED,
@@ -67,10 +71,10 @@ def check_calls(outline: Outline) -> None:
 
 
 async def find_clock_literals(
-    outline: Outline, describe: Callable[[list[Edit]], Awaitable[object]]
-) -> list[Literal]:
+    statement: Statement, describe: Callable[[list[Edit]], Awaitable[object]]
+) -> list[StringLiteral]:
     """The literals such as 'now' that are times, not text: PostgreSQL refuses those if misspelt."""
-    doubtful = {e.span.start: e for e in outline.literals.values() if CLOCK_WORD.search(e.text)}
+    doubtful = {e.span.start: e for e in statement.literals.values() if CLOCK_WORD.search(e.text)}
     times = []
     while doubtful:
         try:
@@ -99,16 +103,18 @@ def _pinned(context: Context, text: str) -> str:
     return pin_clock(text, context.transaction.now, context.settings.style)
 
 
-async def session_edits(context: Context, outline: Outline, times: Sequence[Literal]) -> list[Edit]:
-    edits = await session_views(context, outline)
+async def session_edits(
+    context: Context, statement: Statement, times: Sequence[StringLiteral]
+) -> list[Edit]:
+    edits = await _session_views(context, statement)
     edits += [(each.span, literal(_pinned(context, each.text))) for each in times]
-    for call in outline.calls:
+    for call in statement.calls:
         if call.name == "age" and len(call.arguments) != 1:
             continue
         if call.name in _FACTS or call.name in _KEYWORDS:
             fact = _FACTS.get(call.name, "now")
             session = literal(orjson.dumps({fact: await _fact(context, fact)}).decode())
-            edits.append(_with_session(call, f"{session}::pg_catalog.jsonb", outline.text))
+            edits.append(_with_session(call, f"{session}::pg_catalog.jsonb", statement))
     return edits
 
 
@@ -134,10 +140,10 @@ class Listener:
             await call(self._context, *arguments)
 
 
-def _with_session(call: Function, session: str, text: str) -> Edit:
+def _with_session(call: CallSite, session: str, statement: Statement) -> Edit:
     if kind := _KEYWORDS.get(call.name):
         name = f"AS {identifier(call.name)}"
-        precision = "".join(f"({text[start:end]})" for start, end in call.arguments)
+        precision = "".join(f"({statement.source(each)})" for each in call.arguments)
         value = f"(SELECT pg_catalog.now({session})::{kind}{precision} {name})"
         return call.span, value if call.has_alias else f"{value} {name}"
     if call.arguments:
@@ -161,3 +167,82 @@ async def _fact(context: Context, name: str) -> object:
         case "pids":
             return [each.pid for each in await context.services.peers.activity(context.user)]
     return {key: context.settings[key] for key in PARAMETERS if not is_forwarded(key)}
+
+
+async def _session_views(context: Context, statement: Statement) -> list[Edit]:
+    """The rows of pg_stat_activity and pg_cursors."""
+    edits = []
+    for item in statement.items():
+        if (table := item.table) is None:
+            continue
+        if table.name.text == "pg_stat_activity":
+            rows = map(_activity_row, await context.services.peers.activity(context.user))
+            edits.append(_filled(table, item.alias, rows))
+        elif table.name.text == "pg_cursors" and not item.column_aliases:
+            rows = map(_cursor_row, context.open_cursors())
+            edits.append(_filled(table, item.alias, rows))
+    return edits
+
+
+def _filled(view: Table, alias: str, rows: Iterable[dict[str, object]]) -> Edit:
+    arguments = f"NULL::pg_catalog.{view.name.text}, {literal(orjson.dumps(list(rows)).decode())}"
+    return view.span, f"pg_catalog.jsonb_populate_recordset({arguments}) AS {identifier(alias)}"
+
+
+def _activity_row(peer: Activity) -> dict[str, object]:
+    return {
+        "pid": peer.pid,
+        "datname": peer.database,
+        "usename": peer.user,
+        "application_name": peer.application,
+        "client_addr": peer.client_host or None,
+        "client_port": peer.client_port,
+        "backend_start": peer.connected,
+        "query_start": peer.query_start,
+        "state": peer.state,
+        "query": peer.query,
+        "backend_type": "client backend",
+    }
+
+
+def _cursor_row(cursor: Declare) -> dict[str, object]:
+    return {
+        "name": cursor.name,
+        "statement": cursor.statement.text,
+        "is_holdable": cursor.hold,
+        "is_binary": cursor.binary,
+        "is_scrollable": cursor.scroll,
+    }
+
+
+class EmbedCalls:
+    """The companion has no models, so the proxy computes each embed() that needs no row."""
+
+    def __init__(
+        self, statement: Statement, plan: Plan, oids: Sequence[int], generated: Sequence[Field]
+    ) -> None:
+        self._values: dict[Span, Value] = {}
+        parameters, gone = ParameterTypes(oids), [*plan.pushed, *plan.removed]
+        for call, span in statement.embeddings:
+            if not covers(gone, span.start):
+                with suppress(SqlError), parameters.attempt():  # the companion's embed() refuses
+                    self._values[span] = plan_value(call, parameters)
+        self._types, self._generated = parameters.used(), generated
+
+    async def edits(self, context: Context, arguments: Sequence[Argument]) -> list[Edit]:
+        if not self._values:
+            return []
+        given = Arguments(arguments, self._types, context.settings.style, context.transaction.now)
+        vectors = await with_lookups(
+            context,
+            given.bindings(),
+            lambda bindings: [each.evaluate(bindings) for each in self._values.values()],
+            self._generated,
+        )
+        return list(zip(self._values, map(_sql, vectors), strict=True))
+
+
+def _sql(vector: bytes | None) -> str:
+    """Still a call of that name, which may name a column or stand in FROM."""
+    text = "NULL" if vector is None else literal(VECTOR.output(vector, Style()).decode())
+    return f"pg_catalog.embed(NULL, NULL, pg_catalog.pgmilvus_as_vector({text}))"

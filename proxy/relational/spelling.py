@@ -1,78 +1,187 @@
-"""Column names that PostgreSQL would not find: dynamic keys, other case, a schema in front."""
+"""Names as PostgreSQL needs them: in their true case, and dynamic keys as paths into JSON.
+
+A key is jsonb, but where it is compared it takes the other side's type, as it does in Milvus.
+Mostly the tree shows that type: a literal, a pattern, a cast, a condition. For the other keys
+PostgreSQL describes the statement once with a parameter in the place of each, and the type that
+it infers for the parameter is the other side's.
+
+A BM25 column is in the catalog, but Milvus does not hand it out. Tools write `*` out from the
+catalog, and need a result of that shape. So a select list that names all the other columns of a
+table gets NULL for such a one. Anywhere else it is refused.
+"""
 
 from collections.abc import Iterator, Sequence
 
+from proxy import pgtypes as pg
+from proxy.catalog.binder import named_column
 from proxy.catalog.schema import DYNAMIC_FIELD, identifier
-from proxy.catalog.scope import SCHEMA, SCORES, Scope
-from proxy.errors import SqlError, State
-from proxy.relational.dynamic_keys import key_forms
-from proxy.relational.names import Names, Origin
-from proxy.relational.text import Edit, name_end
+from proxy.catalog.scope import SCHEMA, Binding, Scope
+from proxy.companion.quoting import literal
+from proxy.expressions.coercion import NUMBERS
+from proxy.expressions.trees import shape
+from proxy.relational.names import Names
+from proxy.relational.text import Edit, covers, name_end, type_name
 from proxy.search.outputs import require_readable
-from sqlparse_ext.expressions import Column, Star
-from sqlparse_ext.outline import Block, Item
-from sqlparse_ext.statements import Span
+from sqlparse_ext.expressions import Column, Constant, ConstantKind
+from sqlparse_ext.statements import Item, Span, Usage
+
+# The SQL around a key's jsonb value.
+_JSONB = "{0}"
+_TEXT = "({0} #>> ARRAY[]::pg_catalog.text[])"
+_IF_NUMBER = "WHEN pg_catalog.jsonb_typeof({0}) = 'number' THEN {0}::pg_catalog.numeric"
+_NUMBER = f"CASE {_IF_NUMBER} END"
+# What is no number is neither less nor more than one, but it does differ from it.
+_NUMBER_OR_OTHER = f"CASE {_IF_NUMBER} WHEN {_TEXT} IS NOT NULL THEN 'NaN' END"
+_BOOLEAN = f"({_TEXT}::pg_catalog.bool)"
+_TIME = f"({_TEXT}::pg_catalog.timestamptz)"
+_INTEGER_TEXT = f"CASE {_IF_NUMBER}::pg_catalog.int8::pg_catalog.text ELSE {_TEXT} END"
+_BY_CAST = {"json": _JSONB, "jsonb": _JSONB} | dict.fromkeys(
+    ("int2", "int4", "int8"), _INTEGER_TEXT
+)
+_BY_TYPE = {
+    pg.BOOL: _BOOLEAN,
+    pg.JSONB: _JSONB,
+    **dict.fromkeys((pg.DATE, pg.TIMESTAMP, pg.TIMESTAMPTZ), _TIME),
+}
+_NUMERALS = (ConstantKind.INTEGER, ConstantKind.DECIMAL)
 
 
-def find_leniently(names: Names, position: int) -> dict[int, Origin]:
-    """What the native route would take the unknown column at a position for."""
-    for block, column in _references(names):
-        # `respell` takes a schema away, and the error then points at the table's name.
-        places = (column.position, *(each.position for each in column.qualifiers))
-        if position in places and isinstance(column, Column):
-            for level in block.scopes():
-                if origin := find_among(names, level, column):
-                    return {column.position: origin}
-    return {}
+class Spelling:
+    def __init__(self, names: Names, unseen: Sequence[Span], parameters: int) -> None:
+        """`unseen` is text that PostgreSQL does not get. `parameters` counts the statement's."""
+        self._names, self._unseen, self._parameters = names, unseen, parameters
+        self._forms: dict[int, str] = {}  # by the position of a key
+        self._open: dict[object, list[tuple[Column, Usage]]] = {}  # the keys of each parameter
+        for block in names.statement.blocks:
+            for usage in block.usages:
+                keys = [each for each in usage.operands if isinstance(each, Column)]
+                keys = list(filter(self._is_key, keys))
+                if not keys:
+                    continue
+                form = _evident(usage, len(keys))
+                # GROUP BY and DISTINCT need the same parameters in equal expressions.
+                alike = None if form else (block, usage.kind, shape(usage.operands))
+                for place, key in enumerate(keys):
+                    self._forms[key.position] = form or _TEXT
+                    if alike:
+                        self._open.setdefault((alike, place), []).append((key, usage))
+
+    @property
+    def open_keys(self) -> int:
+        """How many parameters `probe` adds to the statement's."""
+        return len(self._open)
+
+    def probe(self) -> list[Edit]:
+        """Edits that leave a parameter in the place of each key whose type is still open."""
+        edits: list[Edit] = []
+        for number, uses in enumerate(self._open.values(), self._parameters + 1):
+            for key, usage in uses:
+                # As the subject of CASE a parameter would be text, and before IN it could be
+                # given several types.
+                is_subject, words = key is usage.operands[0], usage.keywords
+                if is_subject and usage.kind == "case":
+                    edits += [
+                        (_span(key), "true"),
+                        *((each, f"WHEN ${number} =") for each in words),
+                    ]
+                else:
+                    edits.append((_span(key), f"${number}"))
+                    edits += [(each, "= COALESCE") for each in words if is_subject]
+        return [*edits, *self.edits()]
+
+    def settle(self, oids: Sequence[int]) -> None:
+        """Take the types that PostgreSQL has inferred for the parameters of `probe`."""
+        for uses, kind in zip(self._open.values(), map(pg.by_oid, oids), strict=True):
+            for key, usage in uses:
+                form = _number(usage) if kind in NUMBERS else _BY_TYPE.get(kind or pg.TEXT, _TEXT)
+                self._forms[key.position] = form
+
+    def edits(self) -> list[Edit]:
+        """Raises the error of any name that PostgreSQL would misread."""
+        names, edits = self._names, list(self._blanks())
+        exempt = [*self._unseen, *(span for span, _ in edits)]
+        for position, problem in sorted(names.binder.problems.items()):
+            if not covers(exempt, position):
+                raise problem
+        for _, column, binding in names.binder.bindings():
+            for stored in filter(None, map(names.stored.get, binding.owners)):
+                is_missing = binding.kind == "column" and binding.name not in stored.fields
+                if is_missing and not covers(exempt, column.position):
+                    field = Scope(stored.collection, None).find(Column((), column.name, 0))
+                    require_readable(field or stored.collection.key, column.position)
+            if binding.kind == "key" or binding.name != column.name.text:
+                edits.append((_span(column), self._spelt(column, binding)))
+        return [*edits, *self._key_aliases(), *self._without_schemas()]
+
+    def _is_key(self, column: Column) -> bool:
+        return self._names.is_key(column) and not covers(self._unseen, column.position)
+
+    def _spelt(self, column: Column, binding: Binding) -> str:
+        tables = [identifier(each.alias) for each in binding.owners if each.alias]
+        if binding.kind == "key":
+            value = f"({tables[0]}.{identifier(DYNAMIC_FIELD)} -> {literal(binding.name)})"
+            return self._forms.get(column.position, _JSONB).format(value)
+        is_own = column.qualifiers or (len(tables) == 1 and binding.owners[0].owns(binding.name))
+        return ".".join([*(tables if is_own else ()), identifier(binding.name)])
+
+    def _key_aliases(self) -> Iterator[Edit]:
+        for target in (each for block in self._names.statement.blocks for each in block.targets):
+            if (column := named_column(target)) and self._is_key(column):
+                yield Span(target.span.end, target.span.end), f"AS {identifier(column.name.text)}"
+
+    def _without_schemas(self) -> Iterator[Edit]:
+        """An input is a subquery, which `public.table.column` cannot name."""
+        unaliased = {
+            each.alias for each in self._names.stored if each.table and not each.table.alias
+        }
+        for each in (each for block in self._names.statement.blocks for each in block.references):
+            path = [name.text for name in each.qualifiers]
+            if path[-2:-1] == [SCHEMA] and path[-1] in unaliased:
+                yield Span(each.position, each.qualifiers[-1].position), ""
+
+    def _blanks(self) -> Iterator[Edit]:
+        names = self._names
+        for item, stored in names.stored.items():
+            # Not a field of an unknown type: NULL would stand in for the user's own data.
+            unreadable = [f for f in stored.collection.fields if f.function and not f.readable]
+            if not unreadable or not stored.fields.keys() <= self._listed(item):
+                continue
+            types = {each.name: type_name(each.type) for each in unreadable}
+            for target in item.block.targets:
+                column = target.expression
+                if isinstance(column, Column) and names.locate(column, [item]):
+                    name = names.binder.name_of(column)
+                    alias = "" if target.alias else f" AS {identifier(name)}"
+                    if name in types:
+                        yield _span(column), f"NULL::{types[name]}{alias}"
+
+    def _listed(self, item: Item) -> set[str]:
+        """The names in its select list, also inside expressions: some tools cast what they read."""
+        listed = [each.span for each in item.block.targets]
+        return {
+            self._names.binder.name_of(each)
+            for _, each in self._names.references(item)
+            if isinstance(each, Column) and covers(listed, each.position)
+        }
 
 
-def respell(names: Names) -> Iterator[Edit]:
-    unaliased = {item.alias for item in names.stored if item.table and not item.table.alias}
-    forms = key_forms(names)
-    for block, reference in _references(names):
-        qualifiers = [each.text for each in reference.qualifiers]
-        if isinstance(reference, Column) and (origin := names.lenient.get(reference.position)):
-            span = Span(reference.position, name_end(reference.name))
-            yield span, _spelt(names, origin, forms.get(reference.position, "{0}"))
-            for target in block.targets:
-                if origin.field.dynamic and target.expression == reference and not target.alias:
-                    yield (
-                        Span(target.span.end, target.span.end),
-                        f"AS {identifier(origin.field.name)}",
-                    )
-        elif qualifiers[-2:-1] == [SCHEMA] and qualifiers[-1] in unaliased:
-            yield Span(reference.position, reference.qualifiers[-1].position), ""
+def _evident(usage: Usage, keys: int) -> str | None:
+    """The form of a usage's keys, if the tree shows it. `keys` counts them."""
+    if usage.kind in ("text", "truth"):
+        return _TEXT if usage.kind == "text" else _BOOLEAN
+    if usage.kind == "cast":
+        return _BY_CAST.get(usage.type, _TEXT)
+    literals = [each.kind for each in usage.operands if isinstance(each, Constant)]
+    if not (others := len(usage.operands) - keys):
+        return _JSONB
+    if any(each in _NUMERALS for each in literals):
+        return _number(usage)
+    return _TEXT if literals.count(ConstantKind.STRING) == others else None
 
 
-def _references(names: Names) -> Iterator[tuple[Block, Column | Star]]:
-    return ((block, each) for block in names.outline.blocks for each in block.references)
+def _number(usage: Usage) -> str:
+    return _NUMBER if usage.kind == "order" else _NUMBER_OR_OTHER
 
 
-def find_among(names: Names, level: Sequence[Item], column: Column) -> Origin | None:
-    items = [
-        item
-        for item in level
-        if item in names.stored and all(q.text == item.alias for q in column.qualifiers[-1:])
-    ]
-    bare = Column((), column.name, column.position)
-    scopes = {item: Scope(names.stored[item].collection, None) for item in items}
-    owners: list[Item] = [item for item in items if scopes[item].find(bare)]
-    if not owners and column.name.text not in SCORES:
-        owners = [item for item in items if names.stored[item].collection.has_dynamic_fields]
-    if len(owners) > 1:
-        raise SqlError(
-            State.AMBIGUOUS_COLUMN,
-            f'column reference "{column.name.text}" is ambiguous',
-            position=column.position,
-        )
-    if not owners:
-        return None
-    return Origin(owners[0], require_readable(scopes[owners[0]].field(bare), column.position))
-
-
-def _spelt(names: Names, origin: Origin, form: str) -> str:
-    table, field = identifier(origin.item.alias), origin.field
-    if field.dynamic:
-        key = field.name.replace("'", "''")
-        return form.format(f"({table}.{identifier(DYNAMIC_FIELD)} -> '{key}')")
-    return f"{table}.{identifier(names.stored[origin.item].name_of(field))}"
+def _span(column: Column) -> Span:
+    return Span(column.position, name_end(column.name))

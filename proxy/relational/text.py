@@ -1,4 +1,4 @@
-"""SQL that is spliced from a user's text and our own, and the way back for an error's position."""
+"""SQL that is put together from a user's text and our own, and the way back for error positions."""
 
 import re
 from bisect import bisect_right
@@ -10,8 +10,7 @@ from proxy.catalog.schema import identifier
 from proxy.errors import SqlError
 from proxy.pgtypes import BPCHAR, NUMERIC, VARCHAR, VECTOR, PgType
 from sqlparse_ext.expressions import Name
-from sqlparse_ext.outline import Outline
-from sqlparse_ext.statements import Span
+from sqlparse_ext.statements import Span, Statement
 
 Edit = tuple[Span, str]
 Piece = tuple[str, int | None, bool]  # text, its position in the source, whether it is a copy
@@ -24,15 +23,21 @@ class Text:
     def __init__(self, pieces: Iterable[Piece]) -> None:
         self.pieces = list(pieces)
         self.sql = "".join(text for text, _, _ in self.pieces)
+        self._starts = list(accumulate((len(text) for text, _, _ in self.pieces), initial=0))[:-1]
 
     def origin(self, position: int) -> int | None:
-        starts = list(accumulate((len(text) for text, _, _ in self.pieces), initial=0))[:-1]
-        index = bisect_right(starts, position) - 1
+        index = bisect_right(self._starts, position) - 1
         _, start, is_copy = self.pieces[index]
-        return start + position - starts[index] if is_copy and start is not None else start
+        return start + position - self._starts[index] if is_copy and start is not None else start
+
+    def is_copy(self, position: int) -> bool:
+        """Whether the source has what stands there."""
+        return self.pieces[bisect_right(self._starts, position) - 1][2]
 
     def within(self, source: "Text") -> "Text":
         """The same text, with the positions that its source has in its own source."""
+        if source is UNCHANGED:
+            return self
         return Text(piece for each in self.pieces for piece in source._traced(*each))
 
     def _traced(self, text: str, start: int | None, is_copy: bool) -> Iterator[Piece]:
@@ -59,15 +64,19 @@ class Text:
             raise
 
 
-def edited(source: str, edits: Iterable[Edit], within: Span | None = None) -> Text:
-    """The source with spans replaced. An edit inside another is dropped."""
-    at, end = within or (0, len(source))
+UNCHANGED = Text([("", 0, True)])  # the origin of a statement as the user sent it
+
+
+def edited(source: Statement, edits: Iterable[Edit], within: Span | None = None) -> Text:
+    """The statement with spans replaced. An edit inside another is dropped."""
+    at, end = within or source.span
     pieces: list[Piece] = []
     for span, text in sorted(edits, key=_outermost_first):
         if at <= span.start and span.end <= end:
-            pieces += [(source[at : span.start], at, True), (f" {text} ", span.start, False)]
+            pieces.append((source.source(Span(at, span.start)), at, True))
+            pieces.append((f" {text} ", span.start, False))
             at = span.end
-    return Text([*pieces, (source[at:end], at, True)])
+    return Text([*pieces, (source.source(Span(at, end)), at, True)])
 
 
 def _outermost_first(edit: Edit) -> tuple[int, bool, int]:
@@ -75,10 +84,9 @@ def _outermost_first(edit: Edit) -> tuple[int, bool, int]:
     return start, start != end, -end
 
 
-def numbering(outline: Outline) -> list[Edit]:
+def numbering(statement: Statement) -> list[Edit]:
     """Each ? as its $n."""
-    marks = [(span, n) for span, n in outline.parameters if outline.text[span.start] == "?"]
-    return [(span, f"${number}") for span, number in marks]
+    return [(span, f"${n}") for span, n in statement.parameters if statement.source(span) == "?"]
 
 
 def stand_in(field: str, span: Span) -> str:

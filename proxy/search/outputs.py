@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
+from proxy.catalog.binder import MAX_COLUMNS
 from proxy.catalog.metrics import Metric
 from proxy.catalog.schema import Field
 from proxy.catalog.scope import Scope, score_name
@@ -27,7 +28,6 @@ from sqlparse_ext.expressions import (
 from sqlparse_ext.statements import Select, Target
 
 _SEARCH_IT = "Search it in ORDER BY. A computed query needs brackets: column <?> ('a ' || $1)."
-MAX_COLUMNS = 1664  # PostgreSQL's own
 
 
 class SearchFunction(NamedTuple):
@@ -144,8 +144,6 @@ def _plan_output(
     if isinstance(expression, Column):
         if (select.hybrid or select.order) and is_score(expression, scope):
             return Output(name, FLOAT4, Special.SCORE)
-        if _is_whole_row(expression, scope):
-            raise NotNative("Milvus cannot give a whole row", position=expression.position)
         field = require_readable(scope.field(expression), expression.position)
         return Output(target.alias or field.name, field.type, field)
     if isinstance(expression, Call) and expression.name in SEARCH_FUNCTIONS:
@@ -165,11 +163,6 @@ def _plan_output(
         return Output(name, FLOAT8, distance)
     value = plan_value(expression, parameters)
     return Output(name, value.type, value)
-
-
-def _is_whole_row(column: Column, scope: Scope) -> bool:
-    table = scope.table and (scope.table.alias or scope.table.name)
-    return bool(table and table.text == column.name.text and scope.find(column) is None)
 
 
 def require_readable(field: Field, position: int) -> Field:

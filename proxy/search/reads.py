@@ -21,8 +21,7 @@ from sqlparse_ext.expressions import (
     Expression,
     Operation,
 )
-from sqlparse_ext.outline import Block
-from sqlparse_ext.statements import Branch, Hybrid, Select, Span
+from sqlparse_ext.statements import Block, Branch, Hybrid, Select, Span
 
 MAX_BRANCHES = 1024  # Milvus's own
 

@@ -94,7 +94,7 @@ class Dialogue:
             why = "terminating connection due to idle-in-transaction timeout"
             self._stream.terminate(State.IDLE_IN_TRANSACTION_SESSION_TIMEOUT, why)
 
-    async def _query(self, message: frontend.Query) -> None:
+    async def _query(self, message: frontend.SimpleQuery) -> None:
         self.session.statements.discard("")
         with self.interrupt:
             lifted = await self._parser.lift(message.sql)
@@ -277,9 +277,9 @@ def _check_bind(message: frontend.Bind, prepared: Prepared) -> None:
     raise SqlError(State.PROTOCOL_VIOLATION, f"bind message {problem}")
 
 
-_STARTS_STATEMENT = {frontend.Query, frontend.Parse, frontend.Bind, frontend.Execute}
+_STARTS_STATEMENT = {frontend.SimpleQuery, frontend.Parse, frontend.Bind, frontend.Execute}
 _HANDLERS: dict[type[frontend.Message], Callable[[Dialogue, Any], Awaitable[None]]] = {
-    frontend.Query: Dialogue._query,
+    frontend.SimpleQuery: Dialogue._query,
     frontend.Parse: Dialogue._parse,
     frontend.Bind: Dialogue._bind,
     frontend.Describe: Dialogue._describe,

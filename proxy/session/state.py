@@ -96,6 +96,8 @@ class Account:
     )
     sequences: Sequences = field(default_factory=Sequences)
     set_functions: Mapping[str, bool] = field(default_factory=dict)  # whether each aggregates
+    # Of the catalog's tables by schema.name, and of the functions that return rows.
+    builtin_columns: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     async def visible_databases(self) -> list[str]:
         existing = await self.engine.databases()

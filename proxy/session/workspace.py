@@ -4,10 +4,12 @@ A query leaves no trace there. What has to last (temporary tables, cursors) is d
 that follows the session's, with a savepoint for each of its marks.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import count
 from typing import Protocol
+
+import orjson
 
 from proxy.companion import Backend, Space
 from proxy.companion.link import lost
@@ -20,7 +22,10 @@ from sqlparse_ext.statements import Table
 
 _SAVE = "SAVEPOINT pgmilvus_query"
 _RESTORE = "ROLLBACK TO pgmilvus_query; RELEASE pgmilvus_query"
-_TEMPORARIES = """SELECT relname FROM pg_catalog.pg_class
+_TEMPORARIES = """SELECT relname, pg_catalog.to_json(ARRAY(
+    SELECT attname FROM pg_catalog.pg_attribute
+    WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum))
+FROM pg_catalog.pg_class c
 WHERE relnamespace = pg_catalog.pg_my_temp_schema() AND relname !~ '^pgmilvus_'"""
 _COMMITTED = -1  # the mark of a cursor that has outlived its transaction
 
@@ -36,7 +41,7 @@ class Arriving(Protocol):
 class Temporaries:
     """The names of a session's temporary relations, which hide collections."""
 
-    names: frozenset[str] = frozenset()
+    names: Mapping[str, Sequence[str]] = {}  # each with those of its columns
     version: object = None  # another object after each change; None while there are none
 
     def holds(self, *path: str) -> bool:
@@ -134,7 +139,7 @@ class Workspace(Participant):
 
     async def list_temporaries(self) -> None:
         rows = await (await self.backend()).rows(_TEMPORARIES)
-        self._temporaries.names = frozenset(str(name) for [name] in rows)
+        self._temporaries.names = {str(name): orjson.loads(each or "") for name, each in rows}
         self._temporaries.version = object() if rows else None
 
     async def discard_temporaries(self) -> None:
@@ -203,7 +208,7 @@ class Workspace(Participant):
             self._companion.release(self._backend)
         self._backend, self._changed, self._undo = None, False, ""
         self._marks, self._deferred_cleanup, self.cursors = [], [], {}
-        self._temporaries.names, self._temporaries.version = frozenset(), None
+        self._temporaries.names, self._temporaries.version = {}, None
 
 
 def _set_config(key: str, value: str | None) -> str:

@@ -32,7 +32,7 @@ _LOGIN: dict[int, type[Message]] = {
     ord("X"): frontend.Terminate,
 }
 _READY: dict[int, type[Message]] = {
-    ord("Q"): frontend.Query,
+    ord("Q"): frontend.SimpleQuery,
     ord("P"): frontend.Parse,
     ord("B"): frontend.Bind,
     ord("D"): frontend.Describe,

@@ -49,7 +49,7 @@ class PasswordMessage(Message):
 
 
 @dataclass(slots=True)
-class Query(Message):
+class SimpleQuery(Message):
     sql: str
 
     @classmethod

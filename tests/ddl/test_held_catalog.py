@@ -24,6 +24,16 @@ def test_only_its_own_transaction_sees_a_held_definition(db, block):
     assert rows(block, NAMES) == [("a", "b", None)]
 
 
+def test_names_and_strings_that_look_like_the_catalogs_do_not_read_it(db, block):
+    db.execute("CREATE TABLE p (id int PRIMARY KEY, product_description text, pg_rating int)")
+    db.execute("INSERT INTO p VALUES (1, 'a', 13)")
+    block.execute("CREATE TABLE other (id int PRIMARY KEY)")
+    query = "SELECT product_description, pg_rating, 'regclass' FROM p ORDER BY 1 -- pg_class"
+    block.execute(f"DECLARE c CURSOR FOR {query}")
+    assert rows(block, "FETCH c") == [("a", 13, "regclass")]
+    assert rows(block, "SELECT 'other'::\"regclass\"::text FROM p") == [("other",)]
+
+
 def test_sqlalchemy_makes_tables_anew_and_fills_them_in_one_transaction(proxy, database, db):
     engine = sa.create_engine(
         "postgresql+psycopg://", creator=lambda: proxy.connect(dbname=database, autocommit=False)

@@ -70,6 +70,27 @@ def _row(values):
         "SELECT CASE color WHEN 'red' THEN 1 END, CASE WHEN units > 3 THEN 2 END FROM mixed",
         "SELECT count(*) FROM mixed m JOIN shops s ON m.units = s.id AND m.color <> s.name",
         "SELECT count(*) FROM mixed WHERE units IN (SELECT id FROM shops)",
+        "SELECT id FROM sales WHERE id IN (SELECT id FROM (SELECT id FROM mixed) m)",
+        "SELECT id FROM sales WHERE id IN (SELECT id FROM mixed, generate_series(1, 2))",
+        "SELECT id FROM mixed UNION SELECT 77 ORDER BY id DESC LIMIT 2",
+        "WITH w AS (SELECT * FROM mixed) SELECT max(id) FROM w",
+        "SELECT key, value, color::text FROM mixed, jsonb_each_text('{\"a\": 1}')",
+        "SELECT g, ordinality, color::text FROM mixed, generate_series(5, 6) WITH ORDINALITY g",
+        "SELECT nspname::text FROM mixed, pg_namespace WHERE color = 'blue' AND oid = 11",
+        "SELECT count, color::text FROM mixed, (SELECT count(*) FROM shops) s",
+        "SELECT column1, color::text FROM mixed, (VALUES (1)) v",
+        "SELECT upper(color::text), count(*) FROM mixed GROUP BY upper ORDER BY count, 1",
+        "SELECT color::text AS c, count(*) FROM mixed GROUP BY ROLLUP (c)",
+        "SELECT DISTINCT ON (c) color::text AS c FROM mixed",
+        "SELECT units > id, count(*) FROM mixed GROUP BY units > id",
+        "SELECT CASE units WHEN id THEN 1 WHEN id + 3 THEN 2 END FROM mixed",
+        "SELECT m.id FROM mixed m, picks p WHERE units IN (m.id, p.id)",
+        "SELECT units::int, units::float8, flag::bool, length(color::varchar) FROM mixed",
+        "DELETE FROM picks USING mixed m WHERE units = picks.id RETURNING color::text",
+        "SELECT id FROM shops WHERE shops IS NULL",
+        "SELECT id FROM shops s WHERE s IS NOT NULL",
+        "SELECT id FROM mixed WHERE mixed IS NULL",
+        "SELECT id FROM mixed m WHERE NOT m IS NULL",
     ],
 )
 def test_a_name_means_the_innermost_table_that_answers_to_it(both, sql):
@@ -117,6 +138,17 @@ def test_through_a_subquery_a_key_is_jsonb(db, tail):
     assert db.execute(sql).fetchall() == [(2,)]
 
 
+def test_many_keys_each_take_their_own_type(db):
+    tests = [f"(k{n} > id + {n} OR k{n} = (id > {n}) OR k{n} < now())" for n in range(60)]
+    sql = f"SELECT count(*) FROM mixed WHERE {' OR '.join(tests)} OR units > id"
+    assert db.execute(sql).fetchone() == (2,)
+
+
+def test_a_column_of_the_querys_own_making_keeps_its_case(db):
+    with refused("42703"):
+        db.execute('SELECT a FROM (SELECT id AS "A" FROM mixed) m')
+
+
 def test_a_key_named_like_a_function_is_a_key(db):
     assert db.execute("SELECT m.count FROM mixed m ORDER BY id DESC LIMIT 1").fetchall() == [(5,)]
 
@@ -126,8 +158,6 @@ def test_a_key_named_like_a_function_is_a_key(db):
     [
         "SELECT id FROM sales WHERE id IN (SELECT id FROM mixed WHERE units = 1)",
         "DELETE FROM sales WHERE id IN (SELECT id FROM mixed WHERE units = 1)",
-        "SELECT id FROM sales WHERE id IN (SELECT id FROM (SELECT id FROM mixed) m)",
-        "SELECT id FROM sales WHERE id IN (SELECT id FROM mixed, generate_series(1, 2))",
         "SELECT FROM shops color WHERE EXISTS (SELECT FROM mixed WHERE color IS NULL)",
         "SELECT FROM generate_series(1, 2) units WHERE EXISTS (SELECT FROM mixed WHERE units = 1)",
     ],

@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sqlparse_ext import ParseError, parse
+from sqlparse_ext.errors import MAX_DEPTH
 from sqlparse_ext.lexer import Tokens
-from sqlparse_ext.limits import MAX_DEPTH
 from tests.support.syntax import command, refusal
 
 HYBRID = "SELECT * FROM t ORDER BY HYBRID "

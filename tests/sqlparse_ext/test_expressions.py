@@ -79,7 +79,7 @@ EXPRESSIONS = {
     "other.now()": "Opaque(a function of another schema)",
     "CASE WHEN ? THEN 1 END": "Opaque(CASE)",
     "a IN (SELECT 1)": "Opaque(a subquery)",
-    "(SELECT 1 UNION SELECT 2)": "Subquery(Query(None))",
+    "(SELECT 1 UNION SELECT 2)": "Subquery()",
 }
 
 

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 
 from sqlparse_ext import parse
@@ -111,7 +113,8 @@ def test_a_search_stands_wherever_a_select_may(frame):
 def test_a_search_nests_in_a_branch():
     (statement,) = parse(f"SELECT 1 FROM u ORDER BY HYBRID (a <-> ({SEARCH}) LIMIT 1) WITH (k = 2)")
     outer, inner = statement.searches
-    assert outer.hybrid.branches[0].distance.right.query.select is inner
+    subquery = outer.hybrid.branches[0].distance.right
+    assert (subquery.position + 1, subquery.end - 1) == inner.span
     assert sketch(outer.options + inner.options) == (
         "[Option(k, integer:2), Option(reranker, string:rrf)]"
     )
@@ -132,6 +135,26 @@ def test_spans_of_conditions(condition):
     select = command(sql).select
     spans = [each.where_span for each in (select, *select.hybrid.branches)]
     assert [sql[slice(*span)] for span in spans] == [condition] * 3
+
+
+def test_a_select_and_its_block_share_their_nodes():
+    _, statement = parse("SELECT 1; SELECT a, CASE WHEN b THEN (SELECT c) END FROM t WHERE d = ?")
+    select, (outer, inner) = statement.command.select, statement.blocks
+    assert outer.select is select
+    assert outer.conjuncts[0].expression is select.where
+    assert outer.references[-1] is select.where.left
+    assert sketch((*outer.references, *inner.references)) == "[a, b, d, c]"
+    assert statement.source(inner.span) == "(SELECT c)"
+    assert statement.source(statement.parameters[0][0]) == "?"
+
+
+def test_a_long_chain_of_with_queries_survives_pickling():
+    queries = ", ".join(f"q{n + 1} AS (SELECT a FROM q{n})" for n in range(1_000))
+    (statement,) = pickle.loads(pickle.dumps(parse(f"PREPARE p AS WITH {queries} TABLE q1000")))
+    first, *_, last = statement.command.statement.blocks
+    assert first.items[0].query is last
+    assert last.parent is first
+    assert statement.source(last.span) == "q1000 AS (SELECT a FROM q999)"
 
 
 def test_spans_of_targets_and_table():

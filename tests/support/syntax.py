@@ -7,7 +7,7 @@ import pytest
 from sqlparse_ext import ParseError, parse
 from sqlparse_ext import expressions as ex
 
-_PLACES = ("position", "span", "where_span")
+_PLACES = ("position", "span", "where_span", "end")
 
 
 def command(sql):

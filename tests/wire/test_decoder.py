@@ -9,7 +9,7 @@ from proxy.wire import Decoder, frontend
 from tests.support import raw
 
 DIALOGUE = [
-    (raw.query("SELECT 'é'"), frontend.Query("SELECT 'é'")),
+    (raw.query("SELECT 'é'"), frontend.SimpleQuery("SELECT 'é'")),
     (raw.parse("SELECT $1", "s", [4_000_000_000]), frontend.Parse("s", "SELECT $1", (4 * 10**9,))),
     (
         raw.bind(b"1", None, statement="s", portal="p", formats=[1], results=[0, 1]),

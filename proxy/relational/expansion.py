@@ -1,23 +1,114 @@
-"""A view in FROM is its query, as a subquery."""
+"""Writes out what stands for a subquery: a view in FROM, and a call of `milvus_search`.
 
+`milvus_search($$ statement $$, argument, ...)` is its statement, with the arguments in the places
+of its parameters. A view is the query that was stored for it. The result is a new text, whose
+pieces remember where the user wrote them.
+"""
+
+import re
 from collections.abc import Iterator, Mapping
+from functools import partial
 
+import sqlparse_ext
 from proxy.catalog.schema import Collection, identifier
 from proxy.catalog.scope import SCHEMA
 from proxy.catalog.views import ViewColumn, columns_of, is_view, view_of
 from proxy.errors import SqlError, State
-from proxy.relational.parsing import outline_of
-from proxy.relational.text import Edit, Piece, Text, edited
+from proxy.relational.text import Edit, Piece, Text, edited, numbering
 from proxy.session.context import Context
 from proxy.session.tables import find_collection, is_on_path, is_temporary
-from sqlparse_ext.outline import Item, Outline
-from sqlparse_ext.statements import Span, Table
+from proxy.threads import run_in_thread_if_large
+from sqlparse_ext.statements import CallSite, Item, Query, Span, Statement, Table
 
 MAX_DEPTH = 16
 MAX_USES = 256
 MAX_LENGTH = 1 << 20  # of all the views of a statement, written out
 
+_SEARCH = "milvus_search"
+_STRING = re.compile(r"(\$\w*\$)(?:(?!\1).)*\1|'(?:[^']|'')*'", re.DOTALL)
+_MAX_GROWTH = 64  # an argument is repeated for each use
+
 _Columns = tuple[ViewColumn, ...]
+
+
+async def parse_text(text: Text) -> Statement:
+    """The tree of a text that the proxy has put together. Errors point into its source."""
+    with text.map_error_positions():
+        try:
+            parse = partial(sqlparse_ext.parse, text.sql, any_depth=True)
+            statements = await run_in_thread_if_large(len(text.sql), parse)
+        except sqlparse_ext.ParseError as error:
+            raise SqlError(
+                error.sqlstate, error.message, position=error.position, hint=error.hint
+            ) from None
+        if len(statements) != 1:
+            raise SqlError(State.SYNTAX_ERROR, "this must be one SELECT", position=0)
+    return statements[0]
+
+
+async def expand_search_calls(
+    statement: Statement, origin: Text, longest: int
+) -> tuple[Statement, Text]:
+    """The statement with all its calls written out, and the origin of that."""
+    while calls := [each for each in statement.calls if each.name == _SEARCH]:
+        pieces: list[Piece] = []
+        (at, end), numbered = statement.span, numbering(statement)
+        for call in sorted(calls, key=lambda each: each.span):
+            if call.span.start >= at:  # one among the arguments has its turn later
+                pieces += edited(statement, numbered, Span(at, call.span.start)).pieces
+                with origin.map_error_positions():
+                    pieces += [("(", call.span.start, False), *await _query(statement, call)]
+                closer = ")" if call.has_alias else f") AS {_SEARCH}"
+                pieces.append((f"\n{closer}", call.span.start, False))
+                at = call.span.end
+        origin = Text([*pieces, *edited(statement, numbered, Span(at, end)).pieces]).within(origin)
+        if len(origin.sql) > longest:
+            raise SqlError(State.PROGRAM_LIMIT_EXCEEDED, f"{_SEARCH} makes the query too long")
+        statement = await parse_text(origin)
+    return statement, origin
+
+
+async def _query(statement: Statement, call: CallSite) -> list[Piece]:
+    body, numbered = _body(statement, call), numbering(statement)
+    query = await parse_text(body)
+    if not isinstance(query.command, Query):
+        raise SqlError(State.SYNTAX_ERROR, "this must be one SELECT", position=body.origin(0))
+    arguments = [edited(statement, numbered, span) for span in call.arguments[1:]]
+    if query.parameter_count != len(arguments):
+        raise SqlError(
+            State.SYNTAX_ERROR,
+            f"the statement of {_SEARCH} takes {query.parameter_count} arguments,"
+            f" not {len(arguments)}",
+            position=call.span.start,
+        )
+    growth = sum(len(arguments[number - 1].sql) for _, number in query.parameters)
+    if growth > _MAX_GROWTH * len(statement.text):
+        raise SqlError(State.STATEMENT_TOO_COMPLEX, f"{_SEARCH} repeats its arguments too often")
+    pieces: list[Piece] = []
+    at, end = query.span
+    for span, number in query.parameters:
+        pieces += edited(query, [], Span(at, span.start)).within(body).pieces
+        pieces += [(" (", None, False), *arguments[number - 1].pieces, (") ", None, False)]
+        at = span.end
+    return pieces + edited(query, [], Span(at, end)).within(body).pieces
+
+
+def _body(statement: Statement, call: CallSite) -> Text:
+    span = call.arguments[0] if call.arguments else call.span
+    if (string := _STRING.fullmatch(written := statement.source(span))) is None:
+        raise SqlError(
+            State.SYNTAX_ERROR,
+            f"{_SEARCH} takes a statement as its first argument",
+            position=span.start,
+            hint="Write it out, between $$ and $$.",
+        )
+    at = len(string[1] or "'")
+    end = len(written) - at
+    pieces: list[Piece] = []
+    for doubled in () if string[1] else re.compile("''").finditer(written, at, end):
+        pieces.append((written[at : doubled.start() + 1], span.start + at, True))
+        at = doubled.end()
+    return Text([*pieces, (written[at:end], span.start + at, True)])
 
 
 class Expansion:
@@ -30,31 +121,31 @@ class Expansion:
         self._pieces: list[Piece] = []
         self._length = self._added = 0
         self._inside: list[Collection] = []
-        self._map_error_positions: int | None = None  # where the statement names the outermost view
+        self._position: int | None = None  # where the statement names the outermost view
 
-    async def expand(self, outline: Outline) -> Text | None:
+    async def expand(self, statement: Statement) -> Text | None:
         """None if it has no views."""
-        await self._write_query(outline)
+        await self._write_query(statement)
         return Text(self._pieces) if self.views else None
 
-    async def _write_query(self, outline: Outline) -> None:
-        tables = {item: item.table for item in outline.items() if item.table}
+    async def _write_query(self, statement: Statement) -> None:
+        tables = {item: item.table for item in statement.items() if item.table}
         found = {item: await self._find(table) for item, table in tables.items()}
         views = [item for item, each in found.items() if each and is_view(each)]
         if not (views or self._inside):
             return
-        edits, at = list(_respelt(outline, views)), 0
+        edits, at = list(_respelt(statement, views)), statement.position
         for item, table in sorted(tables.items(), key=lambda pair: pair[1].span):
             if collection := found[item]:
                 known = self._known_columns(collection)
                 stop = table.span.start if item in views else table.position
-                self._copy(edited(outline.text, edits, Span(at, stop)))
+                self._copy(edited(statement, edits, Span(at, stop)))
                 at = table.span.end if item in views else stop
                 if item in views:
                     await self._write_view(item, table, collection, known)
                 elif self._inside:
                     self.fields[self._length] = {each.name for each in known}
-        self._copy(edited(outline.text, edits, Span(at, len(outline.text))))
+        self._copy(edited(statement, edits, Span(at, statement.span.end)))
 
     async def _find(self, table: Table) -> Collection | None:
         context, name = self._context, table.name.text
@@ -83,7 +174,7 @@ class Expansion:
         self, item: Item, table: Table, collection: Collection, known: _Columns
     ) -> None:
         if not self._inside:
-            self._map_error_positions = table.position
+            self._position = table.position
         view = view_of(collection)
         self.views.append(collection)
         self._added += len(view.query)
@@ -94,9 +185,9 @@ class Expansion:
         self._add(f" (SELECT {listed} FROM (" if narrowed else " (")
         self._inside.append(collection)
         try:
-            await self._write_query(await outline_of(view.query))
+            await self._write_query(await parse_text(Text([(view.query, 0, True)])))
         except SqlError as error:
-            error.position = self._map_error_positions
+            error.position = self._position
             raise
         self._inside.pop()
         renamed = names if view.renames else []
@@ -125,7 +216,7 @@ class Expansion:
             problem = f"{item.obstacle or 'PARTITION'} is not supported on a view"
         else:
             return
-        raise SqlError(state, problem, position=self._map_error_positions)
+        raise SqlError(state, problem, position=self._position)
 
     def _broken(self, state: State, what: str) -> SqlError:
         return SqlError(
@@ -142,7 +233,7 @@ class Expansion:
             self._length += len(text.sql)
 
     def _add(self, sql: str) -> None:
-        self._pieces.append((sql, self._map_error_positions, False))
+        self._pieces.append((sql, self._position, False))
         self._length += len(sql)
 
 
@@ -150,11 +241,11 @@ def _alias(name: str, columns: list[str]) -> str:
     return identifier(name) + (f" ({', '.join(map(identifier, columns))})" if columns else "")
 
 
-def _respelt(outline: Outline, views: list[Item]) -> Iterator[Edit]:
+def _respelt(statement: Statement, views: list[Item]) -> Iterator[Edit]:
     """What only a table's name allows: `TABLE name`, and `public.name.column`."""
-    yield from (each for each in outline.stand_ins if each[1] == "SELECT * FROM")
+    yield from (each for each in statement.stand_ins if each[1] == "SELECT * FROM")
     unaliased = {item.alias for item in views if item.table and not item.table.alias}
-    for reference in (each for block in outline.blocks for each in block.references):
+    for reference in (each for block in statement.blocks for each in block.references):
         path = [each.text for each in reference.qualifiers]
         if path[-2:-1] == [SCHEMA] and path[-1] in unaliased:
             yield Span(reference.position, reference.qualifiers[-1].position), ""

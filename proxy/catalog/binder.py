@@ -1,0 +1,192 @@
+"""Binds every name in a statement, before anything is planned. The rules are in `scope`.
+
+That takes the heading of each FROM item. The caller has those of the tables. A subquery's follows
+from its select list, whose own names have to be bound for that, so both are worked out on demand.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from proxy.catalog.scope import Binding, Heading, Relation, resolve
+from proxy.errors import SqlError
+from sqlparse_ext.expressions import Cast, Column, Star
+from sqlparse_ext.statements import Block, Item, Statement, Target
+
+MAX_COLUMNS = 1664  # of a select list; PostgreSQL's own limit
+
+_OPEN = Heading(is_open=True)
+
+
+class Binder:
+    def __init__(
+        self,
+        statement: Statement,
+        tables: Mapping[Item, Heading],
+        functions: Mapping[str, Sequence[str]],
+    ) -> None:
+        """`functions` has the output parameters of those that return rows."""
+        self._statement, self._tables, self._functions = statement, tables, functions
+        self._items: dict[Item, Heading] = {}
+        self._blocks: dict[Block, Heading] = {}
+        self._bound: dict[int, Binding | None] = {}
+        self.problems: dict[int, SqlError] = {}  # by the position of an ambiguous name
+        for block in statement.blocks:
+            self._bind_block(block)
+
+    def __getitem__(self, column: Column) -> Binding | None:
+        """None for a name in ORDER BY or GROUP BY that means an output, and for an unknown one."""
+        return self._bound.get(column.position)
+
+    def bindings(self) -> Iterator[tuple[Block, Column, Binding]]:
+        for block in self._statement.blocks:
+            for each in block.references:
+                if isinstance(each, Column) and (binding := self[each]):
+                    yield block, each, binding
+
+    def name_of(self, column: Column) -> str:
+        """Its spelling in the companion."""
+        binding = self[column]
+        return binding.name if binding else column.name.text
+
+    def output_name(self, target: Target) -> str | None:
+        """None unless it has an alias, or is a column or a cast of one."""
+        column = named_column(target)
+        return self.name_of(column) if column else target.alias
+
+    def unaliased(self, item: Item, name: str) -> str | None:
+        """What a column was called before the item's column list. None if that is unsure."""
+        if not (aliases := item.column_aliases):
+            return name
+        heading = self._before_aliases(item)
+        own = heading.names[: heading.placed]
+        if name not in aliases:
+            return None if len(own) < len(aliases) or name in own[: len(aliases)] else name
+        place = aliases.index(name)
+        return own[place] if place < len(own) and own.count(own[place]) == 1 else None
+
+    def _bind_block(self, block: Block) -> None:
+        for key in _bare((*(each.expression for each in block.order), *block.distinct)):
+            outputs = self._outputs(block)
+            if found := outputs.exact(key.name) or outputs.alike(key.name):
+                is_respelt = found[0] != key.name.text
+                self._bound[key.position] = Binding("column", found[0], ()) if is_respelt else None
+        made = zip(block.targets, block.names, strict=False)
+        aliases = {name for target, name in made if not named_column(target)}
+        for key in _bare(block.group_keys):  # here a column of the block's own tables goes first
+            if key.name.text in aliases and not any(
+                each.exact(key.name) or each.alike(key.name)
+                for each in map(self._heading, block.items)
+            ):
+                self._bound[key.position] = None
+        for each in block.references:
+            if isinstance(each, Column) and each.position >= 0:
+                self._bind(block, each)
+
+    def _bind(self, block: Block, column: Column) -> Binding | None:
+        if column.position not in self._bound:
+            self._bound[column.position] = None
+            try:
+                self._bound[column.position] = resolve(column, self._levels(block, column))
+            except SqlError as problem:
+                self.problems[column.position] = problem
+        return self[column]
+
+    def _levels(self, block: Block, column: Column) -> list[list[Relation]]:
+        scopes = list(block.scopes(column.position))
+        if not column.qualifiers:
+            return [
+                [Relation(None if e.hidden else e.alias, self._heading(e), e) for e in items]
+                for items in scopes
+            ]
+        alias = column.qualifiers[-1].text
+        named = [e for items in scopes for e in items if e.alias == alias and not e.hidden]
+        if not named and alias == "excluded" and self._statement.kind == "InsertStmt":
+            named = self._statement.blocks[0].items
+        return [[Relation(None, self._heading(each), each) for each in named[:1]]]
+
+    def _heading(self, item: Item) -> Heading:
+        if item not in self._items:
+            own, aliases = self._before_aliases(item), item.column_aliases
+            if aliases:
+                # Where their places are unsure, the columns may also have kept their names.
+                kept = own.names[min(len(aliases), own.placed) :]
+                fields = {key: name for key, name in own.fields.items() if name in kept}
+                own = Heading(
+                    (*aliases, *kept),
+                    max(own.placed, len(aliases)),
+                    fields,
+                    own.unlisted,
+                    is_open=own.is_open,
+                )
+            self._items[item] = own
+        return self._items[item]
+
+    def _before_aliases(self, item: Item) -> Heading:
+        if item.query:
+            return self._outputs(item.query)
+        if item.members:  # their names are found in them, as they stay among the block's items
+            return Heading()
+        if not item.functions:
+            return self._tables.get(item, _OPEN)
+        outputs = [name for each in item.functions for name in self._functions.get(each, ())]
+        scalars = (item.alias,) if len(item.functions) == 1 else item.functions
+        takes_a_row_type = any("populate_record" in each for each in item.functions)
+        names = (*outputs, *scalars, *item.more_columns)
+        return Heading(names, len(outputs), is_open=takes_a_row_type and not item.more_columns)
+
+    def _outputs(self, block: Block) -> Heading:
+        while block.first_arm:
+            block = block.first_arm
+        if block not in self._blocks:
+            self._blocks[block] = _OPEN  # for a WITH query that reads itself
+            self._blocks[block] = self._selected(block)
+        return self._blocks[block]
+
+    def _selected(self, block: Block) -> Heading:
+        if not block.targets:
+            return Heading(tuple(filter(None, block.names)), len(block.names))
+        names: list[str] = []
+        fields: dict[str, str] = {}
+        placed, is_open = MAX_COLUMNS, False
+        for target, name in zip(block.targets, block.names, strict=True):
+            if column := named_column(target):
+                binding, name = self._bind(block, column), self.name_of(column)
+                for owner in binding.owners if binding else ():
+                    if name in self._heading(owner).fields.values():
+                        fields[name] = name
+            if name is not None:
+                names.append(name)
+                continue
+            starred = self._starred(block, target)
+            if len(starred) != 1 or starred[0].is_open or starred[0].placed < len(starred[0].names):
+                placed = min(placed, len(names))  # USING moves columns, and merges them
+            for each in starred:
+                names += each.names
+                fields |= {key: name for key, name in each.fields.items() if name in each.names}
+                is_open |= each.is_open
+            if len(names) > MAX_COLUMNS:
+                return _OPEN
+        return Heading((*names,), min(placed, len(names)), fields, is_open=is_open)
+
+    def _starred(self, block: Block, target: Target) -> list[Heading]:
+        if not isinstance(star := target.expression, Star):
+            return [_OPEN]  # (row).*
+        item = block.qualifier(star)
+        items = [item, *item.members] if item else block.items
+        headings = [self._heading(each) for each in items]
+        if headings and block.select and block.select.hybrid:
+            score = "score" if "score" in headings[0].unlisted else "_score"
+            return [replace(headings[0], names=(*headings[0].names, score))]
+        return headings
+
+
+def named_column(target: Target) -> Column | None:
+    """The column that a target without an alias takes its name from."""
+    expression = target.expression
+    while isinstance(expression, Cast):
+        expression = expression.operand
+    return expression if isinstance(expression, Column) and not target.alias else None
+
+
+def _bare(keys: Sequence[object]) -> list[Column]:
+    return [each for each in keys if isinstance(each, Column) and not each.qualifiers]

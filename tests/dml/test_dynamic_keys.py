@@ -1,0 +1,114 @@
+"""Dynamic keys that a write reads."""
+
+import pytest
+
+from tests.support.proxy import refused
+
+ROWS = [(1, "a", {"n": 2.5, "source": "docs/a.pdf"}), (2, "b", {"void": None})]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def table(proxy):
+    with proxy.connect() as db:
+        db.execute("""
+            CREATE TABLE keyed (id int PRIMARY KEY, title text) WITH (enable_dynamic_field = true);
+            INSERT INTO keyed VALUES
+                (1, 'a', '{"n": 2.5, "source": "docs/a.pdf"}'), (2, 'b', '{"void": null}')
+        """)
+        yield
+        db.execute("DROP TABLE keyed CASCADE")
+
+
+@pytest.fixture(autouse=True)
+def undone(db):
+    with db.transaction(force_rollback=True):
+        yield
+
+
+UPSERT = "INSERT INTO keyed (id) VALUES (1) ON CONFLICT (id) DO UPDATE SET "
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "DELETE FROM keyed WHERE titel IS NULL",
+        "DELETE FROM keyed k WHERE id = 1 OR length(k.titel::text) IS NULL",
+        "DELETE FROM keyed USING generate_series(1, 2) g WHERE titel IS DISTINCT FROM g",
+        "DELETE FROM keyed WHERE id IN (SELECT id FROM keyed k WHERE k.titel IS NULL)",
+        "WITH w AS (SELECT id FROM keyed WHERE titel IS NULL) DELETE FROM keyed USING w",
+        "DELETE FROM keyed USING milvus_search($$ SELECT 1 FROM keyed WHERE titel IS NULL $$)",
+        "UPDATE keyed SET title = 'x' WHERE titel IS NULL",
+        "UPDATE keyed SET title = titel::text",
+        "UPDATE keyed SET n = titel",
+        UPSERT + "title = 'x' WHERE keyed.titel IS NULL",
+        UPSERT + "title = excluded.titel::text",
+        "INSERT INTO keyed (id, title) SELECT id + 10, titel::text FROM keyed",
+        "DELETE FROM picks WHERE id IN (SELECT id FROM keyed WHERE titel IS NULL)",
+    ],
+)
+def test_a_key_that_no_row_has_is_a_mistyped_column(db, sql):
+    db.execute("CREATE TEMP TABLE picks AS SELECT 1 AS id")
+    with refused("42703") as caught, db.transaction():
+        db.execute(sql)
+    error = caught.value.diag
+    assert "title" in error.message_hint
+    assert "titel" in sql[int(error.statement_position) - 1 :][:15]
+    assert db.execute("SELECT * FROM keyed ORDER BY id").fetchall() == ROWS
+
+
+@pytest.mark.parametrize(
+    ("sql", "count"),
+    [
+        ("DELETE FROM keyed WHERE source IS NULL", 1),
+        ("DELETE FROM keyed WHERE void IS NULL", 2),
+        ("DELETE FROM keyed WHERE \"$meta\" ->> 'fresh' IS NULL", 2),
+        ("DELETE FROM keyed WHERE keyed IS NULL", 0),
+        ("UPDATE keyed SET fresh = 1 RETURNING fresh, fresh > 0", 2),
+        (
+            "INSERT INTO keyed (id, fresh) VALUES (1, 5) ON CONFLICT (id)"
+            " DO UPDATE SET fresh = excluded.fresh WHERE keyed.fresh IS NULL",
+            1,
+        ),
+    ],
+)
+def test_other_keys_are_read(db, sql, count):
+    assert db.execute(sql).rowcount == count
+
+
+def test_a_prepared_write_asks_the_rows_of_its_transaction_each_time(db):
+    def run():
+        with db.transaction():
+            sql = "UPDATE keyed SET title = %s WHERE fresh IS NULL"
+            return db.execute(sql, ["x"], prepare=True).rowcount
+
+    db.execute("INSERT INTO keyed (id, fresh) VALUES (3, 1)")
+    assert run() == 2
+    db.execute("DELETE FROM keyed WHERE id = 3")
+    with refused("42703"):
+        run()
+    db.execute("DELETE FROM keyed")
+    assert run() == 0
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "SELECT source::text FROM keyed WHERE source::text = 'docs/a.pdf'",
+        "SELECT lower(source::varchar) FROM keyed WHERE starts_with(source::text, 'docs')",
+        "SELECT source FROM sources WHERE source = 'docs/a.pdf'",
+        "UPDATE keyed SET title = source::text WHERE id = 1 RETURNING title",
+        "UPDATE keyed SET title = reverse(reverse(source::text)) WHERE id = 1 RETURNING title",
+        "DELETE FROM keyed WHERE lower(source::text) = 'docs/a.pdf' RETURNING source::text",
+        UPSERT + "title = keyed.source::text WHERE keyed.source LIKE 'docs%' RETURNING title",
+        "INSERT INTO keyed (id, title) SELECT 9, max(source::text) FROM keyed RETURNING title",
+    ],
+)
+def test_a_key_cast_to_text_has_no_quotes(db, sql):
+    db.execute("CREATE VIEW sources AS SELECT source::text FROM keyed")
+    assert db.execute(sql).fetchall() == [("docs/a.pdf",)]
+
+
+@pytest.mark.parametrize("value", ["n::int", "n::int + length('')", "(n > 2)::int * 3"])
+def test_a_key_is_a_number_wherever_it_is_computed(db, value):
+    sql = f"UPDATE keyed SET title = ({value})::text WHERE id = 1 RETURNING title"
+    assert db.execute(sql).fetchall() == [("3",)]
