@@ -94,7 +94,8 @@ class DropIndex(Command):
 
 @dataclass(frozen=True, slots=True)
 class Reindex(Command):
-    pass
+    name: Table | None  # None for a whole schema or database
+    is_index: bool
 
 
 @dataclass(frozen=True, slots=True)

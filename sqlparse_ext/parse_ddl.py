@@ -340,6 +340,11 @@ def read_view(reader: Reader, fields: Node, query: Statement) -> Command:
     return CreateView(read_table(reader, named), columns, query, "replace" in fields)
 
 
+def _reindex(reader: Reader, fields: Node) -> Command:
+    name = read_table(reader, fields["relation"]) if "relation" in fields else None
+    return ddl.Reindex(name, fields["kind"] == "REINDEX_OBJECT_INDEX")
+
+
 def _vacuum(reader: Reader, fields: Node) -> Command:
     named = (node["VacuumRelation"]["relation"] for node in fields.get("rels", ()))
     verb = "VACUUM" if "is_vacuumcmd" in fields else "ANALYZE"
@@ -375,7 +380,7 @@ READERS: dict[str, _Read] = {
     "DropdbStmt": _drop_database,
     "IndexStmt": _or_refused(_create_index),
     "LoadStmt": _milvus_command,
-    "ReindexStmt": lambda _, fields: ddl.Reindex(),
+    "ReindexStmt": _reindex,
     "RenameStmt": _or_refused(_rename),
     "TruncateStmt": _truncate,
     "VacuumStmt": _vacuum,

@@ -14,6 +14,7 @@ from proxy.ddl.steps import Alter, duplicate_table, find_current, is_in_public, 
 from proxy.ddl.tables import require_table
 from proxy.errors import SqlError, State, suggest
 from proxy.session.context import Context, refuse_in_block
+from proxy.session.tables import may_be_catalog, require_collection
 from sqlparse_ext.ddl import CreateIndex, DropIndex, Reindex
 from sqlparse_ext.statements import Table
 
@@ -60,7 +61,22 @@ async def drop(context: Context, command: DropIndex) -> None:
 
 
 async def reindex(context: Context, command: Reindex) -> None:
+    name = command.name
+    if name and not (may_be_catalog(context, name) or context.temporaries.hides(name)):
+        if not command.is_index:
+            await require_collection(context, name)
+        elif not await _is_index(context, name.name.text):
+            message = f'relation "{name.name.text}" does not exist'
+            raise SqlError(State.UNDEFINED_TABLE, message, position=name.position)
     context.notice("nothing was rebuilt: Milvus keeps its indexes up to date by itself")
+
+
+async def _is_index(context: Context, name: str) -> bool:
+    for each in await context.collection_names():
+        with suppress(UnknownMetadata):
+            if (table := await context.collection(each)) and table.key_constraint == name:
+                return True
+    return name in await _indexes(context)
 
 
 async def _drop(context: Context, written: Table, found: list[tuple[Collection, Field]]) -> None:

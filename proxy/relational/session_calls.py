@@ -5,7 +5,7 @@ The companion's own transaction starts later than the session's, and may be one 
 'now' and 'today' in a literal or a parameter are written out too, wherever they are read as times.
 """
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
@@ -27,7 +27,7 @@ from proxy.session.sequences import set_value
 from proxy.session.session_functions import FUNCTIONS, version_text
 from proxy.session.settings import PARAMETERS, is_forwarded
 from proxy.session.state import Activity
-from sqlparse_ext.statements import CallSite, Declare, Span, Statement, StringLiteral, Table
+from sqlparse_ext.statements import CallSite, Span, Statement, StringLiteral
 
 _EFFECT = "PM000"
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -113,7 +113,7 @@ async def session_edits(
             continue
         if call.name in _FACTS or call.name in _KEYWORDS:
             fact = _FACTS.get(call.name, "now")
-            session = literal(orjson.dumps({fact: await _fact(context, fact)}).decode())
+            session = _json({fact: await _fact(context, fact)})
             edits.append(_with_session(call, f"{session}::pg_catalog.jsonb", statement))
     return edits
 
@@ -162,31 +162,39 @@ async def _fact(context: Context, name: str) -> object:
         case "version":
             return version_text(context)
         case "query":
-            peers = await context.services.peers.activity(context.user)
-            return next(each.query for each in peers if each.pid == context.pid)
+            return context.query
         case "pids":
             return [each.pid for each in await context.services.peers.activity(context.user)]
     return {key: context.settings[key] for key in PARAMETERS if not is_forwarded(key)}
 
 
 async def _session_views(context: Context, statement: Statement) -> list[Edit]:
-    """The rows of pg_stat_activity and pg_cursors."""
+    """The system views whose rows only the proxy knows, as calls that give those rows."""
     edits = []
     for item in statement.items():
-        if (table := item.table) is None:
-            continue
-        if table.name.text == "pg_stat_activity":
-            rows = map(_activity_row, await context.services.peers.activity(context.user))
-            edits.append(_filled(table, item.alias, rows))
-        elif table.name.text == "pg_cursors" and not item.column_aliases:
-            rows = map(_cursor_row, context.open_cursors())
-            edits.append(_filled(table, item.alias, rows))
+        if item.table and (call := await _view_call(context, item.table.name.text)):
+            renamed = ", ".join(map(identifier, item.column_aliases))
+            alias = identifier(item.alias) + (renamed and f" ({renamed})")
+            edits.append((item.table.span, f"pg_catalog.{call} AS {alias}"))
     return edits
 
 
-def _filled(view: Table, alias: str, rows: Iterable[dict[str, object]]) -> Edit:
-    arguments = f"NULL::pg_catalog.{view.name.text}, {literal(orjson.dumps(list(rows)).decode())}"
-    return view.span, f"pg_catalog.jsonb_populate_recordset({arguments}) AS {identifier(alias)}"
+async def _view_call(context: Context, view: str) -> str | None:
+    if view == "pg_settings":
+        names = {key: each.name for key, each in PARAMETERS.items() if not is_forwarded(key)}
+        own = {name: context.settings[key] for key, name in names.items()}
+        return f"pgmilvus_settings({_json(own)})"
+    if view == "pg_cursors":
+        rows = context.open_cursors()
+    elif view == "pg_stat_activity":
+        rows = list(map(_activity_row, await context.services.peers.activity(context.user)))
+    else:
+        return None
+    return f"jsonb_populate_recordset(NULL::pg_catalog.{view}, {_json(rows)})"
+
+
+def _json(value: object) -> str:
+    return literal(orjson.dumps(value).decode())
 
 
 def _activity_row(peer: Activity) -> dict[str, object]:
@@ -202,16 +210,6 @@ def _activity_row(peer: Activity) -> dict[str, object]:
         "state": peer.state,
         "query": peer.query,
         "backend_type": "client backend",
-    }
-
-
-def _cursor_row(cursor: Declare) -> dict[str, object]:
-    return {
-        "name": cursor.name,
-        "statement": cursor.statement.text,
-        "is_holdable": cursor.hold,
-        "is_binary": cursor.binary,
-        "is_scrollable": cursor.scroll,
     }
 
 

@@ -81,7 +81,7 @@ class Dialogue:
         for name, value in self.session.context.settings.unreported():
             self._stream.send(backend.parameter_status(name, value))
         self._stream.send(backend.ready_for_query(self._transaction.status))
-        self.idle = True
+        self.idle, self.session.context.query = True, ""
         if self._transaction.in_block:
             own = milliseconds(self.session.context.settings[_IDLE_SETTING]) / 1000
             times = filter(None, (own, self._limits.idle_in_transaction_seconds))

@@ -11,7 +11,6 @@ from proxy.session.nuls import StoredNuls
 from proxy.session.state import SessionState
 from proxy.session.workspace import Temporaries, Workspace
 from proxy.session.write_buffer import WriteBuffer
-from sqlparse_ext.statements import Declare
 
 
 @dataclass(eq=False, slots=True)
@@ -21,7 +20,8 @@ class Context(SessionState):
     temporaries: Temporaries = field(init=False)
     workspace: Workspace = field(init=False)
     nuls: StoredNuls = field(init=False)
-    open_cursors: Callable[[], Sequence[Declare]] = list
+    open_cursors: Callable[[], Sequence[dict[str, object]]] = list  # the rows of pg_cursors
+    query: str = ""  # the text of the statement under way
     consulted: dict[str, Collection] = field(default_factory=dict)  # by the plan under way
 
     def __post_init__(self) -> None:

@@ -28,6 +28,14 @@ class Declaring(Prepared):
             )
         query = await self._session.prepare(command.statement, self.parameter_oids)
         cursor = Portal(query, arguments, (command.binary,), cursor=command)
+        cursor.listing = {
+            "name": command.name,
+            "statement": context.query,
+            "is_holdable": command.hold,
+            "is_binary": command.binary,
+            "is_scrollable": command.scroll,
+            "creation_time": context.transaction.statement_time,
+        }
         await self._session.portals.add(command.name, cursor)
         await self._session.start(cursor)
         return Result("DECLARE CURSOR")

@@ -37,6 +37,7 @@ class Portal:
     result: Result | None = None
     mark: int = 0
     cursor: Declare | None = None
+    listing: dict[str, object] | None = None  # a cursor's row in pg_cursors
     row: int = 0  # where FETCH has got to
     started: float = 0.0  # if Describe has set it running, when that was
 
@@ -121,8 +122,8 @@ class Portals(Participant):
             raise SqlError(State.INVALID_CURSOR_NAME, f'portal "{name}" does not exist')
         return self._named[name]
 
-    def cursors(self) -> list[Declare]:
-        return [each.cursor for each in self._named.values() if each.cursor]
+    def cursors(self) -> list[dict[str, object]]:
+        return [each.listing for each in self._named.values() if each.listing]
 
     async def add(self, name: str, portal: Portal) -> None:
         if name in self._named:

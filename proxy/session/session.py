@@ -47,7 +47,7 @@ class Session:
         context.open_cursors = self.portals.cursors
 
     def note_start(self, text: str) -> None:
-        self.latest = text[:_TEXT_KEPT], time.time()
+        self.latest, self.context.query = (text[:_TEXT_KEPT], time.time()), text
 
     async def prepare(self, statement: Statement, oids: Sequence[int] = ()) -> Parsed:
         self.check_not_failed(statement)

@@ -23,7 +23,7 @@ def test_an_error_names_its_cause(db, twins, papers, sql, sqlstate, words):
 
 
 def test_current_query_is_what_was_sent(db, twins):
-    sql = "SELECT current_query(), max(id) FROM shops"
+    sql = f"SELECT current_query(), max(id) FROM shops WHERE name <> '{'x' * 2000}'"
     assert db.execute(sql).fetchall() == [(sql, 12)]
 
 
@@ -33,6 +33,10 @@ def test_cursors_are_listed_by_their_names(db, twins):
         db.execute("DECLARE back SCROLL CURSOR FOR SELECT id + 1 FROM shops")
         db.execute("DECLARE plain CURSOR FOR SELECT id FROM shops")
         assert db.execute(listed).fetchall() == [("back", True), ("plain", False)]
+        made = "SELECT statement, creation_time BETWEEN now() AND statement_timestamp()"
+        assert db.execute(f"{made} FROM pg_cursors WHERE name = 'plain'").fetchall() == [
+            ("DECLARE plain CURSOR FOR SELECT id FROM shops", True)
+        ]
     assert db.execute(listed).fetchall() == []
 
 
@@ -40,6 +44,35 @@ def test_cursors_are_listed_by_their_names(db, twins):
 def test_only_a_temporary_table_has_a_known_size(db, twins, size):
     db.execute("CREATE TEMP TABLE few AS SELECT 1 AS n")
     assert db.execute(f"SELECT {size}('shops'), {size}('few')").fetchall() == [(None, 8192)]
+
+
+def test_pg_settings_has_the_values_of_the_session(db, oracle):
+    values = {
+        "statement_timeout": "5min",
+        "lock_timeout": "1500ms",
+        "work_mem": "16MB",
+        "application_name": "reports",
+        "TimeZone": "Asia/Tokyo",
+        "enable_seqscan": "off",
+    }
+    listed = "SELECT n, setting, unit FROM pg_settings s (n) WHERE n = ANY (%s) ORDER BY 1"
+    answers = []
+    for connection in db, oracle:
+        for name, value in values.items():
+            connection.execute(f"SET {name} = '{value}'")
+        answers.append(connection.execute(listed, [list(values)]).fetchall())
+    assert answers[0] == answers[1]
+    db.execute("SET hnsw.ef_search = 77")
+    assert db.execute(listed, [["hnsw.ef_search"]]).fetchall() == [("hnsw.ef_search", "77", None)]
+
+
+def test_reindex_needs_something_of_that_name(db, twins):
+    db.execute("CREATE TEMP TABLE scratch (id int PRIMARY KEY)")
+    for target in "TABLE shops", "INDEX shops_pkey", "TABLE scratch", "INDEX scratch_pkey":
+        assert db.execute(f"REINDEX {target}").statusmessage == "REINDEX"
+    for kind in "TABLE", "INDEX":
+        with refused("42P01"):
+            db.execute(f"REINDEX {kind} nothing_here")
 
 
 def test_a_temporary_table_is_copied_without_its_generated_columns(db):

@@ -32,6 +32,24 @@ CREATE FUNCTION pg_catalog.current_setting(session jsonb, name text, missing_ok 
 RETURNS text LANGUAGE sql STABLE STRICT
 RETURN coalesce(session -> 'settings' ->> lower(name), current_setting(name, missing_ok));
 
+-- pg_settings with the session's own values, as numbers of the setting's unit.
+CREATE FUNCTION pg_catalog.pgmilvus_settings(own jsonb) RETURNS SETOF pg_settings
+LANGUAGE sql STABLE AS $$
+    SELECT jsonb_populate_record(known, jsonb_build_object(
+        'name', coalesce(name, key),
+        'setting', CASE
+            WHEN value IS NULL THEN setting
+            WHEN unit = 'ms' THEN (extract(epoch FROM value::interval) * 1000)::int8::text
+            WHEN unit = 'kB' AND value ~ '^\d{1,6} *[kMGT]B$' THEN (pg_size_bytes(value) / 1024)::text
+            ELSE value END))
+    FROM pg_catalog.pg_settings known
+    FULL JOIN (
+        SELECT * FROM jsonb_each_text(own)
+        WHERE key NOT IN ('is_superuser', 'role', 'session_authorization', 'ssl_renegotiation_limit')
+    ) listed ON key = name
+    ORDER BY lower(coalesce(name, key))
+$$;
+
 CREATE FUNCTION pg_catalog.set_config(session jsonb, name text, value text, is_local bool)
 RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
