@@ -21,7 +21,15 @@ from sqlparse_ext.expressions import ConstantKind, Expression
 from sqlparse_ext.lexer import NUMBER
 from sqlparse_ext.reader import Reader, strings, unwrap
 from sqlparse_ext.source import Node
-from sqlparse_ext.statements import CallSite, InnerCall, SortKey, StringLiteral, Usage, WindowCall
+from sqlparse_ext.statements import (
+    CallSite,
+    InnerCall,
+    SortKey,
+    Span,
+    StringLiteral,
+    Usage,
+    WindowCall,
+)
 
 _SIGNED_NUMBER = re.compile(f"-?{NUMBER}")
 _RADIX_PREFIXES = ("0x", "0o", "0b")
@@ -150,13 +158,6 @@ def _note_comparison(reader: Reader, operator: str, *operands: Expression) -> No
         _note(reader, Usage("text", operands))
 
 
-def _note_literal(reader: Reader, fields: Node, cast: str | None) -> None:
-    if "sval" in fields and fields.get("location", -1) >= 0:
-        index = reader.index(fields)
-        span = reader.span(index, index + 1)
-        reader.literals[span.start] = StringLiteral(span, fields["sval"].get("sval", ""), cast)
-
-
 def _unqualified(nodes: list[Node]) -> str | None:
     *schema, name = strings(nodes)
     return name if schema in _OWN_SCHEMAS else None
@@ -168,11 +169,10 @@ def _constant(reader: Reader, fields: Node, position: int) -> Expression:
     if "fval" in fields:
         return _long_number(fields["fval"]["fval"].replace("_", ""), position)
     if "sval" in fields:
-        kind, text = ConstantKind.STRING, fields["sval"]["sval"]
-        if text.startswith(("[", "{")):
-            kind = _BARE_KINDS.get(reader.tokens[reader.index(fields)].kind, kind)
-        _note_literal(reader, fields, None)
-        return ex.Constant(kind, text, position)
+        text, token = fields["sval"]["sval"], reader.tokens[reader.tokens.index_at(position)]
+        if fields.get("location", -1) >= 0:
+            reader.literals[position] = StringLiteral(Span(position, token.end), text, None)
+        return ex.Constant(_BARE_KINDS.get(token.kind, ConstantKind.STRING), text, position)
     if "boolval" in fields:
         return ex.Constant(ConstantKind.BOOLEAN, "true" if fields["boolval"] else "false", position)
     if "bsval" in fields:
@@ -216,6 +216,8 @@ def _column(reader: Reader, fields: Node, position: int) -> Expression:
     names, _ = reader.dotted_name(reader.index(fields), strings(parts[:-1] if is_star else parts))
     found = ex.Star(names, position) if is_star else ex.Column(names[:-1], names[-1], position)
     reader.block.references.append(found)
+    if reader.sight is not None:
+        reader.block.sight[position] = reader.sight
     return found
 
 
@@ -227,8 +229,8 @@ def _cast(reader: Reader, fields: Node, position: int) -> Expression:
     name += "[]" * ("arrayBounds" in written)
     if isinstance(operand, ex.Column):
         _note(reader, Usage("cast", (operand,), type=name))
-    elif constant := fields["arg"].get("A_Const"):
-        _note_literal(reader, constant, name)
+    elif isinstance(operand, ex.Constant) and (string := reader.literals.get(operand.position)):
+        reader.literals[operand.position] = StringLiteral(string.span, string.text, name)
     if (target := read_type(reader, written)) is None:
         return ex.Opaque("a cast to this type", position)
     return ex.Cast(operand, target, position)

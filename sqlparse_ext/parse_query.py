@@ -23,7 +23,6 @@ from sqlparse_ext.extensions import OptionTokens
 from sqlparse_ext.reader import Reader, strings, unwrap
 from sqlparse_ext.source import Node
 from sqlparse_ext.statements import (
-    Block,
     Branch,
     Conjunct,
     Hybrid,
@@ -109,6 +108,8 @@ def _with(reader: Reader, clause: Node) -> None:
                 index = reader.tokens.after(index)
             query.span = reader.span(first, reader.tokens.after(reader.opener(index)))
         query.column_aliases = tuple(strings(fields.get("aliascolnames", [])))
+        added = fields.get("search_clause", {}) | fields.get("cycle_clause", {})
+        query.more_columns = tuple(added[key] for key in added if key.endswith("_column"))
         together[fields["ctename"]] = query
     reader.queries = together or reader.queries
 
@@ -155,7 +156,7 @@ def _read_select(reader: Reader, fields: Node) -> None:
     if lists := fields.get("valuesLists"):
         rows = [expressions.read_expressions(reader, row["List"]["items"]) for row in lists]
         block.rows = rows if len(rows) <= _MAX_ROWS else ()
-        block.names = [f"column{number}" for number in range(1, len(rows[0]) + 1)]
+        block.more_columns += tuple(f"column{n}" for n in range(1, len(rows[0]) + 1))
     _conjuncts(reader, fields.get("whereClause"), block.items, filterable)
     _read_grouping(reader, fields)
     if not hybrid_call:
@@ -203,10 +204,10 @@ def _read_targets(reader: Reader, nodes: Sequence[Node]) -> None:
             expressions.read_expression(reader, each["val"]),
             each.get("name"),
             spans.target_span(reader, each),
+            each.get("name") or _column_name(each["val"]),
         )
         for each in listed
     )
-    reader.block.names = [each.get("name") or _column_name(each["val"]) for each in listed]
 
 
 def _column_name(node: Node) -> str | None:
@@ -250,12 +251,14 @@ def _from(reader: Reader, node: Node) -> list[Item]:
     alias = fields.get("alias", {})
     item = Item(block, alias.get("aliasname", ""))
     item.column_aliases = tuple(strings(alias.get("colnames", [])))
+    reader.sight = None if kind == "RangeVar" else (*block.items,)
     if kind == "RangeVar":
         _table(reader, item, fields)
     elif kind == "RangeSubselect":
         item.query = reader.block_of(unwrap(fields["subquery"])[1], sees_parent="lateral" in fields)
     else:
         _function(reader, item, fields)
+    reader.sight = None
     block.items.append(item)
     return [item]
 
@@ -274,9 +277,8 @@ def _table(reader: Reader, item: Item, fields: Node) -> None:
 
 
 def _function(reader: Reader, item: Item, fields: Node) -> None:
-    calls, references = len(reader.calls), len(item.block.references)
+    calls = len(reader.calls)
     expressions.read_within(reader, list(fields.values()))
-    _restrict(item.block, references, item.block.items)
     listed = [each["List"]["items"] for each in fields.get("functions", ())]
     item.functions = tuple(_column_name(call) or "" for call, _ in listed)
     defined = [each for _, own in listed for each in own.get("List", {}).get("items", ())]
@@ -289,11 +291,6 @@ def _function(reader: Reader, item: Item, fields: Node) -> None:
             reader.calls[calls] = reader.calls[calls]._replace(has_alias=False)
 
 
-def _restrict(block: Block, first: int, items: Sequence[Item]) -> None:
-    """The block's references from `first` on see only these items."""
-    block.sight |= dict.fromkeys((each.position for each in block.references[first:]), (*items,))
-
-
 def _join(reader: Reader, fields: Node) -> list[Item]:
     block = reader.block
     first = len(block.items)
@@ -301,9 +298,9 @@ def _join(reader: Reader, fields: Node) -> list[Item]:
     middle = len(block.items)
     right = _from(reader, fields["rarg"])
     visible, (keeps_left, keeps_right) = block.items[first:], _KEEPS[fields["jointype"]]
-    filters, references = left * (not keeps_left) + right * (not keeps_right), len(block.references)
+    filters, reader.sight = left * (not keeps_left) + right * (not keeps_right), visible
     _conjuncts(reader, fields.get("quals"), visible, filters, in_where=False)
-    _restrict(block, references, visible)
+    reader.sight = None
     using = strings(fields.get("usingClause", []))
     for item in block.items[first:middle] * keeps_right + block.items[middle:] * keeps_left:
         item.merged.update(using)

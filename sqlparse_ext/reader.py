@@ -1,14 +1,14 @@
 """What every `parse_*` module works with: pglast's output, tied to the user's text."""
 
 import string
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from sqlparse_ext.expressions import Expression, Name
 from sqlparse_ext.extensions import Extensions
 from sqlparse_ext.lexer import Tokens
 from sqlparse_ext.source import Node, Source
-from sqlparse_ext.statements import Block, CallSite, Span, StringLiteral
+from sqlparse_ext.statements import Block, CallSite, Item, Span, StringLiteral
 
 Queries = Mapping[str, Block]  # the WITH queries in sight, by name
 
@@ -68,6 +68,7 @@ class Reader:
         self.pending: list[tuple[Block, Node, Queries, bool]] = []
         self.block = Block(None)  # the one being read
         self.queries: Queries = {}
+        self.sight: Sequence[Item] | None = None  # within FROM, the items that a name sees
         self.depth = 0
         self.too_deep: int | None = None  # where the outermost block passes the limit
 
@@ -77,7 +78,9 @@ class Reader:
         """The block of a query that stands in the present one. It is filled later."""
         if (block := self._blocks.get(id(fields))) is None:
             parent = self.block if self.blocks else None
-            block = Block(parent, sees_parent or self.block.sees_outside, sees_parent)
+            block = Block(parent, sees_parent or self.block.sees_outside)
+            if sees_parent:
+                block.outer = self.block.items if self.sight is None else self.sight
             self._blocks[id(fields)] = block
             self.blocks.append(block)
             self.pending.append((block, fields, self.queries if queries is None else queries, True))

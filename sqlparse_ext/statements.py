@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
 from sqlparse_ext.expressions import Column, Expression, Name, Operation, Star, TypeName
@@ -116,6 +115,7 @@ class Target:
     expression: Expression
     alias: str | None
     span: Span = _NOWHERE  # with its alias
+    name: str | None = None  # of its column, as PostgreSQL makes it up if need be; None for a *
 
 
 @dataclass(frozen=True, slots=True)
@@ -236,7 +236,7 @@ class Block:
 
     parent: Block | None
     sees_outside: bool = False  # a name in it may be a column of an enclosing level
-    sees_parent: bool = False
+    outer: Sequence[Item] = ()  # those of its parent's items that it sees
     span: Span = _NOWHERE  # of a subquery in an expression, or of a WITH query from its name on
     recursive: bool = False  # it stands under WITH RECURSIVE
     column_aliases: tuple[str, ...] = ()  # of a WITH query
@@ -246,7 +246,7 @@ class Block:
     items: list[Item] = field(default_factory=list)
     conjuncts: list[Conjunct] = field(default_factory=list)
     targets: Sequence[Target] = ()  # its select list, or RETURNING
-    names: Sequence[str | None] = ()  # of its targets or VALUES columns; None for a *
+    more_columns: tuple[str, ...] = ()  # those of VALUES, SEARCH and CYCLE
     rows: Sequence[Sequence[Expression]] = ()  # of a VALUES, unless it is a long one
     order: tuple[SortKey, ...] = ()
     distinct: tuple[Expression, ...] = ()  # of DISTINCT ON
@@ -272,15 +272,9 @@ class Block:
             yield block
             block = block.parent
 
-    def scopes(self, position: int = -1) -> Iterator[Sequence[Item]]:
+    def scopes(self, position: int = -1) -> list[Sequence[Item]]:
         """The items that the name at a position may refer to, by level, from the inside."""
-        yield self.sight.get(position, self.items)
-        for block in self.lineage():
-            if block.parent and block.sees_parent:  # under LATERAL, only the items before it
-                yield list(takewhile(block.is_not_read_by, block.parent.items))
-
-    def is_not_read_by(self, item: Item) -> bool:
-        return item.query is not self
+        return [self.sight.get(position, self.items), *(e.outer for e in self.lineage() if e.outer)]
 
     def qualifier(self, reference: Column | Star) -> Item | None:
         """The item whose name stands before a column's."""

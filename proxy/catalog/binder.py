@@ -6,7 +6,9 @@ from its select list, whose own names have to be bound for that, so both are wor
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
+from proxy.catalog.schema import DYNAMIC_FIELD
 from proxy.catalog.scope import Binding, Heading, Relation, resolve
 from proxy.errors import SqlError
 from sqlparse_ext.expressions import Cast, Column, Star
@@ -70,8 +72,7 @@ class Binder:
             if found := outputs.exact(key.name) or outputs.alike(key.name):
                 is_respelt = found[0] != key.name.text
                 self._bound[key.position] = Binding("column", found[0], ()) if is_respelt else None
-        made = zip(block.targets, block.names, strict=False)
-        aliases = {name for target, name in made if not named_column(target)}
+        aliases = {each.name for each in block.targets if not named_column(each)}
         for key in _bare(block.group_keys):  # here a column of the block's own tables goes first
             if key.name.text in aliases and not any(
                 each.exact(key.name) or each.alike(key.name)
@@ -92,7 +93,7 @@ class Binder:
         return self[column]
 
     def _levels(self, block: Block, column: Column) -> list[list[Relation]]:
-        scopes = list(block.scopes(column.position))
+        scopes = block.scopes(column.position)
         if not column.qualifiers:
             return [
                 [Relation(None if e.hidden else e.alias, self._heading(e), e) for e in items]
@@ -111,13 +112,8 @@ class Binder:
                 # Where their places are unsure, the columns may also have kept their names.
                 kept = own.names[min(len(aliases), own.placed) :]
                 fields = {key: name for key, name in own.fields.items() if name in kept}
-                own = Heading(
-                    (*aliases, *kept),
-                    max(own.placed, len(aliases)),
-                    fields,
-                    own.unlisted,
-                    is_open=own.is_open,
-                )
+                own = replace(own, names=(*aliases, *kept), fields=fields)
+                own = replace(own, has_keys=own.has_keys and DYNAMIC_FIELD in kept)
             self._items[item] = own
         return self._items[item]
 
@@ -130,25 +126,43 @@ class Binder:
             return self._tables.get(item, _OPEN)
         outputs = [name for each in item.functions for name in self._functions.get(each, ())]
         scalars = (item.alias,) if len(item.functions) == 1 else item.functions
-        takes_a_row_type = any("populate_record" in each for each in item.functions)
-        names = (*outputs, *scalars, *item.more_columns)
-        return Heading(names, len(outputs), is_open=takes_a_row_type and not item.more_columns)
+        has_row_type = any(
+            ("populate_record" in each and not item.more_columns)
+            or (each == "unnest" and self._has_row_values)
+            for each in item.functions
+        )
+        return Heading((*outputs, *scalars, *item.more_columns), len(outputs), is_open=has_row_type)
+
+    @cached_property
+    def _has_row_values(self) -> bool:
+        """Whether a table's row may serve as a value, so that an array could hold such rows."""
+        statement = self._statement
+        named = {each.alias for each in statement.items() if not each.functions}
+        references = [each for block in statement.blocks for each in block.references]
+        listed = {-1} | {each.expression.position for b in statement.blocks for each in b.targets}
+        return any(
+            e.name.text in named if isinstance(e, Column) else e.position not in listed
+            for e in references
+        )
 
     def _outputs(self, block: Block) -> Heading:
-        while block.first_arm:
-            block = block.first_arm
         if block not in self._blocks:
             self._blocks[block] = _OPEN  # for a WITH query that reads itself
-            self._blocks[block] = self._selected(block)
+            first = block
+            while first.first_arm:
+                first = first.first_arm
+            own = self._selected(first)
+            more = first.more_columns + (block.more_columns if block.first_arm else ())
+            placed = own.placed if first.targets else len(more)
+            self._blocks[block] = replace(own, names=own.names + more, placed=placed)
         return self._blocks[block]
 
     def _selected(self, block: Block) -> Heading:
-        if not block.targets:
-            return Heading(tuple(filter(None, block.names)), len(block.names))
         names: list[str] = []
         fields: dict[str, str] = {}
         placed, is_open = MAX_COLUMNS, False
-        for target, name in zip(block.targets, block.names, strict=True):
+        for target in block.targets:
+            name = target.name
             if column := named_column(target):
                 binding, name = self._bind(block, column), self.name_of(column)
                 for owner in binding.owners if binding else ():

@@ -27,6 +27,7 @@ from sqlparse_ext.expressions import Column, Name
 from sqlparse_ext.statements import Item, Table
 
 SCHEMA = "public"
+_NAME_BYTES = 63  # PostgreSQL cuts a longer name, and Milvus does not
 SCORES = ("score", "_score")
 
 
@@ -62,7 +63,8 @@ class Heading:
     def exact(self, name: Name) -> list[str]:
         if name.text in self.fields:
             return [self.fields[name.text]]
-        return [name.text] if name.text in self._known else []
+        clipped = name.text.encode()[:_NAME_BYTES].decode(errors="ignore")
+        return [clipped] if clipped in self._known else []
 
     def alike(self, name: Name) -> list[str]:
         return [] if name.quoted else self._folded.get(name.text, [])

@@ -6,15 +6,14 @@ pieces remember where the user wrote them.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 import sqlparse_ext
 from proxy.catalog.schema import Collection, identifier
-from proxy.catalog.scope import SCHEMA
 from proxy.catalog.views import ViewColumn, columns_of, is_view, view_of
 from proxy.errors import SqlError, State
-from proxy.relational.text import Edit, Piece, Text, edited, numbering
+from proxy.relational.text import Piece, Text, edited, numbering, without_schemas
 from proxy.session.context import Context
 from proxy.session.tables import find_collection, is_on_path, is_temporary
 from proxy.threads import run_in_thread_if_large
@@ -134,7 +133,10 @@ class Expansion:
         views = [item for item, each in found.items() if each and is_view(each)]
         if not (views or self._inside):
             return
-        edits, at = list(_respelt(statement, views)), statement.position
+        # Only a table's name can follow TABLE.
+        edits = [each for each in statement.stand_ins if each[1] == "SELECT * FROM"]
+        edits += without_schemas(statement, views)
+        at = statement.position
         for item, table in sorted(tables.items(), key=lambda pair: pair[1].span):
             if collection := found[item]:
                 known = self._known_columns(collection)
@@ -239,13 +241,3 @@ class Expansion:
 
 def _alias(name: str, columns: list[str]) -> str:
     return identifier(name) + (f" ({', '.join(map(identifier, columns))})" if columns else "")
-
-
-def _respelt(statement: Statement, views: list[Item]) -> Iterator[Edit]:
-    """What only a table's name allows: `TABLE name`, and `public.name.column`."""
-    yield from (each for each in statement.stand_ins if each[1] == "SELECT * FROM")
-    unaliased = {item.alias for item in views if item.table and not item.table.alias}
-    for reference in (each for block in statement.blocks for each in block.references):
-        path = [each.text for each in reference.qualifiers]
-        if path[-2:-1] == [SCHEMA] and path[-1] in unaliased:
-            yield Span(reference.position, reference.qualifiers[-1].position), ""

@@ -15,12 +15,12 @@ from collections.abc import Iterator, Sequence
 from proxy import pgtypes as pg
 from proxy.catalog.binder import named_column
 from proxy.catalog.schema import DYNAMIC_FIELD, identifier
-from proxy.catalog.scope import SCHEMA, Binding, Scope
+from proxy.catalog.scope import Binding, Scope
 from proxy.companion.quoting import literal
 from proxy.expressions.coercion import NUMBERS
 from proxy.expressions.trees import shape
 from proxy.relational.names import Names
-from proxy.relational.text import Edit, covers, name_end, type_name
+from proxy.relational.text import Edit, covers, name_end, type_name, without_schemas
 from proxy.search.outputs import require_readable
 from sqlparse_ext.expressions import Column, Constant, ConstantKind
 from sqlparse_ext.statements import Item, Span, Usage
@@ -111,7 +111,7 @@ class Spelling:
                     require_readable(field or stored.collection.key, column.position)
             if binding.kind == "key" or binding.name != column.name.text:
                 edits.append((_span(column), self._spelt(column, binding)))
-        return [*edits, *self._key_aliases(), *self._without_schemas()]
+        return [*edits, *self._key_aliases(), *without_schemas(names.statement, names.stored)]
 
     def _is_key(self, column: Column) -> bool:
         return self._names.is_key(column) and not covers(self._unseen, column.position)
@@ -128,16 +128,6 @@ class Spelling:
         for target in (each for block in self._names.statement.blocks for each in block.targets):
             if (column := named_column(target)) and self._is_key(column):
                 yield Span(target.span.end, target.span.end), f"AS {identifier(column.name.text)}"
-
-    def _without_schemas(self) -> Iterator[Edit]:
-        """An input is a subquery, which `public.table.column` cannot name."""
-        unaliased = {
-            each.alias for each in self._names.stored if each.table and not each.table.alias
-        }
-        for each in (each for block in self._names.statement.blocks for each in block.references):
-            path = [name.text for name in each.qualifiers]
-            if path[-2:-1] == [SCHEMA] and path[-1] in unaliased:
-                yield Span(each.position, each.qualifiers[-1].position), ""
 
     def _blanks(self) -> Iterator[Edit]:
         names = self._names

@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from itertools import accumulate
 
 from proxy.catalog.schema import identifier
+from proxy.catalog.scope import SCHEMA
 from proxy.errors import SqlError
 from proxy.pgtypes import BPCHAR, NUMERIC, VARCHAR, VECTOR, PgType
 from sqlparse_ext.expressions import Name
-from sqlparse_ext.statements import Span, Statement
+from sqlparse_ext.statements import Item, Span, Statement
 
 Edit = tuple[Span, str]
 Piece = tuple[str, int | None, bool]  # text, its position in the source, whether it is a copy
@@ -87,6 +88,15 @@ def _outermost_first(edit: Edit) -> tuple[int, bool, int]:
 def numbering(statement: Statement) -> list[Edit]:
     """Each ? as its $n."""
     return [(span, f"${n}") for span, n in statement.parameters if statement.source(span) == "?"]
+
+
+def without_schemas(statement: Statement, items: Iterable[Item]) -> Iterator[Edit]:
+    """These items become subqueries, which `public.table.column` cannot name."""
+    unaliased = {each.alias for each in items if each.table and not each.table.alias}
+    for each in (each for block in statement.blocks for each in block.references):
+        path = [name.text for name in each.qualifiers]
+        if path[-2:-1] == [SCHEMA] and path[-1] in unaliased:
+            yield Span(each.position, each.qualifiers[-1].position), ""
 
 
 def stand_in(field: str, span: Span) -> str:

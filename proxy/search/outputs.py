@@ -16,9 +16,7 @@ from proxy.milvus.requests import Part
 from proxy.pgtypes import FLOAT4, FLOAT8, INT4, INT8, PgType
 from proxy.search.distance import Distance, is_distance, plan_distance
 from sqlparse_ext.expressions import (
-    Array,
     Call,
-    Cast,
     Column,
     Constant,
     ConstantKind,
@@ -140,7 +138,7 @@ def _plan_output(
     target: Target, select: Select, scope: Scope, parameters: ParameterTypes
 ) -> Output:
     expression = target.expression
-    name = target.alias or _name_of(expression) or "?column?"
+    name = target.name or "?column?"
     if isinstance(expression, Column):
         if (select.hybrid or select.order) and is_score(expression, scope):
             return Output(name, FLOAT4, Special.SCORE)
@@ -176,19 +174,3 @@ def require_readable(field: Field, position: int) -> Field:
             hint=_SEARCH_IT if made else None,
         )
     return field
-
-
-def _name_of(expression: Expression) -> str | None:
-    """The name that PostgreSQL gives a column without an alias."""
-    match expression:
-        case Column(name=name):
-            return name.text
-        case Call(name=function):
-            return function
-        case Array():
-            return "array"
-        case Cast(operand=operand, type=kind):
-            while isinstance(operand, Cast):
-                operand = operand.operand
-            return _name_of(operand) or kind.name
-    return None

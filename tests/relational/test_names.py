@@ -87,6 +87,13 @@ def _row(values):
         "SELECT m.id FROM mixed m, picks p WHERE units IN (m.id, p.id)",
         "SELECT units::int, units::float8, flag::bool, length(color::varchar) FROM mixed",
         "DELETE FROM picks USING mixed m WHERE units = picks.id RETURNING color::text",
+        f"SELECT {'l' * 70} FROM mixed, (SELECT 1 AS {'l' * 70}) x",
+        "WITH RECURSIVE r AS (SELECT 1 AS k UNION ALL SELECT k FROM r) CYCLE k SET seen USING p"
+        " SELECT seen, color::text FROM r, mixed",
+        "SELECT * FROM upper((SELECT min(color::text) FROM mixed WHERE units > 1)) units",
+        "SELECT nspowner FROM mixed, unnest(ARRAY(SELECT n FROM pg_namespace n WHERE oid = 11))",
+        "SELECT u, color::text FROM mixed, unnest(ARRAY[1, 2]) u",
+        "SELECT a, color::text FROM mixed m (a) WHERE units > 1",
         "SELECT id FROM shops WHERE shops IS NULL",
         "SELECT id FROM shops s WHERE s IS NOT NULL",
         "SELECT id FROM mixed WHERE mixed IS NULL",

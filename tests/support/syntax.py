@@ -6,6 +6,7 @@ import pytest
 
 from sqlparse_ext import ParseError, parse
 from sqlparse_ext import expressions as ex
+from sqlparse_ext.statements import Target
 
 _PLACES = ("position", "span", "where_span", "end")
 
@@ -37,4 +38,6 @@ def sketch(node):
     if not dataclasses.is_dataclass(node):
         return str(node)
     names = [f.name for f in dataclasses.fields(node) if f.name not in _PLACES]
+    if isinstance(node, Target):
+        names.remove("name")
     return f"{type(node).__name__}({', '.join(sketch(getattr(node, name)) for name in names)})"
