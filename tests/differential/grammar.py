@@ -116,8 +116,8 @@ def _number_key(operator):
     otherwise = {"=": "false", "<>": "true"}.get(operator, "NULL")
     return (
         f"items.size {operator} @a_size",
-        f"CASE WHEN jsonb_typeof(size) = 'number' THEN size::numeric {operator} @a_size"
-        f" WHEN size <> 'null' THEN {otherwise} END",
+        f"(CASE WHEN jsonb_typeof(size) = 'number' THEN size::numeric {operator} @a_size"
+        f" WHEN size <> 'null' THEN {otherwise} END AND true)",
     )
 
 
