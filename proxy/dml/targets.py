@@ -73,7 +73,7 @@ class Destination:
             )
 
     def check_replaceable(self, position: int) -> None:
-        """Milvus changes a row by writing all of it again."""
+        """Refuse an UPDATE of rows that cannot be written again whole, as Milvus needs."""
         unknown = [each for each in self.collection.fields if each.storage is Storage.UNKNOWN]
         if unknown or self.has_milvus_keys:
             raise SqlError(
@@ -122,7 +122,7 @@ class Destination:
 
 
 def default_values(field: Field, count: int, now: datetime) -> list[Any]:
-    """For a column without a sequence."""
+    """The defaults of a column that has no sequence."""
     if field.default_call == "gen_random_uuid":
         return [str(uuid4()) for _ in range(count)]
     return [now if field.default_call == "now" else field.default] * count
