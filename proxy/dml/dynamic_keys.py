@@ -54,9 +54,10 @@ def _text(json: str | None, *, rounds: bool) -> str | None:
 
 async def requiring_keys(context: Context, statement: Statement, plan: Prepared) -> Prepared:
     """The plan of any statement, with this check before it if it is a write that reads keys."""
-    if statement.kind not in _WRITES or not (
-        statement.calls or any(block.references for block in statement.blocks)
-    ):
+    if statement.kind not in _WRITES:
+        return plan
+    has_search = any(each.name == "milvus_search" for each in statement.calls)
+    if not (has_search or any(block.references for block in statement.blocks)):
         return plan
     bound, keys = await bind(context, statement), _Keys()
     returning = [each.span for each in bound.statement.blocks[0].targets]

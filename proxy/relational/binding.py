@@ -161,7 +161,8 @@ def too_many_queries() -> SqlError:
 
 async def _find(context: Context, table: Table) -> Collection | None:
     """None if it is for PostgreSQL's own schemas to have."""
-    if not may_be_catalog(context, table):
+    is_plain = not (table.qualifiers or table.name.text.startswith("pg_"))
+    if not may_be_catalog(context, table) or (is_plain and context.services.companion.unavailable):
         return await require_collection(context, table)
     await (mirrors := Mirrors(context)).refresh()
     if table.qualifiers or not match_name(table.name, mirrors.names()):
