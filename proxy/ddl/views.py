@@ -1,26 +1,34 @@
-"""CREATE [OR REPLACE] VIEW and DROP VIEW. Views are read in `relational.expansion`."""
+"""CREATE [OR REPLACE] VIEW and DROP VIEW. Views are read in `relational.expansion`.
 
+What is stored has to mean the same to every reader. So tables get their schema, dynamic keys their
+table, and dates and times are read when the view is made, in its maker's time zone.
+"""
+
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+
+import orjson
 
 from proxy.catalog.schema import Collection, identifier
 from proxy.catalog.scope import SCHEMA
 from proxy.catalog.views import VERSION, View, ViewColumn, columns_of, is_view, view_of
+from proxy.companion.quoting import literal
 from proxy.ddl import steps
 from proxy.ddl.dependents import drop_readers
 from proxy.ddl.plan.names import checked_name
 from proxy.ddl.statement import skip_or_raise
 from proxy.ddl.steps import Definition, duplicate_table, find_relation, stored
-from proxy.ddl.view_times import fix_times
 from proxy.errors import SqlError, State
+from proxy.expressions.trees import parts
 from proxy.milvus.translate.schemas import holder
 from proxy.milvus.transport import MilvusError
 from proxy.milvus.writes.admin import Admin
 from proxy.pgtypes import by_oid
 from proxy.relational.binding import Bound
 from proxy.relational.expansion import expand_search_calls
-from proxy.relational.preparing import prepare
-from proxy.relational.text import UNCHANGED, Edit, edited
+from proxy.relational.preparing import prepare, prepare_text
+from proxy.relational.text import UNCHANGED, Edit, Text, edited
 from proxy.session.context import Context
 from proxy.session.mirrors import ask
 from proxy.session.tables import (
@@ -30,7 +38,8 @@ from proxy.session.tables import (
     not_a_view,
 )
 from sqlparse_ext.ddl import CreateView, DropView
-from sqlparse_ext.statements import Span, Statement
+from sqlparse_ext.expressions import Constant
+from sqlparse_ext.statements import Option, Span, Statement, StringLiteral
 
 MAX_QUERY_BYTES = 128 << 10
 MAX_RECORD_BYTES = 512 << 10  # a server keeps it in one etcd value, of at most 1.5 MB
@@ -101,7 +110,7 @@ async def _plan_view(context: Context, name: str, command: CreateView) -> View:
     if name in (each.name for each in query.bound.views):
         raise SqlError(State.INVALID_OBJECT_DEFINITION, f'view "{name}" would read itself')
     edits += _qualifiers(query.bound)
-    edits += await fix_times(context, statement)
+    edits += await _fix_times(context, statement)
     found = query.columns or ()
     if len(command.columns) > len(found):
         raise SqlError(State.SYNTAX_ERROR, "CREATE VIEW specifies more column names than columns")
@@ -199,3 +208,97 @@ async def drop_view(context: Context, command: DropView) -> None:
     await drop_readers(context, doomed, command.cascade)
     for name in doomed:
         context.write_buffer.hold(steps.Drop(context, name, []))
+
+
+MAX_TRIALS = 64
+
+_LIKE_A_TIME = re.compile(r"\d{4}|\d[/:]\d|\d\W+\w+\W+\d|now|today|tomorrow|yesterday", re.I)
+_SCALARS = {  # by the OIDs of the type and of its array
+    (1082, 1182): "date",
+    (1083, 1183): "time",
+    (1114, 1115): "timestamp",
+    (1184, 1185): "timestamptz",
+    (1266, 1270): "timetz",
+    (3910, 3911): "tstzrange",
+    (4534, 6153): "tstzmultirange",
+}
+_TYPES = {oid: name + "[]" * n for oids, name in _SCALARS.items() for n, oid in enumerate(oids)}
+
+
+async def _fix_times(context: Context, statement: Statement) -> list[Edit]:
+    """Each literal that is a time, written so that every session reads it alike."""
+    zoned = set(_with_own_zone(statement))
+    literals = [
+        each
+        for each in statement.literals.values()
+        if _LIKE_A_TIME.search(each.text) and each.span.start not in zoned
+    ]
+    types = {each: each.type for each in literals}
+    types |= await _infer(context, statement, [each for each in literals if not each.type])
+    times = {each: kind for each, kind in types.items() if kind in _TYPES.values()}
+    if not times:
+        return []
+    casts = [f"{literal(e.text)}::pg_catalog.{kind}::pg_catalog.text" for e, kind in times.items()]
+    listed = await ask(context, f"pg_catalog.to_json(ARRAY[{', '.join(casts)}])")
+    fixed = orjson.loads(listed or "")
+    return [(each.span, literal(text)) for each, text in zip(times, fixed, strict=True)]
+
+
+async def _infer(
+    context: Context, statement: Statement, literals: list[StringLiteral]
+) -> dict[StringLiteral, str | None]:
+    """A parameter in a literal's place gets the type that the literal would."""
+    if not literals:
+        return {}
+    try:
+        found = await _types(context, statement, [[each] for each in literals])
+    except SqlError as error:
+        if not _is_about_the_query(error):
+            raise
+        if len(literals) > MAX_TRIALS:
+            raise SqlError(
+                State.STATEMENT_TOO_COMPLEX,
+                "cannot tell which strings of this view are times",
+                hint="Cast those that look like one, to timestamptz or to text.",
+            ) from None
+        found = [await _type_alone(context, statement, each, literals) for each in literals]
+    return dict(zip(literals, found, strict=True))
+
+
+async def _type_alone(
+    context: Context, statement: Statement, wanted: StringLiteral, literals: list[StringLiteral]
+) -> str | None:
+    """GROUP BY and DISTINCT need one parameter for equal literals. Some places take none."""
+    for places in ([wanted], [each for each in literals if each.text == wanted.text]):
+        try:
+            return (await _types(context, statement, [places]))[0]
+        except SqlError as error:
+            if not _is_about_the_query(error):
+                raise
+    return None
+
+
+async def _types(
+    context: Context, statement: Statement, places: Sequence[list[StringLiteral]]
+) -> list[str | None]:
+    edits = [(each.span, f"${n}") for n, group in enumerate(places, 1) for each in group]
+    text = Text([(edited(statement, edits).sql, None, False)])
+    query = await prepare_text(context, text, [0] * len(places))
+    return [_TYPES.get(oid) for oid in query.oids]
+
+
+def _is_about_the_query(error: SqlError) -> bool:
+    return error.sqlstate.startswith(("42", "22", "0A"))
+
+
+def _with_own_zone(statement: Statement) -> Iterator[int]:
+    """The positions of the constants that a search's `timezone` option applies to."""
+    for select in filter(None, (block.select for block in statement.blocks)):
+        for search in select.hybrid.branches if select.hybrid else (select,):
+            if any(map(_names_a_zone, search.options)):
+                yield from (each.position for each in parts((search.where, select.where), Constant))
+
+
+def _names_a_zone(option: Option) -> bool:
+    is_blank = isinstance(option.value, Constant) and not option.value.text
+    return option.name.text == "timezone" and not is_blank
