@@ -25,6 +25,7 @@ from proxy.milvus.translate.schemas import holder
 from proxy.milvus.transport import MilvusError
 from proxy.milvus.writes.admin import Admin
 from proxy.pgtypes import by_oid
+from proxy.pgtypes.datetimes import pin_clock
 from proxy.relational.binding import Bound
 from proxy.relational.expansion import expand_search_calls
 from proxy.relational.preparing import prepare, prepare_text
@@ -238,7 +239,11 @@ async def _fix_times(context: Context, statement: Statement) -> list[Edit]:
     times = {each: kind for each, kind in types.items() if kind in _TYPES.values()}
     if not times:
         return []
-    casts = [f"{literal(e.text)}::pg_catalog.{kind}::pg_catalog.text" for e, kind in times.items()]
+    now, style = context.transaction.now, context.settings.style
+    casts = [
+        f"{literal(pin_clock(each.text, now, style))}::pg_catalog.{kind}::pg_catalog.text"
+        for each, kind in times.items()
+    ]
     listed = await ask(context, f"pg_catalog.to_json(ARRAY[{', '.join(casts)}])")
     fixed = orjson.loads(listed or "")
     return [(each.span, literal(text)) for each, text in zip(times, fixed, strict=True)]

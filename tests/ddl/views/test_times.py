@@ -41,3 +41,9 @@ def test_a_reader_in_another_zone_gets_the_same_rows(db, query):
         assert db.execute("TABLE timed").fetchall() == expected != []
     finally:
         db.execute("DROP VIEW timed")
+
+
+def test_now_in_a_view_is_the_time_of_its_transaction(db):
+    with db.transaction(force_rollback=True):
+        db.execute("CREATE VIEW made AS SELECT 'now'::timestamptz AS at")
+        assert db.execute("SELECT at = now() FROM made").fetchone() == (True,)
