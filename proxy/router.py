@@ -8,7 +8,6 @@ may also decline it only when it runs, and a table may change between planning a
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 from proxy import ddl, dml, relational
 from proxy.dml.copy_to import Copying, copied_query
@@ -45,8 +44,6 @@ from sqlparse_ext.statements import (
 )
 
 Oids = tuple[int, ...]  # the type of each parameter, or 0 to have it inferred
-
-_Tree = TypeVar("_Tree", Select, Statement)
 
 _REPLANS = 3
 _OUTSIDE_TROUBLE = ("53", "57", "58")  # the classes of error that no other plan would avoid
@@ -93,11 +90,12 @@ class Routed(Prepared):
     ) -> Result:
         plan, replans, watcher = self._plan, 0, WATCHER.get()
         while True:
-            watched = watcher.follow(plan) if watcher else plan
+            if watcher:
+                watcher.follow(plan)
             try:
                 if cursor:
-                    return await watched.open_cursor(context, arguments, cursor)
-                return await watched.run(context, arguments, formats)
+                    return await plan.open_cursor(context, arguments, cursor)
+                return await plan.run(context, arguments, formats)
             except SchemaChanged:
                 if (replans := replans + 1) > _REPLANS:
                     raise
@@ -162,7 +160,7 @@ async def _query(context: Context, statement: Statement, query: Query, oids: Oid
             error.hint = f"{error.hint or ''} {unavailable}".strip()
             raise
     except SqlError as error:
-        if unavailable or not (select and _companion_may_answer(error, statement, select)):
+        if unavailable or not (select and _companion_may_answer(error, select)):
             raise
     return await _relational(context, statement, oids)
 
@@ -180,38 +178,39 @@ async def _native(
         return None
     elif len(select.targets) == 1:
         select = _counting_rows(select, select.targets[0])
-    return await _cached(context, statement, oids, prepare_select, select)
+    rechecker_of = partial(relational.rechecker_of, statement)
+    plan = partial(prepare_select, context, select, oids, rechecker_of)
+    return await _cached(context, "native", statement, oids, plan)
 
 
 async def _relational(context: Context, statement: Statement, oids: Oids) -> Prepared:
-    return await _cached(context, statement, oids, relational.prepare, statement)
+    plan = partial(relational.prepare, context, statement, oids)
+    return await _cached(context, "relational", statement, oids, plan)
 
 
 async def _cached(
     context: Context,
+    route: str,
     statement: Statement,
     oids: Oids,
-    plan: Callable[[Context, _Tree, Oids], Awaitable[Prepared]],
-    tree: _Tree,
+    plan: Callable[[], Awaitable[Prepared]],
 ) -> Prepared:
     """The plan that any session of the account has made by this route, or else a new one."""
     # The position counts too, as errors point into the whole query string.
-    key = plan, context.database, statement.text, statement.position, oids
+    key = route, context.database, statement.text, statement.position, oids
     prepared: Prepared | None = context.account.plans.get(key)
     # A table that this transaction defines may take a name that meant another in the plan.
     if prepared and not context.write_buffer.tables and await prepared.is_current(context):
         return prepared
-    prepared = await plan(context, tree, oids)
+    prepared = await plan()
     if len(statement.text) <= context.config.limits.cached_statement_bytes:
         context.account.plans.put(key, prepared)
     return prepared
 
 
-def _companion_may_answer(error: SqlError, statement: Statement, select: Select) -> bool:
-    if error.sqlstate in NATIVE_GAPS:
-        return not statement.searches
-    if is_declined(error):
-        return not select.hybrid
+def _companion_may_answer(error: SqlError, select: Select) -> bool:
+    if error.sqlstate in NATIVE_GAPS or is_declined(error):
+        return True
     # A column that Milvus does not hand out: see relational/spelling.py.
     return error.sqlstate == State.FEATURE_NOT_SUPPORTED and any(
         isinstance(each.expression, Column) and each.expression.position == error.position

@@ -166,10 +166,11 @@ class Call:
 
 @dataclass(frozen=True, slots=True)
 class Subquery:
-    """A scalar subquery, from its opening bracket to `end`. Its query is a block of its own."""
+    """A subquery, from its opening bracket to `end`. Its query is a block of its own."""
 
     position: int
     end: int
+    is_list: bool = False  # after IN, ANY or ALL; else it is scalar
 
 
 @dataclass(frozen=True, slots=True)

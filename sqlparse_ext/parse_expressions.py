@@ -40,6 +40,8 @@ _TRUTH_VALUES = {"TRUE": True, "FALSE": False, "UNKNOWN": None, "NULL": None}
 _NULLS_FIRST = {"SORTBY_NULLS_FIRST": True, "SORTBY_NULLS_LAST": False}
 _DISTANCES = frozenset({"<->", "<=>", "<#>", "<~>", "<%>", "~="})
 _PATTERNS = frozenset({"~~", "!~~", "~~*", "!~~*", "~", "!~", "~*", "!~*"})
+_COMPARING = frozenset({"=", "<>", "!=", "<", "<=", ">", ">=", "@>", "&&", "?|", "?&"})
+_BEFORE_OPERAND = frozenset({"not", "like", "between", "symmetric", "any", "some", "all"})
 _QUERIES = frozenset({"SelectStmt", "InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt"})
 _CALL_CLAUSES = {
     "over": "a window function",
@@ -158,6 +160,23 @@ def _note_comparison(reader: Reader, operator: str, *operands: Expression) -> No
         _note(reader, Usage("text", operands))
 
 
+def _note_operands(reader: Reader, operator: Node, *operands: Expression) -> None:
+    """Note those after an operator that are worth computing ahead: one, or the two of BETWEEN."""
+    if not any(
+        isinstance(each, ex.Call | ex.Operation | ex.Cast | ex.Subquery) for each in operands
+    ):
+        return
+    tokens, start = reader.tokens, reader.index(operator)
+    first = start + (tokens[start].key in _COMPARING)
+    while tokens[first].key in _BEFORE_OPERAND:
+        first += 1
+    for operand in operands:
+        if first == start or (span := spans.operand_span(reader, first)) is None:
+            return
+        reader.block.operands.append((operand, span))
+        first = reader.after(span) + 1
+
+
 def _unqualified(nodes: list[Node]) -> str | None:
     *schema, name = strings(nodes)
     return name if schema in _OWN_SCHEMAS else None
@@ -253,8 +272,10 @@ def _operation(reader: Reader, fields: Node, position: int) -> Expression:
             _note(reader, Usage("in", (left, *items), (words,)))
             return ex.InList(left, items, operator == "<>", position)
         _note(reader, Usage("order", (left, *items)))
+        _note_operands(reader, fields, *items)
         return ex.Between(left, items[0], items[1], "NOT" in kind, "SYM" in kind, position)
     right = read_expression(reader, fields["rexpr"])
+    _note_operands(reader, fields, right)
     if kind in ("AEXPR_OP_ANY", "AEXPR_OP_ALL"):
         _note_comparison(reader, operator, left, ex.Opaque("an element", position))
         return ex.Quantified(operator, "any" if "ANY" in kind else "all", left, right, position)
@@ -324,6 +345,8 @@ def _call(reader: Reader, fields: Node, position: int) -> Expression:
         reader.calls.append(site)
     call = _typed_call(reader, fields, position)
     read_condition(reader, fields.get("agg_filter"))
+    if site and name.endswith("_match") and isinstance(call, ex.Call):
+        block.operands += zip(call.arguments[1:], site.arguments[1:], strict=False)
     if site and name == "embed":
         reader.embeddings.append((call, site.span))
     if (over := fields.get("over")) is not None:
@@ -383,9 +406,16 @@ def _subquery(reader: Reader, fields: Node, position: int) -> Expression:
     if fields["subLinkType"] == "EXPR_SUBLINK":
         return ex.Subquery(*query.span)
     opaque = _opaque(reader, fields, "a subquery", position)
-    if tested := read_optional(reader, fields.get("testexpr")):
-        _note_comparison(reader, ["=", *strings(fields.get("operName", []))][-1], tested, opaque)
-    return opaque
+    if (tested := read_optional(reader, fields.get("testexpr"))) is None:
+        return opaque
+    operator = _unqualified(fields["operName"]) if "operName" in fields else "="
+    _note_comparison(reader, operator or "", tested, opaque)
+    if operator is None or fields["subLinkType"] not in ("ANY_SUBLINK", "ALL_SUBLINK"):
+        return opaque
+    listed = ex.Subquery(*query.span, is_list=True)
+    reader.block.operands.append((listed, query.span))
+    is_any = fields["subLinkType"] == "ANY_SUBLINK"
+    return ex.Quantified(operator, "any" if is_any else "all", tested, listed, position)
 
 
 _READERS: dict[str, Callable[[Reader, Node, int], Expression]] = {

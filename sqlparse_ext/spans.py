@@ -15,6 +15,9 @@ _AFTER_TARGET = _AFTER_SELECT | {
     *("order", "limit", "offset", "fetch", "for", "with", "on"),
 }
 _AFTER_CONDITION = _AFTER_TARGET | {"join", "inner", "cross", "full", "natural", "using"}
+_AFTER_OPERAND = frozenset(
+    {"and", "or", "is", "isnull", "notnull", "when", "then", "else", "end", "]"}
+)
 _AFTER_WITH = frozenset({"data", "no", "check", "cascaded", "local"})  # of CREATE ... AS SELECT
 _QUERIES = ("select", "with", "values", "table")
 _LEADING = ("targetList", "valuesLists", "fromClause", "whereClause")
@@ -107,6 +110,19 @@ def operation_span(reader: Reader, fields: Node) -> Span:
             first = tokens.partner[stop]
         stop = tokens.after(stop)
     return reader.span(first, stop)
+
+
+def operand_span(reader: Reader, first: int) -> Span | None:
+    """The text from a token to the end of its predicate. None if that is not plain to see."""
+    tokens, stop, cases = reader.tokens, first, 0
+    while not _ends_condition(tokens, stop) and (cases or tokens[stop].key not in _AFTER_OPERAND):
+        cases += (tokens[stop].key == "case") - (tokens[stop].key == "end")
+        if tokens[stop].key in ("between", "not"):
+            return None
+        stop = tokens.after(stop)
+    # A collation would count in the comparison too.
+    is_plain = stop > first and all(tokens[each].key != "collate" for each in range(first, stop))
+    return reader.span(first, stop) if is_plain else None
 
 
 def _extent(reader: Reader, node: Node) -> tuple[int, int]:

@@ -265,6 +265,8 @@ class Block:
     inner_calls: list[InnerCall] = field(default_factory=list)  # of these, if it sees outside
     windows: list[WindowCall] = field(default_factory=list)
     distances: list[tuple[Operation, Span]] = field(default_factory=list)
+    # The calls, operations and subqueries that something is compared with.
+    operands: list[tuple[Expression, Span]] = field(default_factory=list)
 
     def lineage(self) -> Iterator[Block]:
         block: Block | None = self

@@ -16,3 +16,5 @@ class Capabilities:
     truncates: bool
     own_keys: bool  # takes keys from the client for an auto_id field, and keeps them in an upsert
     nonfinite: bool  # takes NaN and infinity in a scalar field
+    empty_json: bool  # tells [], {} and {"a": null} from a missing key
+    json_mismatch: bool  # a test of a JSON value of another type is false, and not unknown

@@ -1,20 +1,34 @@
-"""Comparisons of what a row holds with a value that the column's type may be unable to hold."""
+"""For each kind of predicate, the rows where it comes out TRUE, FALSE or NULL.
+
+A `Comparison` knows one kind of column, and what to do with a value that the column cannot hold.
+The functions after them add SQL's NULL logic. Each takes what is known at plan time, then the
+outcome that is asked for, then the bound operands.
+"""
 
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from datetime import UTC, date, datetime, tzinfo
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from proxy.catalog.schema import Field, Storage
 from proxy.conditions.filters import (
+    ALWAYS,
+    NEGATED,
     NEVER,
+    CompareFields,
+    Contains,
+    Doubt,
     Filter,
+    IsEmpty,
     Like,
     Operator,
     Scalar,
+    Subject,
+    TextMatch,
     all_of,
     any_of,
     compare,
@@ -22,9 +36,15 @@ from proxy.conditions.filters import (
     is_null,
     one_of,
 )
-from proxy.errors import NotNative
+from proxy.conditions.matching import is_like
+from proxy.errors import NotNative, SqlError, State
 from proxy.expressions.times import in_range, midnight
+from proxy.pgtypes import Interval
+from proxy.pgtypes.intervals import microseconds
 
+Outcome = bool | None
+
+_PATTERN_SYMBOL = re.compile(r"\\?.", re.DOTALL)
 _LIMITS = {Storage.INT8: 2**7, Storage.INT16: 2**15, Storage.INT32: 2**31, Storage.INT64: 2**63}
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
@@ -43,7 +63,10 @@ class Comparison:
         return is_null(subject, negated)
 
     def like(self, subject: Any, pattern: str, negated: bool) -> Filter:
-        return Like(subject, pattern, negated)
+        sure, doubted = like_bounds(subject, pattern, negated)
+        if doubted is NEVER:
+            return sure
+        return Doubt(sure, doubted, subject, lambda text: judge_like(text, pattern, negated))
 
     def among(self, subject: Any, values: Iterable[Any], negated: bool) -> Filter:
         return one_of(subject, [each for value in values for each in self.stored(value)], negated)
@@ -55,6 +78,12 @@ class Comparison:
         if len(stored) == 1:
             return compare(subject, operator, stored[0])
         return one_of(subject, stored, operator == "<>")
+
+
+class Texts(Comparison):
+    def stored(self, value: str) -> Iterable[Scalar]:
+        """A NUL that the SDK has stored reads as U+FFFD."""
+        return (value, value.replace("\ufffd", "\0")) if "\ufffd" in value else (value,)
 
 
 class Booleans(Comparison):
@@ -145,6 +174,165 @@ COMPARISONS: dict[Storage, Comparison] = {
     Storage.BOOL: Booleans(),
     Storage.FLOAT: Reals(),
     Storage.DOUBLE: Comparison(),
-    Storage.VARCHAR: Comparison(),
+    Storage.VARCHAR: Texts(),
     Storage.TIMESTAMPTZ: Moments(),
 }
+
+
+def fixed(outcome: Outcome, value: Outcome) -> Filter:
+    """A predicate that has the same value for every row."""
+    return ALWAYS if value is outcome else NEVER
+
+
+def constants(operator: Operator, outcome: Outcome, left: Any, right: Any) -> Filter:
+    if left is None or right is None:
+        return fixed(outcome, None)
+    if isinstance(left, Interval):
+        left, right = microseconds(left), microseconds(right)
+    return fixed(outcome, holds(left, operator, right))
+
+
+def comparison(
+    comparison: Comparison,
+    operator: Operator,
+    outcome: Outcome,
+    subject: Subject | None,
+    value: Any,
+) -> Filter:
+    if subject is None or value is None:
+        return fixed(outcome, None)
+    if outcome is None:
+        return comparison.null(subject)
+    return comparison.compare(subject, operator if outcome else NEGATED[operator], value)
+
+
+def fields(operator: Operator, outcome: Outcome, left: Field, right: Field) -> Filter:
+    if outcome is None:
+        return any_of(is_null(left), is_null(right))
+    operator = operator if outcome else NEGATED[operator]
+    if left.storage is not Storage.BOOL:
+        return CompareFields(left, operator, right)
+    booleans = COMPARISONS[Storage.BOOL]
+    return any_of(
+        *(
+            all_of(booleans.compare(right, "=", each), booleans.compare(left, operator, each))
+            for each in (False, True)
+        )
+    )
+
+
+def null_test(comparison: Comparison, outcome: Outcome, subject: Subject | None) -> Filter:
+    if subject is None or outcome is None:
+        return fixed(outcome, True)
+    return comparison.null(subject, negated=not outcome)
+
+
+def membership(
+    comparison: Comparison, outcome: Outcome, subject: Subject | None, values: Sequence[Any] | None
+) -> Filter:
+    """`subject = ANY (values)`."""
+    if values is not None and not values:
+        return fixed(outcome, False)
+    if subject is None or values is None:
+        return fixed(outcome, None)
+    present = [each for each in values if each is not None]
+    if outcome:
+        return comparison.among(subject, present, False)
+    # A row that equals none of the values is FALSE, or NULL if one of them is.
+    missed = (len(present) < len(values)) == (outcome is None)
+    rows = comparison.among(subject, present, True) if missed else NEVER
+    return any_of(rows, comparison.null(subject)) if outcome is None else rows
+
+
+def like(
+    comparison: Comparison, outcome: Outcome, subject: Subject | None, pattern: str | None
+) -> Filter:
+    if subject is None or pattern is None:
+        return fixed(outcome, None)
+    if outcome is None:
+        return comparison.null(subject)
+    if pattern and not pattern.strip("%"):
+        return comparison.null(subject, negated=True) if outcome else NEVER
+    return comparison.like(subject, pattern, not outcome)
+
+
+def like_bounds(subject: Subject, pattern: str, negated: bool) -> tuple[Filter, Filter]:
+    """The sure rows and the doubted ones. Before Milvus 3.0, `_` matches one byte."""
+    wider = _PATTERN_SYMBOL.sub(lambda m: "%" if m[0] in "_\ufffd" else m[0], pattern)
+    if wider == pattern:
+        return Like(subject, pattern, negated), NEVER
+    if not wider.strip("%"):
+        return NEVER, compare(subject, ">=", "")
+    return Like(subject, wider, True) if negated else NEVER, Like(subject, wider, False)
+
+
+def judge_like(text: str | None, pattern: str, negated: bool) -> bool:
+    return text is not None and is_like(text.replace("\0", "\ufffd"), pattern) != negated
+
+
+def standard_pattern(pattern: str, escape: str = "\\") -> str:
+    """The pattern with a backslash before a literal %, _ or backslash, and nowhere else."""
+    if len(escape) > 1:
+        raise SqlError(
+            State.INVALID_ESCAPE_SEQUENCE,
+            "invalid escape string",
+            hint="Escape string must be empty or one character.",
+        )
+    written, characters = [], iter(pattern)
+    for character in characters:
+        if character != escape:
+            written.append("\\\\" if character == "\\" else character)
+        elif (escaped := next(characters, None)) is None:
+            raise SqlError(
+                State.INVALID_ESCAPE_SEQUENCE, "LIKE pattern must not end with escape character"
+            )
+        else:
+            written.append(f"\\{escaped}" if escaped in "%_\\" else escaped)
+    return "".join(written)
+
+
+def text_match(outcome: Outcome, field: Field, text: str | None) -> Filter:
+    if text is None:
+        return fixed(outcome, None)
+    return is_null(field) if outcome is None else TextMatch(field, text, not outcome)
+
+
+def phrase_match(outcome: Outcome, field: Field, text: str | None, slop: int | None) -> Filter:
+    if text is None or slop is None:
+        return fixed(outcome, None)
+    if slop < 0:
+        raise SqlError(State.INVALID_PARAMETER_VALUE, "the slop of phrase_match cannot be negative")
+    return is_null(field) if outcome is None else TextMatch(field, text, not outcome, slop)
+
+
+def containment(
+    quantifier: Literal["all", "any"], outcome: Outcome, field: Field, values: Sequence[Any] | None
+) -> Filter:
+    """`field @> values`, or `field && values`."""
+    if values is None:
+        return fixed(outcome, None)
+    if outcome is None:
+        return is_null(field)
+    stored = _elements(field, values)
+    if stored and (quantifier == "any" or len(stored) == len(values)):
+        return Contains(field, quantifier, tuple(dict.fromkeys(stored)), not outcome)
+    result = quantifier == "all" and not values
+    return is_null(field, negated=True) if result is outcome else NEVER
+
+
+def element(outcome: Outcome, field: Field, value: Any) -> Filter:
+    """`value = ANY (field)`."""
+    if value is not None:
+        return containment("any", outcome, field, [value])
+    if outcome is None:
+        return any_of(is_null(field), IsEmpty(field, negated=True))
+    return NEVER if outcome else IsEmpty(field, negated=False)
+
+
+def _elements(field: Field, values: Sequence[Any]) -> list[Scalar]:
+    assert field.element
+    comparison = Comparison() if field.element is Storage.VARCHAR else COMPARISONS[field.element]
+    stored = [each for value in values if value is not None for each in comparison.stored(value)]
+    if any(isinstance(each, float) and not math.isfinite(each) for each in stored):
+        raise NotNative("Milvus cannot look for NaN or infinity in an array")
+    return stored

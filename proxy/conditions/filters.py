@@ -3,20 +3,34 @@
 NOT is pushed to the leaves, so AND and OR need only two truth values. A leaf never matches a row
 whose subject is NULL, negated or not; `IsNull` alone does. Values have the type of their column,
 and are ordered as in PostgreSQL: NaN equals itself and is greater than any other number.
+
+Where Milvus cannot decide a predicate, a `Doubt` stands for it. Since a filter has no NOT, `sure`
+and `possible` can put each doubt's bounds in its place, and get bounds of the whole.
 """
 
 import operator as python
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, Literal
 
-from proxy.catalog.schema import Field
+from proxy.catalog.capabilities import Capabilities
+from proxy.catalog.schema import DYNAMIC_FIELD, Field
+from proxy.errors import SqlError
+from sqlparse_ext.statements import Span
 
 Operator = Literal["=", "<>", "<", "<=", ">", ">="]
 TEXT_MATCHES = ("text_match", "phrase_match")  # the functions that only Milvus has
 Scalar = bool | int | float | str | datetime
 
+_IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+_KEYWORDS = re.compile(
+    r"and|or|not|in|is|null|like|exists|true|false|iso|interval|array_length|random_sample"
+    r"|(text|phrase)_match|(array|json)_contains(_all|_any)?",
+    re.IGNORECASE,
+)
 _TESTS: dict[Operator, Callable[[Any, Any], bool]] = {
     "=": python.eq,
     "<>": python.ne,
@@ -50,6 +64,13 @@ def holds(left: Any, operator: Operator, right: Any) -> bool:
     return _TESTS[operator](left, right)
 
 
+@lru_cache(maxsize=4096)
+def can_be_named(name: str) -> bool:
+    """Whether a filter can read the field. Milvus reserves some words, and has no quoting."""
+    is_plain = _IDENTIFIER.fullmatch(name) and not _KEYWORDS.fullmatch(name)
+    return bool(is_plain) or name == DYNAMIC_FIELD
+
+
 @dataclass(frozen=True, slots=True)
 class Path:
     """A place inside a JSON field or a dynamic key.
@@ -59,6 +80,9 @@ class Path:
 
     field: Field
     keys: tuple[str | int, ...]
+
+    def child(self, key: str | int) -> "Path":
+        return Path(self.field, (*self.keys, key))
 
 
 Subject = Field | Path
@@ -100,9 +124,9 @@ class Like:
 
 @dataclass(frozen=True, slots=True)
 class Contains:
-    """An array field holds all of the values, or any of them."""
+    """An array holds all of the values, or any of them."""
 
-    field: Field
+    subject: Subject
     quantifier: Literal["all", "any"]
     values: tuple[Scalar, ...]  # at least one
     negated: bool
@@ -112,6 +136,19 @@ class Contains:
 class IsEmpty:
     field: Field  # an array
     negated: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Holds:
+    """A test of what a path holds, which some releases of Milvus can only approximate.
+
+    - "nothing": it is missing or JSON's null. The filter may leave such rows out.
+    - "container": it is an array or an object. The filter may take in other rows.
+    - "hidden": it is a container that this release's other tests overlook. Likewise.
+    """
+
+    path: Path
+    what: Literal["nothing", "container", "hidden"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,16 +170,30 @@ class AnyOf:
 
 
 @dataclass(frozen=True, slots=True)
-class Guarded:
-    """A filter that is exact only if no row matches `misread`."""
+class Doubt:
+    """A predicate that Milvus cannot decide for every row.
+
+    It holds for the `sure` rows, may hold for the `doubted` ones, and holds for no others.
+    """
+
+    sure: "Filter"
+    doubted: "Filter"
+    field: Field | None = None
+    # Decides any row by its value of `field`, or gives None if only PostgreSQL can.
+    judge: Callable[[Any], bool | None] | None = None
+    cause: SqlError | None = None  # why there is no judge
+
+
+@dataclass(frozen=True, slots=True)
+class Recheck:
+    """A whole condition that has doubts. `search.recheck` makes it a plain filter."""
 
     filter: "Filter"
-    misread: "Filter"
-    problem: str
+    text: Span  # of the condition, in its statement
 
 
-Leaf = Compare | CompareFields | OneOf | IsNull | Like | Contains | IsEmpty | TextMatch
-Filter = Leaf | AllOf | AnyOf | Guarded
+Leaf = Compare | CompareFields | OneOf | IsNull | Like | Contains | IsEmpty | Holds | TextMatch
+Filter = Leaf | AllOf | AnyOf | Doubt | Recheck
 
 ALWAYS: Filter = AllOf(())
 NEVER: Filter = AnyOf(())
@@ -183,12 +234,55 @@ def one_of(field: Subject, values: Iterable[Scalar], negated: bool = False) -> F
     return is_null(field, negated=True) if negated else NEVER
 
 
-def is_number_or_boolean(path: Path) -> Filter:
-    numbers = compare(path, "<", 0), compare(path, ">=", 0)
-    return any_of(*numbers, compare(path, "=", True), compare(path, "=", False))
-
-
 def is_null(field: Subject, negated: bool = False) -> Filter:
     if isinstance(field, Path) or field.nullable:
         return IsNull(field, negated)
     return ALWAYS if negated else NEVER
+
+
+def rewrite(rows: Filter, change: Callable[[Filter], Filter]) -> Filter:
+    """The filter with each leaf and each doubt changed."""
+    match rows:
+        case AllOf(parts):
+            return all_of(*(rewrite(each, change) for each in parts))
+        case AnyOf(parts):
+            return any_of(*(rewrite(each, change) for each in parts))
+        case Recheck(inner):
+            return rewrite(inner, change)
+    return change(rows)
+
+
+def doubts(rows: Filter) -> Iterator[Doubt]:
+    waiting = [rows]
+    while waiting:
+        each = waiting.pop()
+        if isinstance(each, Doubt):
+            yield each
+        elif isinstance(each, Recheck):
+            waiting.append(each.filter)
+        elif isinstance(each, AllOf | AnyOf):
+            waiting += reversed(each.filters)
+
+
+def sure(rows: Filter) -> Filter:
+    """The rows that surely pass."""
+    return rewrite(rows, lambda each: each.sure if isinstance(each, Doubt) else each)
+
+
+def possible(rows: Filter) -> Filter:
+    """The rows that may pass."""
+    return rewrite(rows, lambda e: any_of(e.sure, e.doubted) if isinstance(e, Doubt) else e)
+
+
+def doubted(rows: Filter, capabilities: Capabilities) -> Filter:
+    """The rows that have to be judged. They may include some that surely pass."""
+
+    def simplified(each: Filter) -> Filter:
+        is_hidden = isinstance(each, Holds) and each.what == "hidden"
+        return (
+            NEVER if is_hidden and capabilities.empty_json and capabilities.json_mismatch else each
+        )
+
+    some = rewrite(any_of(*(each.doubted for each in doubts(rows))), simplified)
+    alone = isinstance(rows.filter if isinstance(rows, Recheck) else rows, Doubt)
+    return some if alone else all_of(some, rewrite(possible(rows), simplified))

@@ -20,10 +20,10 @@ def matches(where: Filter, row: Row) -> bool:
             return all(matches(each, row) for each in parts)
         case filters.AnyOf(parts):
             return any(matches(each, row) for each in parts)
-        case filters.Guarded(exact, misread, problem):
-            if matches(misread, row):
-                raise _refusal(problem)
-            return matches(exact, row)
+        case filters.Holds(path, "nothing"):
+            return _value(path, row) is None
+        case filters.Holds(path, what):
+            return what == "container" and isinstance(_value(path, row), list | dict)
         case filters.IsNull(subject, negated):
             return (_value(subject, row) is None) != negated
         case filters.CompareFields(left, operator, right):
@@ -31,24 +31,23 @@ def matches(where: Filter, row: Row) -> bool:
         case filters.Compare(subject, operator, value):
             return _compare(_value(subject, row), operator, value)
         case filters.OneOf(subject, values, negated):
-            held = _value(subject, row)
-            return held is not None and any(_compare(held, "=", v) for v in values) != negated
+            found = _value(subject, row)
+            return found is not None and any(_compare(found, "=", v) for v in values) != negated
         case filters.Like(subject, pattern, negated):
-            held = _value(subject, row)
-            return held is not None and (isinstance(held, str) and _like(held, pattern)) != negated
-        case filters.Contains(field, quantifier, values, negated):
-            test, held = all if quantifier == "all" else any, row[field.name]
-            return held is not None and test(each in held for each in values) != negated
+            found = _value(subject, row)
+            return (
+                found is not None
+                and (isinstance(found, str) and is_like(found, pattern)) != negated
+            )
+        case filters.Contains(subject, quantifier, values, negated):
+            test, found = all if quantifier == "all" else any, _value(subject, row)
+            return isinstance(found, list) and test(each in found for each in values) != negated
         case filters.IsEmpty(field, negated):
             return row[field.name] is not None and (not row[field.name]) != negated
-    raise _refusal("only Milvus can evaluate text_match and phrase_match")
-
-
-def _refusal(problem: str) -> SqlError:
-    return SqlError(
+    raise SqlError(
         State.FEATURE_NOT_SUPPORTED,
         "cannot apply this condition to the rows that this transaction has written",
-        detail=problem,
+        detail="Only Milvus can evaluate text_match and phrase_match.",
         hint="Commit first.",
     )
 
@@ -69,12 +68,14 @@ def _value(subject: Subject, row: Row) -> Any:
 def _compare(left: Any, operator: Operator, right: Any) -> bool:
     if left is None or right is None:
         return False
-    if type(left) is type(right) or {type(left), type(right)} == {int, float}:
+    if type(left) is type(right):
         return holds(left, operator, right)
+    if {type(left), type(right)} == {int, float}:  # in JSON, Milvus compares them as doubles
+        return holds(float(str(left)), operator, float(str(right)))
     return operator == "<>"
 
 
-def _like(text: str, pattern: str) -> bool:
+def is_like(text: str, pattern: str) -> bool:
     return _expression(pattern).fullmatch(text) is not None
 
 

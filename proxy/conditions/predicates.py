@@ -8,10 +8,9 @@ from typing import Any, Literal
 from proxy import pgtypes as pg
 from proxy.catalog.schema import Storage
 from proxy.catalog.scope import Scope
-from proxy.conditions import outcomes
-from proxy.conditions.comparisons import COMPARISONS, Comparison
+from proxy.conditions import comparisons, json_comparisons
+from proxy.conditions.comparisons import COMPARISONS, Comparison, Outcome
 from proxy.conditions.filters import MIRRORED, NEVER, Filter, Operator, all_of, any_of
-from proxy.conditions.outcomes import Outcome
 from proxy.conditions.terms import Term, plan_term
 from proxy.errors import NotNative, SqlError, State
 from proxy.expressions import plan_typed, plan_value
@@ -39,7 +38,6 @@ from sqlparse_ext.expressions import (
 )
 
 _COMPARISONS: dict[str, Operator] = {each: each for each in MIRRORED}
-_ANY_OUTCOME = frozenset({True, False, None})
 _ORDERED = (*NUMBERS, *STRINGS, *MOMENTS, pg.BOOL, pg.INTERVAL)
 
 
@@ -47,18 +45,17 @@ _ORDERED = (*NUMBERS, *STRINGS, *MOMENTS, pg.BOOL, pg.INTERVAL)
 class Predicate:
     rows: Callable[..., Filter]  # of an outcome and the operands' values
     operands: Sequence[Value]
-    answers: frozenset[Outcome] = _ANY_OUTCOME  # those Milvus can find rows for
+    may_doubt: bool = False  # for some values of the operands
 
     def negated(self, negated: bool) -> "Predicate":
         def rows(outcome: Outcome, *values: Any) -> Filter:
             return self.rows(None if outcome is None else not outcome, *values)
 
-        answers = frozenset(None if each is None else not each for each in self.answers)
-        return Predicate(rows, self.operands, answers) if negated else self
+        return Predicate(rows, self.operands, self.may_doubt) if negated else self
 
 
 class Predicates:
-    OPERATORS = frozenset({*_COMPARISONS, "~~", "!~~", "@>", "<@", "&&"})
+    OPERATORS = frozenset({*_COMPARISONS, "~~", "!~~", "@>", "<@", "&&", "?", "?|", "?&"})
 
     def __init__(self, scope: Scope, parameters: ParameterTypes) -> None:
         self._scope = scope
@@ -72,6 +69,8 @@ class Predicates:
                 return self._like(left, operator, right).negated(operator == "!~~")
             case Operation("@>" | "<@" | "&&" as operator, left, right) if left:
                 return self._containment(left, operator, right)
+            case Operation("?" | "?|" | "?&" as operator, left, right) if left:
+                return self._existence(left, operator, right)
             case InList(operand, items, negated):
                 return self._in_list(operand, items).negated(negated)
             case Quantified("=", "any", left, array):
@@ -106,9 +105,10 @@ class Predicates:
                 f"argument of {clause} must be type boolean, not type {side.type.label}",
             )
         if isinstance(side, Value):
-            return Predicate(outcomes.fixed, [side])
+            return Predicate(comparisons.fixed, [side])
         true = constant(True, pg.BOOL, expression.position)
-        return Predicate(partial(outcomes.comparison, side.comparison, "="), [side.subject, true])
+        rows = partial(comparisons.comparison, side.comparison, "=")
+        return Predicate(rows, [side.subject, true], side.is_path)
 
     def _comparison(self, left: Expression, operator: Operator, right: Expression) -> Predicate:
         first, second = self._term(left), self._term(right)
@@ -123,10 +123,15 @@ class Predicates:
         types = (term.type, value.type) if first else (value.type, term.type)
         value = convert(value, _compared_as(types[0], operator, types[1]))
         _check_days(term, value.type)
+        if term.type is pg.JSONB and operator not in ("=", "<>"):
+            raise NotNative(
+                "Milvus cannot order jsonb values",
+                hint="Use ->> instead of ->, with a cast: (meta->>'year')::numeric > 2015.",
+            )
         rows = partial(
-            outcomes.comparison, term.comparison, operator if first else MIRRORED[operator]
+            comparisons.comparison, term.comparison, operator if first else MIRRORED[operator]
         )
-        return Predicate(rows, [term.subject, value], _answers(term, operator))
+        return Predicate(rows, [term.subject, value], term.is_path)
 
     def _compare_values(self, left: Expression, operator: Operator, right: Expression) -> Predicate:
         first, second = self._typed(left), self._typed(right)
@@ -136,7 +141,7 @@ class Predicates:
         if common not in _ORDERED:
             raise NotNative(f"Milvus cannot compare values of type {common.label}")
         operands = [convert(first, common), convert(second, common)]
-        return Predicate(partial(outcomes.constants, operator), operands)
+        return Predicate(partial(comparisons.constants, operator), operands)
 
     def _sameness(self, left: Expression, right: Expression) -> Predicate:
         """IS NOT DISTINCT FROM: equal, or both NULL."""
@@ -157,7 +162,7 @@ class Predicates:
         return Predicate(
             rows,
             [*equal.operands, *nulls[0].operands, *nulls[1].operands],
-            nulls[0].answers & nulls[1].answers & equal.answers,
+            equal.may_doubt,
         )
 
     def _null_test(self, operand: Expression) -> Predicate:
@@ -166,14 +171,16 @@ class Predicates:
             storage = term.field.storage
             if term.field.nullable and (storage.is_vector or storage is Storage.UNKNOWN):
                 raise NotNative(f'Milvus cannot filter on "{term.field.name}"')
-            rows = partial(outcomes.null_test, term.comparison if term.is_day else Comparison())
-            return Predicate(rows, [term.subject], _answers(term, None))
+            comparison = term.comparison if term.is_day or term.is_path else Comparison()
+            return Predicate(
+                partial(comparisons.null_test, comparison), [term.subject], term.is_path
+            )
         value = self._typed(operand)
         if value is None and isinstance(operand, Parameter):  # a later use may still type it
             index = operand.number - 1
             value = Value(pg.UNKNOWN, operand.position, False, lambda at: at.arguments[index])
         return Predicate(
-            lambda outcome, given: outcomes.fixed(outcome, given is None),
+            lambda outcome, given: comparisons.fixed(outcome, given is None),
             [value or self._value(operand, pg.TEXT)],
         )
 
@@ -201,7 +208,7 @@ class Predicates:
             element = _element_type(array)
             value = self._value(left, element)
             value = convert(value, _compared_as(value.type, "=", element))
-            return Predicate(outcomes.element, [array.subject, value])
+            return Predicate(comparisons.element, [array.subject, value])
         if (term := self._term(left)) is None:
             raise NotNative("Milvus needs a column on one side of ANY or ALL")
         values = self._value(right, pg.array_of(_unbounded(term.meeting(None).type)))
@@ -215,11 +222,13 @@ class Predicates:
         if operator == "<@" or (operator == "&&" and self._term(left) is None):
             left, right = right, left
         term = self._term(left)
+        if term and term.field.storage is Storage.JSON and operator != "&&":
+            wanted = self._value(right, pg.JSONB)
+            if term.type is not pg.JSONB or wanted.type is not pg.JSONB:
+                raise no_operator(term.type, operator, wanted.type)
+            return Predicate(json_comparisons.containment, [term.subject, wanted], True)
         if term is None or term.type is pg.JSONB:
-            raise NotNative(
-                f"Milvus evaluates {operator} only to look for values in an array column",
-                hint="In JSON, compare single keys: meta->>'lang' = 'en'.",
-            )
+            raise NotNative(f"Milvus evaluates {operator} only to look for values in a column")
         values = self._value(right, term.type)
         common = wider(term.type, values.type)
         if common is None or common.element is None:
@@ -227,7 +236,19 @@ class Predicates:
         _element_type(term)
         quantifier: Literal["all", "any"] = "any" if operator == "&&" else "all"
         operands = [term.subject, convert(values, common)]
-        return Predicate(partial(outcomes.containment, quantifier), operands)
+        return Predicate(partial(comparisons.containment, quantifier), operands)
+
+    def _existence(self, left: Expression, operator: str, right: Expression) -> Predicate:
+        term = self._term(left)
+        if not (term and term.type is pg.JSONB and term.field.storage is Storage.JSON):
+            raise NotNative(f"Milvus evaluates {operator} only to look for keys in a JSON column")
+        keys = self._value(right, pg.TEXT if operator == "?" else pg.array_of(pg.TEXT))
+        if (keys.type if operator == "?" else keys.type.element) not in STRINGS:
+            raise no_operator(term.type, operator, keys.type)
+        if operator == "?":
+            keys = derive(lambda key: [key], [keys], pg.array_of(pg.TEXT), keys.position)
+        rows = partial(json_comparisons.existence, operator == "?&")
+        return Predicate(rows, [term.subject, keys], True)
 
     def _like(self, left: Expression, operator: str, right: Expression) -> Predicate:
         if (term := self._term(left)) is None:
@@ -243,14 +264,14 @@ class Predicates:
         for text in texts:
             if term.type not in STRINGS or text.type not in STRINGS:
                 raise no_operator(term.type, operator, text.type)
-        pattern = derive(outcomes.standard_pattern, texts, pg.TEXT, right.position)
-        return Predicate(partial(outcomes.like, term.comparison), [term.subject, pattern])
+        pattern = derive(comparisons.standard_pattern, texts, pg.TEXT, right.position)
+        return Predicate(partial(comparisons.like, term.comparison), [term.subject, pattern], True)
 
     def _text_match(self, arguments: Sequence[Expression]) -> Predicate:
         if len(arguments) == 2 and (term := self._term(arguments[0])):
             text = self._value(arguments[1], pg.TEXT)
             if term.field.storage is Storage.VARCHAR and text.type in STRINGS:
-                return Predicate(outcomes.text_match, [term.subject, text])
+                return Predicate(comparisons.text_match, [term.subject, text])
         raise SqlError(
             State.UNDEFINED_FUNCTION,
             "text_match takes a varchar column and a text",
@@ -264,7 +285,7 @@ class Predicates:
             slop = given[0] if given else constant(0, pg.INT4, position)
             is_text = term.field.storage is Storage.VARCHAR and text.type in STRINGS
             if is_text and slop.type in (pg.INT2, pg.INT4):
-                return Predicate(outcomes.phrase_match, [term.subject, text, slop])
+                return Predicate(comparisons.phrase_match, [term.subject, text, slop])
         raise SqlError(
             State.UNDEFINED_FUNCTION,
             "phrase_match takes a varchar column, a text and perhaps an integer",
@@ -290,13 +311,6 @@ def _check_days(term: Term, other: PgType) -> None:
         )
 
 
-def _answers(term: Term, operator: Operator | None) -> frozenset[Outcome]:
-    """Milvus takes JSON's null for a missing key, so as jsonb a path can only be found equal."""
-    if not term.is_path or term.type is not pg.JSONB:
-        return _ANY_OUTCOME
-    return frozenset([operator == "="] if operator in ("=", "<>") else [])
-
-
 def _needs_array() -> SqlError:
     return SqlError(State.WRONG_OBJECT_TYPE, "op ANY/ALL (array) requires array on right side")
 
@@ -319,13 +333,13 @@ def _compare_fields(left: Term, operator: Operator, right: Term) -> Predicate:
         each.is_day or each.field.storage not in COMPARISONS for each in sides
     ):
         raise NotNative(f'Milvus cannot compare "{left.field.name}" with "{right.field.name}"')
-    return Predicate(partial(outcomes.fields, operator), [left.subject, right.subject])
+    return Predicate(partial(comparisons.fields, operator), [left.subject, right.subject])
 
 
 def _membership(term: Term, values: Value) -> Predicate:
     _check_days(term, values.type.element or values.type)
-    rows = partial(outcomes.membership, term.comparison)
-    return Predicate(rows, [term.subject, values], _answers(term, "="))
+    rows = partial(comparisons.membership, term.comparison)
+    return Predicate(rows, [term.subject, values], term.is_path)
 
 
 def _either(choices: Sequence[Predicate]) -> Predicate:
@@ -341,4 +355,4 @@ def _either(choices: Sequence[Predicate]) -> Predicate:
         return any_of(*each(True)) if outcome else all_of(*each(False))
 
     operands = [operand for choice in choices for operand in choice.operands]
-    return Predicate(rows, operands, _ANY_OUTCOME.intersection(*(each.answers for each in choices)))
+    return Predicate(rows, operands, any(each.may_doubt for each in choices))

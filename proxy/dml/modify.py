@@ -7,11 +7,12 @@ from proxy.conditions import Condition, plan_condition
 from proxy.dml.computing import Assignments, Found, KeyedQuery, Piece, Planner, Returning, by_key
 from proxy.dml.targets import Destination
 from proxy.dml.writing import Run, Writing, plan_against, writing_to
-from proxy.errors import NATIVE_GAPS, NotNative, SqlError, is_declined
 from proxy.expressions.bindings import Argument, ParameterTypes
 from proxy.milvus.requests import Scan, Source
 from proxy.milvus.writes.rows import Records
+from proxy.relational import rechecker_of
 from proxy.search.embedding import with_lookups
+from proxy.search.reading import Reading, read
 from proxy.session.commit import serialization_error
 from proxy.session.context import Context
 from proxy.session.locks import ROW_LOCKS
@@ -32,7 +33,7 @@ async def prepare_modify(
         assignments = Assignments(
             planner, modify.assignments, "nothing" if modify.others else "row"
         )
-        if rows is None or assignments.computed.foreign:
+        if not isinstance(rows, Condition) or rows.obstacle or assignments.computed.foreign:
             rest: list[Piece] = [
                 modify.table.span,
                 *((",", modify.others) if modify.others else ()),
@@ -45,18 +46,9 @@ async def prepare_modify(
     return await plan_against(context, modify.table, plan)
 
 
-def _condition(planner: Planner, modify: Modify) -> Condition | None:
-    """None if Milvus cannot evaluate it."""
-    where = modify.where.expression if modify.where else None
-    try:
-        with planner.parameters.attempt():
-            return plan_condition(where, planner.destination.scope, planner.parameters)
-    except SqlError as error:
-        if isinstance(error, NotNative) or error.sqlstate in NATIVE_GAPS:
-            return None
-        if is_declined(error) and not planner.context.services.companion.unavailable:
-            return None
-        raise
+def _condition(planner: Planner, modify: Modify) -> Condition:
+    where, text = (modify.where.expression, modify.where.span) if modify.where else (None, None)
+    return plan_condition(where, planner.destination.scope, planner.parameters, text)
 
 
 class _Modify(Prepared):
@@ -71,6 +63,9 @@ class _Modify(Prepared):
         self._destination, self._types = planner.destination, planner.parameters.used()
         self._rows, self._assignments, self._returning = rows, assignments, returning
         destination = planner.destination
+        self._rechecker = rechecker_of(
+            planner.statement, planner.command.table, destination.collection, self.parameter_oids
+        )
         if assignments.fields:
             self._fields = destination.to_read(assignments.fields, assignments.computed.reads)
         else:
@@ -128,8 +123,9 @@ class _Modify(Prepared):
             scan = Scan(
                 source, await with_lookups(run.context, run.bindings, self._rows.bind), None, 0
             )
+            reading = Reading(scan, rechecker=self._rechecker, arguments=run.sent)
             names = [each.name for each in fields]
-            async with aclosing(run.context.read(scan)) as batches:
+            async with aclosing(read(run.context, reading)) as batches:
                 async for batch in batches:
                     yield Records.from_batch(names, batch), {}
             return

@@ -22,7 +22,7 @@ Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 # After the plus come the two things that it takes and a server refuses: keys for an auto_id field,
 # and NaN or infinity in a scalar field.
-RELEASE = "v2.6.18+pgmilvus.own-keys.nonfinite"
+RELEASE = "v2.6.18+pgmilvus.own-keys.nonfinite.empty-json"
 
 _DENSE_INDEXES = (
     *("FLAT", "HNSW", "HNSW_SQ", "HNSW_PQ", "HNSW_PRQ", "DISKANN", "SCANN"),

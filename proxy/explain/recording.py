@@ -1,6 +1,6 @@
 """Runs a prepared read as far as EXPLAIN needs, and notes what it asks of Milvus."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
 from time import perf_counter
@@ -8,6 +8,7 @@ from typing import Any
 
 from proxy.catalog.capabilities import Capabilities
 from proxy.catalog.schema import Collection
+from proxy.conditions.filters import Recheck
 from proxy.errors import SqlError, State
 from proxy.explain.options import Options
 from proxy.expressions.bindings import Argument
@@ -18,8 +19,10 @@ from proxy.relational.plan import Input, Plan
 from proxy.relational.running import Relational
 from proxy.search.native import NativeRead
 from proxy.search.reading import WATCHER, Reading
+from proxy.search.recheck import Outcome, conditions_in
 from proxy.session.context import Context
 from proxy.session.prepared import Prepared, Result
+from sqlparse_ext.statements import Span
 
 _EFFECTS = ("pg_", "set_config", "nextval", "setval")
 
@@ -72,27 +75,16 @@ class Recorder:
         finally:
             await result.close()
 
-    def follow(self, prepared: Prepared) -> Prepared:
+    def follow(self, prepared: Prepared) -> None:
         self.steps, self.plan, self._ahead = [], None, False
         if isinstance(prepared, Relational):
-            return self._follow(prepared)
-        if isinstance(prepared, NativeRead):
+            if not self._analyze:
+                _check_values(prepared)
+            self.plan, self._ahead, self.tables = prepared.plan, True, prepared.plan.collections
+        elif isinstance(prepared, NativeRead):
             self.tables = [prepared.plan.source.collection]
         elif not self._analyze:
             raise _StopError  # it reads nothing, and may be a call with an effect
-        return prepared
-
-    def _follow(self, prepared: Relational) -> Relational:
-        """Start anew with this plan, and with any that replaces it when Milvus declines a part."""
-
-        async def prepare_without(context: Context, withheld: frozenset[int]) -> Relational:
-            return self._follow(await prepared.prepare_without(context, withheld))
-
-        if not self._analyze:
-            _check_values(prepared)
-        self.steps, self.plan, self._ahead = [], prepared.plan, True
-        self.tables = prepared.plan.collections
-        return replace(prepared, prepare_without=prepare_without)
 
     def expect(self, inputs: Sequence[Input], readings: Sequence[Reading]) -> None:
         if self.plan and inputs is self.plan.inputs:
@@ -103,6 +95,7 @@ class Recorder:
 
     def _step(self, wanted: Reading) -> Step:
         node = outline(wanted.request, self._capabilities, self._context.config.milvus.window)
+        _note_rechecks(node, wanted, None)
         return Step(wanted, node, self._ahead)
 
     async def read(self, wanted: Reading) -> AsyncGenerator[Batch, None]:
@@ -115,13 +108,19 @@ class Recorder:
         if not isinstance(request, Count) and (key := self.key_in(table)) is not None:
             request = replace(request, source=reading(request.source, table.key))
         started = perf_counter()
-        async with aclosing(self._context.read(request)) as batches:
+        rechecked = wanted._replace(request=request).rechecked(self._context)
+        batches = rechecked.batches() if rechecked else self._context.read(request)
+        async with aclosing(batches):
             async for batch in batches:
                 step.seconds += perf_counter() - started
                 _note(step, request, batch, key)
                 yield batch
                 started = perf_counter()
         step.seconds += perf_counter() - started
+        if rechecked:
+            _note_rechecks(step.node, wanted, rechecked.outcomes)
+            plain = replace(rechecked.plain, source=wanted.request.source)
+            step.reading = wanted._replace(request=plain)
 
     def key_in(self, table: Collection) -> Any:
         """The KEY as a key of this table. None if it does not fit the type."""
@@ -136,6 +135,18 @@ class Recorder:
 
 def _written_at(wanted: Reading) -> int:
     return wanted.input.span.start if wanted.input else 0
+
+
+def _note_rechecks(node: Node, wanted: Reading, outcomes: Mapping[Span, Outcome] | None) -> None:
+    """The text of each condition that leaves rows in doubt and, once it has run, how many."""
+    for own, filters in zip(node.get("Plans", [node]), conditions_in(wanted.request), strict=True):
+        texts = [each.text for each in filters if isinstance(each, Recheck)]
+        if wanted.rechecker and "Rows in Doubt" in own:
+            own["Recheck"] = "\n".join(map(wanted.rechecker.source, texts))
+            if outcomes:
+                own["Rows Rechecked"] = sum(outcomes[each].rows for each in texts)
+                by_companion = any(outcomes[each].by_companion for each in texts)
+                own["Rechecked By"] = "PostgreSQL" if by_companion else "the proxy"
 
 
 def _note(step: Step, request: Read, batch: Batch, key: Any) -> None:

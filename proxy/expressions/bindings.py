@@ -45,6 +45,10 @@ class NeedsLookups(SqlError):
     """A request to evaluate again with `Lookups`, and the error to report where none can be had."""
 
 
+class _Malformed(SqlError):
+    """A time that PostgreSQL cannot read either."""
+
+
 class _NeedsCompanion(NeedsLookups, NotNative):
     pass
 
@@ -174,6 +178,18 @@ _T = TypeVar("_T")
 Late = Callable[[Bindings], _T]
 
 
+class _PartlyDecoded(list[Any]):
+    """Arguments of which some only PostgreSQL can hold, such as 'infinity'.
+
+    Each fails where it is used, so that a condition can leave it to the companion.
+    """
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(value := super().__getitem__(index), SqlError):
+            raise value
+        return value
+
+
 @dataclass(slots=True)
 class Arguments:
     sent: Sequence[Argument]
@@ -188,18 +204,21 @@ class Arguments:
         style = self.style if timezone is None else replace(self.style, timezone=timezone)
         values: list[Any] = [data for data, _ in self.sent]  # undecoded, they still show a NULL
         bindings = Bindings(values, style, self.now, self.lookups)
-        try:
-            for number, kind in self.types.items():
-                data, binary = self.sent[number - 1]
-                if data is None:
-                    continue
+        for number, kind in self.types.items():
+            data, binary = self.sent[number - 1]
+            if data is None:
+                continue
+            try:
                 if binary or (kind.element or kind) not in MOMENTS:
                     values[number - 1] = decode(kind, data, binary, style)
                 else:
                     values[number - 1] = read_text(kind, decode(TEXT, data, False, style), bindings)
-        except SqlError as error:
-            error.where = f"parameter ${number}"
-            raise
+            except SqlError as error:
+                error.where = f"parameter ${number}"
+                if isinstance(error, NeedsLookups | _Malformed) or not is_declined(error):
+                    raise
+                bindings.arguments = values = _PartlyDecoded(values)
+                values[number - 1] = error
         return bindings
 
 
@@ -248,8 +267,8 @@ def read_text(kind: PgType, text: str, bindings: Bindings) -> Any:
             raise
         if lookups is None:
             raise NeedsLookups(error.sqlstate, error.message, hint=error.hint) from None
-        if lookups.known.get((kind.name, text), "") is None:  # PostgreSQL cannot read it either
-            raise
+        if lookups.known.get((kind.name, text), "") is None:
+            raise _Malformed(error.sqlstate, error.message, hint=error.hint) from None
     respelt = lookups.get(kind.name, text)
     return respelt and kind.input(respelt, bindings.style)
 

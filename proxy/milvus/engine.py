@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -13,7 +12,6 @@ from proxy.errors import SchemaChanged, SqlError, StartupError, State, suggest
 from proxy.milvus.catalog import TIMEOUT_SECONDS, Catalog
 from proxy.milvus.endpoint import Endpoint
 from proxy.milvus.protos import common_pb, milvus_pb
-from proxy.milvus.reads.guards import check_guards, guards_of
 from proxy.milvus.reads.hybrid import hybrid
 from proxy.milvus.reads.ranking import nearest
 from proxy.milvus.reads.reader import CollectionReader, Policy
@@ -78,7 +76,7 @@ class Engine:
         if isinstance(request, Hybrid) and request.grouping:
             batches = _as_one(batches)
         try:
-            first = await self._first(batches, request, reader)
+            first = await self._first(batches, request)
             if first is not None:
                 started = True
                 yield first
@@ -96,17 +94,10 @@ class Engine:
         await self.catalog.close()
         await self.transport.close()
 
-    async def _first(
-        self, batches: AsyncGenerator[Batch, None], request: Read, reader: CollectionReader
-    ) -> Batch | None:
+    async def _first(self, batches: AsyncGenerator[Batch, None], request: Read) -> Batch | None:
         """The first batch, once it is known to answer the request that was planned."""
         source = request.source
         try:
-            if guards := guards_of(request):
-                reader_of = partial(
-                    CollectionReader, self.transport, reader.capabilities, self._policy
-                )
-                await check_guards(reader_of, request, guards)
             first = await anext(batches, None)
             if source.partitions and _asks_nothing(request):
                 await self._verify_partitions(source)

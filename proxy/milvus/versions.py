@@ -34,4 +34,6 @@ def capabilities_of(version: str) -> Capabilities:
         truncates=release >= (2, 6, 11),
         own_keys="own-keys" in extensions,
         nonfinite="nonfinite" in extensions,
+        empty_json=release < (2, 6, 2) or "empty-json" in extensions,
+        json_mismatch=release < (3, 0),
     )

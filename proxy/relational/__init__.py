@@ -3,7 +3,8 @@
 `binding` writes out views and finds what the names mean. `planner` makes an input of each table and
 search, and `preparing` has PostgreSQL describe the statement over those. `running` puts in what
 only the proxy knows (`session_calls`), has `inputs` hand over the rows, and answers with one of the
-`replies`.
+`replies`. Conditions reach Milvus through `pushdown` and `values`; `recheck` judges the rows that
+Milvus cannot decide, for the other routes too.
 
 `prepare` takes a query that Milvus cannot answer whole, and `prepare_temporary` a statement about
 temporary tables. Other routes have SQL evaluated through `prepare_subquery`:
@@ -26,7 +27,13 @@ text. `batches` raises SchemaChanged, before any row, if the query has to be pre
 """
 
 from proxy.relational.plan import InputColumn
-from proxy.relational.preparing import InternalQuery, prepare, prepare_subquery, prepare_temporary
+from proxy.relational.preparing import (
+    InternalQuery,
+    prepare,
+    prepare_subquery,
+    prepare_temporary,
+    rechecker_of,
+)
 from proxy.relational.running import Relational
 
 __all__ = [
@@ -36,4 +43,5 @@ __all__ = [
     "prepare",
     "prepare_subquery",
     "prepare_temporary",
+    "rechecker_of",
 ]

@@ -13,7 +13,7 @@ from proxy.catalog.schema import Field, identifier
 from proxy.companion import Backend
 from proxy.companion.quoting import literal
 from proxy.conditions.filters import all_of, one_of
-from proxy.errors import NotNative, SqlError, State, is_declined
+from proxy.errors import SqlError, State
 from proxy.expressions.bindings import Argument, Arguments
 from proxy.milvus.requests import Batch, Count, Scan, Source
 from proxy.pgtypes import HALFVEC, INT8, NUL_SHOWN, VECTOR, Style, array_of, by_oid, encode_rows
@@ -23,6 +23,7 @@ from proxy.relational.searches import with_parts
 from proxy.relational.text import Edit, type_name
 from proxy.search.embedding import bind_selects
 from proxy.search.reading import WATCHER, Reading, read
+from proxy.search.recheck import Reader, Rechecker, needs_recheck
 from proxy.search.select import BoundSelect
 from proxy.session.context import Context
 from proxy.session.prepared import Values
@@ -33,14 +34,6 @@ _SMALL_ROWS, _SMALL_CELLS = 4096, 1 << 18
 _SLICE_CELLS = 1 << 16  # encoded between two turns of the event loop
 
 
-class Unread(NotNative):
-    """A time that PostgreSQL may be able to read, if less is left to Milvus."""
-
-    def __init__(self, cause: SqlError) -> None:
-        super().__init__(cause.message, position=cause.position, hint=cause.hint)
-        self.sqlstate, self.where = cause.sqlstate, cause.where
-
-
 class Inputs:
     """One run of a plan."""
 
@@ -49,7 +42,13 @@ class Inputs:
         context: Context,
         backend: Callable[[], Awaitable[Backend]],
         parameters: list[tuple[int, Argument]],
+        recheckers: Mapping[int, Rechecker],
+        arguments: Sequence[Argument],
+        readers: Mapping[int, Reader],
     ) -> None:
+        """By the position of an input, a search has a rechecker, and a scan may have a reader."""
+        self._recheckers, self._arguments, self._readers = recheckers, arguments, readers
+        self._read_ahead: dict[int, list[Values]] = {}
         self.edits: list[Edit] = []
         self.parameters = parameters  # the statement's own, and then those that carry rows
         self.tables: list[str] = []
@@ -62,6 +61,11 @@ class Inputs:
         if watcher := WATCHER.get():
             readings = (self._reading(wanted, bound) for wanted, bound in waiting if bound)
             watcher.expect(inputs, list(filter(None, readings)))
+        for wanted, bound in waiting:
+            # A recheck is a query of its own, whose end would drop what has been staged.
+            if bound and bound.request and needs_recheck(bound.request):
+                rows = [each async for each in self._read(wanted, bound)]
+                self._read_ahead[wanted.span.start] = rows
         for link in (link for each in inputs for link in each.links if link.temporary):
             keys = await temporary_keys(await self._backend(), link, _SMALL_ROWS)
             if keys is not None:
@@ -71,6 +75,8 @@ class Inputs:
             wanted, bound = pair
             if bound is None:
                 await self._hand_over(wanted, _chained(supply[wanted.name]))
+            elif wanted.span.start in self._read_ahead:
+                await self._hand_over(wanted, _chained(self._read_ahead.pop(wanted.span.start)))
             elif wanted.used:
                 await self._hand_over(wanted, self._read(wanted, bound))
             else:
@@ -86,12 +92,7 @@ class Inputs:
             widened.append(wanted)
             self.edits += edits
         plans = [each.read for each in widened if each.read]
-        try:
-            bound = iter(await bind_selects(self._context, plans, arguments))
-        except SqlError as error:
-            if isinstance(error, NotNative) or not is_declined(error):
-                raise
-            raise Unread(error) from None
+        bound = iter(await bind_selects(self._context, plans, arguments))
         pairs = [(each, next(bound) if each.read else None) for each in widened]
         return [(each.bound(own.bindings) if own else each, own) for each, own in pairs]
 
@@ -109,7 +110,8 @@ class Inputs:
                 request = replace(request, filter=all_of(request.filter, among))
         if isinstance(request, Scan) and not wanted.used:
             return Reading(Count(request.source, request.filter), None, wanted)
-        return Reading(request, bound.cut, wanted) if request else None
+        rechecker = self._recheckers.get(wanted.span.start)
+        return Reading(request, bound.cut, wanted, rechecker, self._arguments) if request else None
 
     async def _count(self, wanted: Input, bound: BoundSelect) -> int:
         reading, scan = self._reading(wanted, bound), bound.request
@@ -124,7 +126,12 @@ class Inputs:
             return
         kept = wanted.best[1](bound.bindings) if wanted.best else None
         best: Values = [[] for _ in wanted.used]
-        async with aclosing(read(self._context, reading)) as batches:
+        reader, request = self._readers.get(wanted.span.start), reading.request
+        if reader and isinstance(request, Scan):
+            batches = reader(request)
+        else:
+            batches = read(self._context, reading)
+        async with aclosing(batches):
             async for batch in batches:
                 self._spend(batch.size)
                 self._note_nuls(reading.request.source, batch)

@@ -100,8 +100,6 @@ class Plan:
     pushed: tuple[Span, ...]  # conditions that Milvus answers, and PostgreSQL only checks
     removed: tuple[Span, ...]  # what PostgreSQL never sees
     milvus_parameters: Mapping[int, PgType]  # those that the inputs need, by number
-    # What to keep from Milvus if it declines a read, by position: the likeliest causes first.
-    retreats: tuple[frozenset[int], ...]
 
     @property
     def collections(self) -> Sequence[Collection]:

@@ -14,8 +14,9 @@ from proxy.pgtypes import FLOAT4, FLOAT8, INT8
 from proxy.relational.names import Names, stars
 from proxy.relational.plan import Input, InputColumn, Plan
 from proxy.relational.pushdown import Pushdown
-from proxy.relational.searches import Search, is_search, plan_search, with_values
+from proxy.relational.searches import Search, is_search, plan_search
 from proxy.relational.text import Edit, covers, numbering, stand_in
+from proxy.relational.values import Numbers, with_values
 from proxy.search.distance import plan_distance
 from proxy.search.outputs import Output, Special
 from proxy.search.reads import HybridPlan, ScanPlan, Window
@@ -30,14 +31,11 @@ def plan_statement(
     names: Names,
     supplied: Supplied,
     oids: Sequence[int],
-    values: Mapping[int, int],
-    withheld: Container[int],
+    values: Numbers,
+    unsearchable: Container[str],
 ) -> Plan:
-    """`values` gives, by position, the parameter that holds each subquery's value.
-
-    `withheld` has the positions of conditions and searches that Milvus has declined.
-    """
-    return _Planner(names, ParameterTypes(oids), values, withheld).plan(supplied)
+    """`unsearchable` names the tables of which the transaction has rows that Milvus lacks."""
+    return _Planner(names, ParameterTypes(oids), values, unsearchable).plan(supplied)
 
 
 class _Planner:
@@ -45,8 +43,8 @@ class _Planner:
         self,
         names: Names,
         parameters: ParameterTypes,
-        values: Mapping[int, int],
-        withheld: Container[int],
+        values: Numbers,
+        unsearchable: Container[str],
     ) -> None:
         self._names, self._parameters, self._values = names, parameters, values
         self._edits: list[Edit] = []
@@ -54,10 +52,10 @@ class _Planner:
         self._searches: dict[Block, Search] = {}
         blocks = names.statement.blocks
         for block in filter(is_search, blocks):
-            if not self._is_gone(_place(block)) and _place(block) not in withheld:
-                self._plan_search(block)
+            if not self._is_gone(_place(block)):
+                self._plan_search(block, unsearchable)
         rest = [b for b in blocks if b not in self._searches and not self._is_gone(_place(b))]
-        self._pushdown = Pushdown(names, parameters, rest, withheld)
+        self._pushdown = Pushdown(names, parameters, rest, values)
         self._gone += self._pushdown.pushed + self._pushdown.milvus_only
 
     def plan(self, supplied: Supplied) -> Plan:
@@ -84,17 +82,7 @@ class _Planner:
         pushed = tuple(self._pushdown.pushed)
         removed = tuple(set(self._gone) - set(pushed))
         used = self._parameters.used()
-        return Plan(statement, tuple(inputs), tuple(edits), pushed, removed, used, self._retreats())
-
-    def _retreats(self) -> tuple[frozenset[int], ...]:
-        plain = {
-            _place(block): select.where
-            for block in self._searches
-            if (select := block.select) and not (select.hybrid or select.options)
-        }
-        filtered = {place for place, where in plain.items() if where}
-        causes = self._pushdown.on_json, self._pushdown.given, filtered, plain.keys()
-        return tuple(frozenset(each) for each in causes if each)
+        return Plan(statement, tuple(inputs), tuple(edits), pushed, removed, used)
 
     def _is_gone(self, position: int) -> bool:
         return covers(self._gone, position)
@@ -102,8 +90,10 @@ class _Planner:
     def _is_gone_table(self, item: Item) -> bool:
         return self._is_gone(_span(item).start)
 
-    def _plan_search(self, block: Block) -> None:
-        if search := plan_search(block, self._names, self._parameters, self._values):
+    def _plan_search(self, block: Block, unsearchable: Container[str]) -> None:
+        tables = filter(None, map(self._names.stored.get, block.items))
+        sees_all = not any(each.collection.name in unsearchable for each in tables)
+        if search := plan_search(block, self._names, self._parameters, self._values, sees_all):
             assert block.select
             self._searches[block] = search
             self._names.searches.add(block)

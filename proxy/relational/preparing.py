@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from proxy.catalog.schema import Field
+from proxy.catalog.schema import Collection, Field
 from proxy.companion import read_rows
 from proxy.errors import SqlError, State
 from proxy.expressions.bindings import Argument
@@ -16,20 +16,23 @@ from proxy.relational.inputs import Supply
 from proxy.relational.names import Names
 from proxy.relational.plan import Plan
 from proxy.relational.planner import plan_statement
-from proxy.relational.running import CopyIntoTemporary, Relational
-from proxy.relational.searches import check_sort_keys, search_values
+from proxy.relational.recheck import CompanionRechecker, without_text_matches
+from proxy.relational.running import CopyIntoTemporary, Relational, unsearchable
+from proxy.relational.searches import check_sort_keys, is_search
 from proxy.relational.session_calls import EmbedCalls, check_calls, find_clock_literals
 from proxy.relational.spelling import Spelling
 from proxy.relational.text import Edit, Piece, Text, covers, edited, numbering
+from proxy.relational.values import values_ahead
 from proxy.session.context import Context
 from proxy.session.mirrors import Mirrors
 from proxy.session.prepared import Columns, Prepared, Values
 from proxy.session.tables import means_temporary
 from proxy.threads import run_in_thread_if_large
-from sqlparse_ext.statements import Span, Statement
+from sqlparse_ext.statements import Span, Statement, Table
 
 _SET_FUNCTIONS = """SELECT proname, pg_catalog.bool_or(prokind = 'a')::pg_catalog.text
 FROM pg_catalog.pg_proc WHERE prokind <> 'f' OR proretset GROUP BY 1"""
+_VOLATILE_FUNCTIONS = "SELECT proname FROM pg_catalog.pg_proc WHERE provolatile = 'v'"
 _ON_TEMPORARIES = {
     *("SelectStmt", "InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt", "CopyStmt"),
     *("CreateStmt", "CreateTableAsStmt", "CreateSeqStmt", "IndexStmt", "AlterTableStmt"),
@@ -119,18 +122,18 @@ async def prepare_temporary(
     return await prepare(context, statement, oids)
 
 
-async def _prepare_without(
-    bound: Bound, oids: Sequence[int], context: Context, withheld: frozenset[int]
-) -> Relational:
-    return await _Preparation(context, bound, withheld).prepare(oids)
+def rechecker_of(
+    statement: Statement, table: Table, collection: Collection, oids: Sequence[int]
+) -> CompanionRechecker:
+    return CompanionRechecker(prepare_text, statement, table, collection, oids)
 
 
 @dataclass(frozen=True)
 class _Preparation:
     context: Context
     bound: Bound
-    withheld: frozenset[int] = frozenset()  # the positions of what Milvus has declined
     around: Sequence[Field] = ()  # the embedded columns of a statement that it is part of
+    is_rewritten: bool = False  # by `without_text_matches`
 
     async def prepare(self, oids: Sequence[int]) -> Relational:
         statement, mirrors = self.bound.statement, Mirrors(self.context)
@@ -141,7 +144,7 @@ class _Preparation:
         await mirrors.include(each.collection for each in self.bound.stored.values())
         if self.bound.needs_mirrors:
             await mirrors.refresh()
-        await self._learn_set_functions()
+        await self._learn_functions()
         try:
             return await self._prepare(list(oids))
         except RecursionError:
@@ -156,31 +159,43 @@ class _Preparation:
                     hint="Give it a statement of its own.",
                 )
 
-    async def _learn_set_functions(self) -> None:
+    async def _learn_functions(self) -> None:
         account, workspace = self.context.account, self.context.workspace
         if self.bound.stored and not account.set_functions:
             try:
-                rows = await (await workspace.backend()).rows(_SET_FUNCTIONS)
+                backend = await workspace.backend()
+                rows, volatile = (
+                    await backend.rows(_SET_FUNCTIONS),
+                    await backend.rows(_VOLATILE_FUNCTIONS),
+                )
             finally:
                 await workspace.finish()
+            account.volatile_functions = frozenset(str(name) for [name] in volatile)
             account.set_functions = {str(name): aggregates == "true" for name, aggregates in rows}
 
     async def _prepare(self, oids: list[int]) -> Relational:
         context, bound = self.context, self.bound
         values = await self._prepare_values(oids)
-        numbers = {position: number for number, position in enumerate(values, len(oids) + 1)}
+        numbers = {part: number for number, part in enumerate(values, len(oids) + 1)}
         value_oids = [(each.columns or ())[0].type_oid for each in values.values()]
         with bound.origin.map_error_positions():
             plan = await self._plan(oids, value_oids, numbers)
-            resolved, columns = await self._describe(plan, oids)
+            text = None if self.is_rewritten else without_text_matches(self._names(), plan.removed)
+        if text:
+            return await self._prepare_again(text.within(bound.origin), oids)
+        with bound.origin.map_error_positions():
+            recheckers, typed = await self._prepare_rechecks(plan, oids)
+            resolved, columns = await self._describe(plan, typed)
             if resolved != tuple(oids):  # conditions are to take parameters as PostgreSQL does
                 plan = await self._plan(resolved, value_oids, numbers)
+        for each in recheckers.values():
+            each.oids = resolved
         return Relational(
             plan=plan,
             bound=bound,
             oids=resolved,
             columns=columns,
-            values={numbers[position]: query for position, query in values.items()},
+            values={numbers[part]: query for part, query in values.items()},
             embed_calls=EmbedCalls(bound.statement, plan, resolved, self._embedded_columns()),
             clock_literals=await find_clock_literals(
                 bound.statement, partial(self._describe, plan, resolved)
@@ -188,9 +203,33 @@ class _Preparation:
             temporaries=context.temporaries.version,
             search_path=context.settings["search_path"],
             table_oids=tuple(map(Mirrors(context).mirrored_oid, plan.collections)),
-            withheld=self.withheld,
-            prepare_without=partial(_prepare_without, bound, resolved),
+            recheckers=recheckers,
+            unsearchable=unsearchable(context, bound),
         )
+
+    async def _prepare_again(self, text: Text, oids: Sequence[int]) -> Relational:
+        relations = {i.table.name.text: each for i, each in self.bound.supplied.items() if i.table}
+        bound = await bind(self.context, await parse_text(text), text, relations)
+        bound.views = self.bound.views
+        return await replace(self, bound=bound, is_rewritten=True).prepare(oids)
+
+    async def _prepare_rechecks(
+        self, plan: Plan, oids: Sequence[int]
+    ) -> tuple[dict[int, CompanionRechecker], Sequence[int]]:
+        """A rechecker for each search, and the parameter types that their conditions settle."""
+        tables = {item.table.span.start: item.table for item in self.bound.stored if item.table}
+        recheckers = {}
+        for start, read in ((each.span.start, each.read) for each in plan.inputs):
+            if read and read.is_search:
+                rechecker = rechecker_of(
+                    plan.statement, tables[start], read.source.collection, oids
+                )
+                recheckers[start] = rechecker
+                for each in read.conditions:
+                    if each.obstacle and each.text:  # its mistakes have to show now
+                        query = await rechecker.query(self.context, each.text)
+                        oids = rechecker.oids = query.oids
+        return recheckers, oids
 
     def _names(self) -> Names:
         bound, functions = self.bound, self.context.account.set_functions
@@ -201,15 +240,17 @@ class _Preparation:
         return [*self.around, *(each for each in fields if each.embedding)]
 
     async def _prepare_values(self, oids: list[int]) -> dict[int, Relational]:
-        """The subqueries of searches that stand by themselves. They settle types in `oids`."""
+        """The parts that are evaluated ahead, by their identity. They settle types in `oids`."""
         statement, values = self.bound.statement, {}
-        for span in search_values(self._names()):
-            alone = edited(statement, numbering(statement), span).within(self.bound.origin)
-            text = Text([("SELECT ", None, False), *alone.pieces])
+        searches = set(filter(is_search, statement.blocks))
+        volatile = self.context.account.volatile_functions
+        for part in values_ahead(self._names(), searches, oids, volatile):
+            alone = edited(statement, numbering(statement), part.span).within(self.bound.origin)
+            text = Text([(part.opening, None, False), *alone.pieces])
             with suppress(SqlError):  # PostgreSQL will say what is wrong with it
                 bound = await bind(self.context, await parse_text(text), text)
                 inner = _Preparation(self.context, bound, around=self._embedded_columns())
-                values[span.start] = prepared = await inner.prepare(oids)
+                values[id(part.expression)] = prepared = await inner.prepare(oids)
                 oids[:] = prepared.oids
         return values
 
@@ -224,7 +265,7 @@ class _Preparation:
             self.bound.supplied,
             [*oids, *value_oids],
             numbers,
-            self.withheld,
+            unsearchable(self.context, self.bound),
         )
         spelling = Spelling(names, plan.removed, len(oids))
         if spelling.open_keys:

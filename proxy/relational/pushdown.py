@@ -1,19 +1,29 @@
 """What Milvus can do for a scan without changing the answer: filter, stop early, look keys up."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from proxy.catalog.scope import Scope
 from proxy.conditions import Condition, plan_condition
-from proxy.conditions.filters import NEVER, TEXT_MATCHES, Filter, all_of, one_of
-from proxy.errors import NotNative, SqlError, is_declined
+from proxy.conditions.filters import (
+    NEVER,
+    TEXT_MATCHES,
+    Filter,
+    all_of,
+    can_be_named,
+    doubts,
+    one_of,
+    possible,
+)
+from proxy.errors import SqlError
 from proxy.expressions.bindings import Bindings, Late, ParameterTypes
 from proxy.expressions.coercion import INTEGERS, STRINGS
 from proxy.expressions.trees import parts, substitute
-from proxy.pgtypes import JSONB, UUID, PgType
+from proxy.pgtypes import UUID, PgType
 from proxy.relational.names import Names, Origin
 from proxy.relational.plan import Link
+from proxy.relational.values import Numbers, with_values
 from proxy.search.reads import Window, plan_window
 from sqlparse_ext.expressions import (
     Call,
@@ -21,7 +31,9 @@ from sqlparse_ext.expressions import (
     Constant,
     ConstantKind,
     Expression,
+    Logical,
     Name,
+    Not,
     Operation,
 )
 from sqlparse_ext.statements import Block, Conjunct, Item, Span
@@ -30,42 +42,32 @@ _COMPARABLE = (INTEGERS, STRINGS, (UUID,))
 _KEY_DIGITS = 18  # any such number is a bigint
 
 
-class Declined(NotNative):
-    """Milvus cannot evaluate the condition at `place`, with the values that it has now."""
-
-    def __init__(self, cause: SqlError, place: int) -> None:
-        super().__init__(cause.message, position=cause.position, hint=cause.hint)
-        self.sqlstate, self.place = cause.sqlstate, place
-
-
 class Pushdown:
     def __init__(
         self,
         names: Names,
         parameters: ParameterTypes,
         blocks: Sequence[Block],
-        withheld: Container[int],
+        values: Numbers,
     ) -> None:
-        self.given: set[int] = set()  # the places of conditions that Milvus is given
-        self.on_json: set[int] = set()  # those of them that read JSON
-        self._names, self._parameters = names, parameters
+        self._names, self._parameters, self._values = names, parameters, values
         self.conditions: dict[Item, list[Condition]] = defaultdict(list)
         self.links: dict[Item, list[Link]] = defaultdict(list)
         self.pushed: list[Span] = []
         self.milvus_only: list[Span] = []  # PostgreSQL would refuse them, or read them otherwise
         self._gates: dict[Block, list[Condition]] = defaultdict(list)
         self._filtered: set[Block] = set()  # with a condition that is left to the companion
+        self._inexact: dict[Block, list[Condition]] = defaultdict(list)  # likewise, on some runs
         for block in blocks:
             for conjunct in block.conjuncts:
-                if _place(conjunct) in withheld:
-                    self._filtered.add(block)
-                elif not self._push(block, conjunct):
+                if not self._push(block, conjunct):
                     self._filtered.add(block)
                     self._link(conjunct)
 
     def condition(self, item: Item) -> Condition:
+        """The rows that may pass. PostgreSQL still evaluates the conditions that have doubts."""
         conditions = self.conditions[item]
-        return Condition(lambda bindings: all_of(*(each.bind(bindings) for each in conditions)))
+        return Condition(lambda bound: all_of(*(_possible(each, bound) for each in conditions)))
 
     def matters(self, block: Block) -> Late[bool]:
         """Whether anything is asked of a block's tables, by it and by the levels that read it."""
@@ -73,21 +75,24 @@ class Pushdown:
         gates = [gate for each in chain for gate in self._gates[each]]
         windows = list(filter(None, map(self._window, chain)))
         return lambda bindings: (
-            all(each.bind(bindings) != NEVER for each in gates)
+            all(_possible(each, bindings) != NEVER for each in gates)
             and all(each(bindings).limit != 0 for each in windows)
         )
 
     def enough(self, block: Block, *, in_order: bool = False) -> Late[int | None]:
         """How many rows of a block's table will do: any, or the first `in_order`."""
-        windows: list[Late[Window]] = []
+        windows, inexact = list[Late[Window]](), list[Condition]()
         for each in self._chain(block):
             sorts = each.order and not (in_order and each is block)
             plain = len(each.items) == 1 and self._names.is_row_wise(each)
             if sorts or not plain or each in self._filtered or not (window := self._window(each)):
                 break
             windows.append(window)
+            inexact += self._inexact[each]
 
         def count(bindings: Bindings) -> int | None:
+            if any(next(doubts(each.bind(bindings)), None) for each in inexact):
+                return None
             rows = None
             for window in (each(bindings) for each in reversed(windows)):
                 limits = [each for each in (rows, window.limit) if each is not None]
@@ -109,7 +114,8 @@ class Pushdown:
         return None
 
     def _push(self, block: Block, conjunct: Conjunct) -> bool:
-        names, expression = self._names, conjunct.expression
+        """Give Milvus a condition. False if PostgreSQL has rows to remove on every run."""
+        names, expression = self._names, with_values(conjunct.expression, self._values)
         origins = {each: self._filterable(each, conjunct) for each in parts(expression, Column)}
         found = {column: origin for column, origin in origins.items() if origin}
         items = {origin.item for origin in found.values()}
@@ -129,21 +135,21 @@ class Pushdown:
                 condition = plan_condition(bared, scope, self._parameters)
         except SqlError:  # PostgreSQL has the last word on what is wrong with it
             return False
-        condition = _declining(condition, place := _place(conjunct))
-        by_text = any(each.name in TEXT_MATCHES for each in parts(expression, Call))
-        if not by_text:
-            self.given.add(place)
-            if any(each.field.type is JSONB for each in found.values()):
-                self.on_json.add(place)
         if item is None:
             if conjunct.in_where:
                 self._gates[block].append(condition)
-            return conjunct.in_where
-        self.conditions[item].append(condition)
-        if conjunct.span:
-            special = by_text or any(each.field.dynamic for each in found.values())
+        elif not condition.obstacle or isinstance(expression, Logical | Not):
+            self.conditions[item].append(condition)
+        if not condition.is_exact:
+            self._inexact[block].append(condition)
+        elif item and conjunct.span:
+            special = (
+                expression != conjunct.expression
+                or any(each.name in TEXT_MATCHES for each in parts(expression, Call))
+                or any(each.field.dynamic for each in found.values())
+            )
             (self.milvus_only if special else self.pushed).append(conjunct.span)
-        return True
+        return not condition.obstacle and bool(item or conjunct.in_where)
 
     def _filterable(self, column: Column, conjunct: Conjunct) -> Origin | None:
         if self._names.locate(column, conjunct.visible) not in conjunct.filters:
@@ -151,7 +157,8 @@ class Pushdown:
         origin = self._names.origin(column, conjunct.visible, movable=True)
         # Seen through a subquery a dynamic key is jsonb, and no longer takes another type.
         is_jsonb = origin and origin.field.dynamic and not self._names.is_key(column)
-        return None if is_jsonb else origin
+        is_named = origin and (origin.field.dynamic or can_be_named(origin.field.name))
+        return origin if is_named and not is_jsonb else None
 
     def _link(self, conjunct: Conjunct) -> None:
         if conjunct.exists and self._names.is_row_wise(conjunct.exists):
@@ -193,7 +200,6 @@ class Pushdown:
             if len(keys) == len(listed):
                 among = one_of(own.field, keys)
                 self.conditions[own.item].append(Condition(lambda _: among))
-                self.given.add(_place(conjunct))
 
     def _link_to(
         self, column: Column, other: Column, visible: Sequence[Item], conjunct: Conjunct
@@ -214,7 +220,6 @@ class Pushdown:
         else:
             return
         self.links[own.item].append(link)
-        self.given.add(_place(conjunct))
 
 
 def are_comparable(one: PgType, other: PgType) -> bool:
@@ -231,17 +236,5 @@ def _key(listed: Expression, kind: PgType) -> int | str | None:
     return None
 
 
-def _place(conjunct: Conjunct) -> int:
-    return conjunct.span.start if conjunct.span else -1
-
-
-def _declining(condition: Condition, place: int) -> Condition:
-    def bind(bindings: Bindings) -> Filter:
-        try:
-            return condition.bind(bindings)
-        except SqlError as error:
-            if is_declined(error):
-                raise Declined(error, place) from None
-            raise
-
-    return Condition(bind)
+def _possible(condition: Condition, bindings: Bindings) -> Filter:
+    return condition.bind(bindings) if condition.is_exact else possible(condition.bind(bindings))

@@ -1,22 +1,22 @@
 """A prepared relational statement, and COPY into a temporary table."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 from proxy.catalog.schema import identifier
 from proxy.companion import Backend, Batch, read_rows
-from proxy.errors import NotNative, SchemaChanged, SqlError, State
+from proxy.errors import SchemaChanged, SqlError, State
 from proxy.expressions.bindings import Argument, Arguments
 from proxy.pgtypes import HALFVEC, SPARSEVEC, TEXT, VECTOR
 from proxy.relational.binding import Bound, refuse_uncommitted, show_uncommitted
 from proxy.relational.inputs import Inputs, Supply
 from proxy.relational.plan import Plan
-from proxy.relational.pushdown import Declined
 from proxy.relational.replies import Cursor, Reply
+from proxy.relational.searches import is_search
 from proxy.relational.session_calls import EmbedCalls, pinned_argument, session_edits
 from proxy.relational.text import Text, covers, edited
+from proxy.search.recheck import Reader, Rechecker
 from proxy.session.context import Context
 from proxy.session.mirrors import Mirrors
 from proxy.session.prepared import Columns, Formats, Prepared, Result
@@ -35,14 +35,14 @@ class Relational(Prepared):
     bound: Bound
     oids: tuple[int, ...]  # 0 for a parameter that the text does not mention
     columns: Columns | None
-    values: Mapping[int, "Relational"]  # subqueries that give a parameter to a search
+    values: Mapping[int, "Relational"]  # the parts that are evaluated ahead, by their parameter
     embed_calls: EmbedCalls
     clock_literals: Sequence[StringLiteral]  # 'now' and its kin, where they are times
     temporaries: object  # their version
     search_path: str
     table_oids: tuple[int, ...]
-    withheld: frozenset[int]  # the positions of what Milvus has declined
-    prepare_without: Callable[[Context, frozenset[int]], Awaitable["Relational"]]
+    recheckers: Mapping[int, Rechecker]  # by the position of a search's table
+    unsearchable: frozenset[str]
 
     def __post_init__(self) -> None:
         self.statement, self.origin = self.bound.statement, self.bound.origin
@@ -52,6 +52,8 @@ class Relational(Prepared):
 
     async def is_current(self, context: Context) -> bool:
         if context.temporaries.version is not self.temporaries:
+            return False
+        if unsearchable(context, self.bound) != self.unsearchable:
             return False
         mirrors = Mirrors(context)
         for planned, oid in zip(self.plan.collections, self.table_oids, strict=True):
@@ -70,42 +72,9 @@ class Relational(Prepared):
         arguments: Sequence[Argument],
         formats: Formats,
         supply: Supply | None = None,
+        reader: Reader | None = None,
     ) -> Result:
-        try:
-            return await self._run(context, arguments, formats, supply)
-        except NotNative as error:
-            return await (await self._retreat(context, error)).run(
-                context, arguments, formats, supply
-            )
-
-    async def open_cursor(
-        self, context: Context, arguments: Sequence[Argument], command: Declare
-    ) -> Result:
-        try:
-            return await self._open_cursor(context, arguments, command)
-        except NotNative as error:
-            return await (await self._retreat(context, error)).open_cursor(
-                context, arguments, command
-            )
-
-    async def _retreat(self, context: Context, error: NotNative) -> "Relational":
-        """The same statement, with less left to Milvus. Raises `error` if there is no such."""
-        causes = [frozenset({error.place})] if isinstance(error, Declined) else self.plan.retreats
-        for cause in causes:
-            if not cause <= self.withheld:
-                with suppress(SqlError):
-                    other = await self.prepare_without(context, self.withheld | cause)
-                    if is_alike(self, other):
-                        return other
-        raise error
-
-    async def _run(
-        self,
-        context: Context,
-        arguments: Sequence[Argument],
-        formats: Formats,
-        supply: Supply | None,
-    ) -> Result:
+        """`supply` has the rows of its relations. `reader` reads its first table for it."""
         workspace, lasts = context.workspace, bool(self.statement.changed)
         if lasts:
             self._check_not_read_only(context)
@@ -113,7 +82,7 @@ class Relational(Prepared):
         keeping = partial(workspace.in_transaction, changing=True)
         staging = keeping if lasts else partial(workspace.for_query, staging=True)
         try:
-            inputs, text = await self._feed(context, arguments, staging, supply or {})
+            inputs, text = await self._feed(context, arguments, staging, supply or {}, reader)
             is_preview = not lasts and await show_uncommitted(context, self.bound)
             backend = await (keeping() if lasts else workspace.for_query())
             if lasts:
@@ -132,7 +101,7 @@ class Relational(Prepared):
             raise
         return reply
 
-    async def _open_cursor(
+    async def open_cursor(
         self, context: Context, arguments: Sequence[Argument], command: Declare
     ) -> Result:
         workspace = context.workspace
@@ -161,6 +130,7 @@ class Relational(Prepared):
         arguments: Sequence[Argument],
         staging: Callable[[], Awaitable[Backend]],
         supply: Supply,
+        reader: Reader | None = None,
     ) -> tuple[Inputs, Text]:
         plan, mirrors = self.plan, Mirrors(context)
         if self.bound.needs_mirrors:
@@ -176,7 +146,9 @@ class Relational(Prepared):
                 zip(self.parameter_oids, arguments, strict=True), 1
             )
         ]
-        inputs = Inputs(context, staging, own)
+        first = self.statement.blocks[0].items[0].table if reader else None
+        readers = {first.span.start: reader} if first and reader else {}
+        inputs = Inputs(context, staging, own, self.recheckers, arguments, readers)
         with self.origin.map_error_positions():
             embedded = await self.embed_calls.edits(context, arguments)
         for_milvus = await self._for_milvus(context, arguments)
@@ -218,6 +190,17 @@ class Relational(Prepared):
     async def _note_changes(self, workspace: Workspace) -> None:
         if self._defines():
             await workspace.list_temporaries()
+
+
+def unsearchable(context: Context, bound: Bound) -> frozenset[str]:
+    """The searched tables of which the transaction has rows that Milvus lacks."""
+    buffer = context.write_buffer
+    tables = (each.collection for item, each in bound.stored.items() if is_search(item.block))
+    return (
+        frozenset(each.name for each in tables if not buffer.can_search(each))
+        if buffer.steps
+        else frozenset()
+    )
 
 
 def is_alike(one: Prepared, other: Prepared) -> bool:

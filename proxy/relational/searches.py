@@ -6,24 +6,26 @@ HYBRID found, or all that match the words. PostgreSQL then sorts them back into 
 and applies LIMIT and OFFSET itself.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from proxy.catalog.metrics import METRICS, Metric
 from proxy.catalog.schema import identifier
 from proxy.catalog.scope import Scope
+from proxy.conditions.filters import can_be_named
 from proxy.errors import NotNative, SqlError, State, is_declined
 from proxy.expressions.bindings import Bindings, Late, ParameterTypes
-from proxy.expressions.trees import named_target, parts, shape, substitute
+from proxy.expressions.trees import named_target, parts, shape
 from proxy.relational.names import Names
 from proxy.relational.plan import Input, InputColumn
 from proxy.relational.text import Edit, covers, type_name
+from proxy.relational.values import Numbers, with_values
 from proxy.search.distance import check_brackets, is_distance
 from proxy.search.outputs import SEARCH_FUNCTIONS, Output, is_score, plan_part
 from proxy.search.reads import HybridPlan, NearestPlan, PartCall, Window, distance_key
 from proxy.search.select import plan_rows
-from sqlparse_ext.expressions import Column, Expression, Parameter, Subquery
+from sqlparse_ext.expressions import Column, Expression
 from sqlparse_ext.statements import Block, Select, SortKey, Span, Statement
 
 _RANKS = ("row_number", "rank", "dense_rank")
@@ -48,44 +50,13 @@ def check_sort_keys(statement: Statement) -> None:
             check_brackets(named_target(key.expression, block))
 
 
-def search_values(names: Names) -> list[Span]:
-    """The scalar subqueries whose value a search or a distance could use, if it were known."""
-    statement, found = names.statement, set[Span]()
-    # Taken out of its statement, a subquery would misread these.
-    outside = [*names.binder.problems, *(e.position for e in statement.items() if e.shared)]
-    for block in statement.blocks:
-        if any(item in names.stored for item in block.items):
-            users: list[object] = [operation for operation, _ in block.distances]
-            if block.select and is_search(block):
-                users.append(replace(block.select, targets=()))
-            for span in (Span(e.position, e.end) for e in parts(tuple(users), Subquery)):
-                if not any(covers([span], at) for at in (*outside, *_own_names(block, names))):
-                    found.add(span)
-    return sorted(found)
-
-
-def _own_names(block: Block, names: Names) -> Iterator[int]:
-    """The positions of the names that refer to the tables of a block, or of those around it."""
-    around = set(block.lineage())
-    for _, column, binding in names.binder.bindings():
-        if any(each.block in around for each in binding.owners):
-            yield column.position
-
-
-def with_values(node: object, values: Mapping[int, int]) -> object:
-    """An expression with a parameter for each subquery that is evaluated ahead."""
-
-    def parameter(subquery: Subquery) -> Expression:
-        number = values.get(subquery.position)
-        return Parameter(number, subquery.position) if number else subquery
-
-    return substitute(node, Subquery, parameter) if values else node
-
-
 def plan_search(
-    block: Block, names: Names, parameters: ParameterTypes, values: Mapping[int, int]
+    block: Block, names: Names, parameters: ParameterTypes, values: Numbers, sees_all: bool
 ) -> Search | None:
-    """None if the companion has to sort the rows itself."""
+    """None if the companion has to sort the rows itself.
+
+    `sees_all` is false if the transaction has written rows of the table that Milvus lacks.
+    """
     select = with_values(block.select, values)
     assert isinstance(select, Select)
     stored = names.stored.get(block.items[0]) if block.items else None
@@ -98,20 +69,27 @@ def plan_search(
             )
         return None
     scope = Scope(stored.collection, select.table)
+    # A recheck names rows by their key.
+    is_filtered = not select.where or can_be_named(stored.collection.key.name)
+    may_be_scanned = _may_be_scanned(block, scope)
+    if may_be_scanned and not (sees_all and is_filtered):
+        return None
     try:
         with parameters.attempt():
-            _check_uncorrelated(block, select, scope)
+            _check_uncorrelated(block, select, scope, names)
             rows = plan_rows(select, stored.collection, scope, parameters)
             assert isinstance(rows, HybridPlan | NearestPlan)
             if isinstance(rows, HybridPlan):
                 rows = replace(rows, calls=tuple(_plan_part_calls(block, select, names)))
+            else:
+                rows = replace(rows, takes_null=may_be_scanned)
             if _needs_only_hits(block, rows, scope, names):
                 return Search(rows)
-            if _may_be_scanned(block, scope):
+            if may_be_scanned:
                 raise NotNative("the select list needs more rows than the search finds")
             return Search(_unlimited(rows), rows.window)
     except SqlError as error:
-        if not is_declined(error) or not _may_be_scanned(block, scope):
+        if not is_declined(error) or not may_be_scanned:
             raise
         return None
 
@@ -183,12 +161,25 @@ def _is_vector(distance: Expression, scope: Scope) -> bool:
     return any(each and each.storage.is_vector for each in found)
 
 
-def _check_uncorrelated(block: Block, select: Select, scope: Scope) -> None:
+def _check_uncorrelated(block: Block, select: Select, scope: Scope, names: Names) -> None:
     if not block.sees_outside:
         return
     keys = tuple(named_target(each.expression, block) for each in select.order)
-    for column in parts((select.where, keys, select.hybrid, select.limit, select.offset), Column):
-        if column.qualifiers:
+    columns = list(parts((select.where, keys, select.hybrid, select.limit, select.offset), Column))
+    # A condition may also hold names inside its subqueries, and inside what has no typed form.
+    tail, around = (
+        Span(select.table.span.end if select.table else 0, select.span.end),
+        {*block.lineage()} - {block},
+    )
+    outer = [
+        column
+        for _, column, binding in names.binder.bindings()
+        if covers([tail], column.position) and any(each.block in around for each in binding.owners)
+    ]
+    for column in (*outer, *columns):
+        if column in outer:
+            is_own = False
+        elif column.qualifiers:
             is_own = column.qualifiers[-1].text == block.items[0].alias
         else:
             is_own = scope.find(column) is not None

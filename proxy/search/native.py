@@ -1,19 +1,21 @@
 """The native route: a SELECT that is one request to Milvus, or none."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import replace
 
-from proxy.catalog.schema import Field
+from proxy.catalog.schema import Collection, Field
 from proxy.errors import SchemaChanged, SqlError
 from proxy.expressions.bindings import Argument, Arguments, Value
 from proxy.pgtypes import PgType
 from proxy.search.embedding import bind_selects, with_lookups
 from proxy.search.outputs import Output
-from proxy.search.reading import read_select
-from proxy.search.select import ConstantsPlan, SelectPlan, plan_constants, plan_select
+from proxy.search.reading import Reading, read
+from proxy.search.recheck import Rechecker
+from proxy.search.select import BoundSelect, ConstantsPlan, SelectPlan, plan_constants, plan_select
 from proxy.session.context import Context
 from proxy.session.mirrors import Mirrors
-from proxy.session.prepared import Columns, Formats, Prepared, Result, Rows
+from proxy.session.prepared import Columns, Formats, Prepared, Result, Rows, Values
 from proxy.session.tables import has_changed, require_partitioned
 from proxy.threads import run_in_thread_if_large
 from proxy.wire.backend import ResultColumn
@@ -51,10 +53,13 @@ class Constants(_Planned):
 
 
 class NativeRead(_Planned):
-    def __init__(self, plan: SelectPlan, table: Table, table_oid: int, length: int) -> None:
+    def __init__(
+        self, plan: SelectPlan, table: Table, table_oid: int, length: int, rechecker: Rechecker
+    ) -> None:
         super().__init__(plan.outputs, plan.parameter_types, table_oid)
         self.plan, self.table_oid = plan, table_oid
         self._table, self._length = table, length
+        self._rechecker = None if all(each.is_exact for each in plan.conditions) else rechecker
 
     async def is_current(self, context: Context) -> bool:
         oid = Mirrors(context).table_oid(self.plan.source.collection)
@@ -79,12 +84,30 @@ class NativeRead(_Planned):
             if await has_changed(context, planned):
                 raise SchemaChanged(planned.name) from None
             raise
-        batches = read_select(context, bound)
+        batches = self._rows(context, bound, arguments)
         # Wait for the first rows here, while a change of schema can still be made good.
         return Rows(context, self.columns, self._types, await anext(batches, None), batches)
 
+    async def _rows(
+        self, context: Context, bound: BoundSelect, arguments: Sequence[Argument]
+    ) -> AsyncGenerator[Values, None]:
+        if request := bound.request:
+            reading = Reading(request, bound.cut, None, self._rechecker, arguments)
+            async with aclosing(read(context, reading)) as batches:
+                async for batch in batches:
+                    context.nuls.report(
+                        request.source.collection, request.source.outputs, batch.columns
+                    )
+                    yield bound.project(request, batch)
 
-async def prepare_select(context: Context, select: Select, oids: tuple[int, ...]) -> Prepared:
+
+async def prepare_select(
+    context: Context,
+    select: Select,
+    oids: tuple[int, ...],
+    rechecker_of: Callable[[Table, Collection, Sequence[int]], Rechecker],
+) -> Prepared:
+    """`rechecker_of` takes the table, and the types that planning has given the parameters."""
     if select.table is None:
         return Constants(plan_constants(select, oids))
     collection, partitions = await require_partitioned(context, select.table)
@@ -92,7 +115,10 @@ async def prepare_select(context: Context, select: Select, oids: tuple[int, ...]
     plan = await run_in_thread_if_large(length, plan_select, select, collection, partitions, oids)
     mirrors = Mirrors(context)
     mirrors.offer(collection)
-    return NativeRead(plan, select.table, mirrors.table_oid(collection), length)
+    rechecker = rechecker_of(
+        select.table, collection, [each.oid for each in plan.parameter_types.values()]
+    )
+    return NativeRead(plan, select.table, mirrors.table_oid(collection), length, rechecker)
 
 
 def _describe(output: Output, table_oid: int) -> ResultColumn:

@@ -1,5 +1,6 @@
 """Which rows a SELECT wants: a hybrid search, nearest neighbours, a scan or a count."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from proxy.catalog.schema import Collection
@@ -85,9 +86,14 @@ class HybridPlan:
 class NearestPlan:
     branch: BranchPlan
     window: Late[Window]
+    takes_null: bool = False  # as its query: all distances are then NULL, so any rows will do
 
     def bind(self, source: Source, arguments: Arguments, bindings: Bindings) -> Bound:
         window = self.window(bindings)
+        if self.takes_null and self.branch.distance.operand(bindings) is None:
+            return ScanPlan(self.branch.conditions[0], self.window).bind(
+                source, arguments, bindings
+            )
         branch = self.branch.bind(arguments, bindings, window.limit, window.offset)
         return Bound(None if window.limit == 0 else requests.Nearest(source, branch, window.offset))
 
@@ -116,6 +122,14 @@ class CountPlan:
 RowsPlan = HybridPlan | NearestPlan | ScanPlan | CountPlan
 
 
+def conditions_of(rows: RowsPlan) -> list[Condition]:
+    if isinstance(rows, ScanPlan | CountPlan):
+        return [rows.condition]
+    if isinstance(rows, NearestPlan):
+        return list(rows.branch.conditions)
+    return [rows.branches[0][0].conditions[0], *(each.conditions[1] for each, _ in rows.branches)]
+
+
 def plan_hybrid(
     select: Select, hybrid: Hybrid, collection: Collection, scope: Scope, parameters: ParameterTypes
 ) -> HybridPlan:
@@ -126,7 +140,7 @@ def plan_hybrid(
             position=hybrid.position,
             hint="For one search, write ORDER BY column operator query LIMIT n.",
         )
-    shared = _plan_search_condition(select.where, scope, parameters)
+    shared = _plan_search_condition(select, scope, parameters)
     branches = tuple(_plan_branch(each, shared, scope, parameters) for each in hybrid.branches)
     window = plan_window(select, parameters)
     fusion = plan_fusion(hybrid, select.options, collection, parameters)
@@ -138,7 +152,7 @@ def plan_hybrid(
 def plan_nearest(
     select: Select, key: Operation, scope: Scope, parameters: ParameterTypes
 ) -> NearestPlan:
-    condition = _plan_search_condition(select.where, scope, parameters)
+    condition = _plan_search_condition(select, scope, parameters)
     distance = plan_distance(key, scope, parameters)
     check_index(distance)
     branch = plan_branch(distance, (condition,), select.options, OUTER_OPTIONS, parameters)
@@ -193,7 +207,7 @@ def _plan_branch(
         )
     distance = plan_distance(branch.distance, scope, parameters)
     check_index(distance)
-    local = _plan_search_condition(branch.where, scope, parameters)
+    local = _plan_search_condition(branch, scope, parameters)
     count = _plan_count("LIMIT", written_limit, parameters)
 
     def candidates(bindings: Bindings) -> int:
@@ -210,9 +224,9 @@ def _plan_branch(
 
 
 def _plan_search_condition(
-    where: Expression | None, scope: Scope, parameters: ParameterTypes
+    owner: Select | Branch, scope: Scope, parameters: ParameterTypes
 ) -> Condition:
-    for column in parts(where, Column):
+    for column in parts(owner.where, Column):
         if is_score(column, scope):  # it would pass for a dynamic key, and match nothing
             raise SqlError(
                 State.FEATURE_NOT_SUPPORTED,
@@ -220,7 +234,25 @@ def _plan_search_condition(
                 position=column.position,
                 hint="Bound the score with the options radius and range_filter.",
             )
-    return plan_condition(where, scope, parameters)
+    if bound := next(_distances(owner.where, scope), None):
+        raise NotNative(
+            f"a condition cannot use the search operator {bound.operator}: "
+            "Milvus filters before it searches",
+            position=bound.position,
+            hint="To bound a distance, use the search options radius and range_filter. "
+            "To require words, use text_match(column, 'words').",
+        )
+    return plan_condition(owner.where, scope, parameters, owner.where_span)
+
+
+def _distances(node: object, scope: Scope) -> Iterator[Operation]:
+    """The distances from a vector column. On other operands, @@ and <-> are PostgreSQL's own."""
+    for operation in parts(node, Operation):
+        sides = operation.left, operation.right
+        fields = (scope.find(each) for each in sides if isinstance(each, Column))
+        if is_distance(operation) and any(each and each.storage.is_vector for each in fields):
+            yield operation
+        yield from _distances(sides, scope)
 
 
 def _plan_count(

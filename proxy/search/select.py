@@ -6,7 +6,7 @@ from typing import Any
 
 from proxy.catalog.schema import Collection, Field
 from proxy.catalog.scope import Scope, choose_partitions
-from proxy.conditions import plan_condition
+from proxy.conditions import Condition, plan_condition
 from proxy.errors import NotNative, SqlError, State
 from proxy.expressions.bindings import Arguments, Bindings, ParameterTypes, Value
 from proxy.milvus.requests import Batch, Hybrid, Nearest, Read, Source, reading
@@ -17,6 +17,7 @@ from proxy.search.reads import (
     CountPlan,
     RowsPlan,
     ScanPlan,
+    conditions_of,
     distance_key,
     plan_hybrid,
     plan_nearest,
@@ -35,6 +36,10 @@ class SelectPlan:
     @property
     def is_search(self) -> bool:
         return not isinstance(self.rows, ScanPlan | CountPlan)
+
+    @property
+    def conditions(self) -> list[Condition]:
+        return conditions_of(self.rows)
 
     def bind(self, arguments: Arguments) -> "BoundSelect":
         bindings = arguments.bindings()
@@ -103,6 +108,9 @@ def plan_select(
     scope, parameters = Scope(collection, select.table), ParameterTypes(oids)
     chosen = choose_partitions(select.table, collection, partitions) if select.table else ()
     rows = plan_rows(select, collection, scope, parameters)
+    for condition in conditions_of(rows):
+        if condition.obstacle:  # the companion has to type its parameters, and report its mistakes
+            raise condition.obstacle
     outputs = plan_outputs(select, scope, parameters)
     _check_aggregate(select, rows, outputs)
     fields = {each.source.name: each.source for each in outputs if isinstance(each.source, Field)}
@@ -135,7 +143,8 @@ def plan_rows(
             hint="Add ORDER BY column operator query.",
         )
     kind = CountPlan if any(is_count(each.expression) for each in select.targets) else ScanPlan
-    return kind(plan_condition(select.where, scope, parameters), plan_window(select, parameters))
+    condition = plan_condition(select.where, scope, parameters, select.where_span)
+    return kind(condition, plan_window(select, parameters))
 
 
 def _check_aggregate(select: Select, rows: RowsPlan, outputs: Sequence[Output]) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from proxy.errors import SqlError, State, suggest
@@ -262,6 +263,16 @@ class Settings(Participant):
         if not local and key not in _PER_TRANSACTION:
             self._lasting = _with(self._lasting, key, value)
         self._adopt(_with(self.changed, key, value))
+
+    @contextmanager
+    def in_zone(self, name: str | None) -> Iterator[None]:
+        """Meanwhile the time zone is this one, if any: that of a search's branch."""
+        before = self.changed
+        self._adopt(_with(before, "timezone", name) if name else before)
+        try:
+            yield
+        finally:
+            self._adopt(before)
 
     def reset_all(self) -> None:
         self._remember()

@@ -95,6 +95,7 @@ class Account:
         default_factory=lambda: defaultdict(MirroredDatabase)
     )
     sequences: Sequences = field(default_factory=Sequences)
+    volatile_functions: frozenset[str] = frozenset()
     set_functions: Mapping[str, bool] = field(default_factory=dict)  # whether each aggregates
     # Of the catalog's tables by schema.name, and of the functions that return rows.
     builtin_columns: Mapping[str, Sequence[str]] = field(default_factory=dict)

@@ -161,6 +161,12 @@ class WriteBuffer(Participant):
             return held.read(request, self._state.engine.read)
         return self._read_in_milvus(request, held)
 
+    def can_search(self, table: Collection) -> bool:
+        """False if a search would miss changes that cannot be sent to Milvus before COMMIT."""
+        view = self._held.get(table.real_name)
+        is_changed = view and (view.visible or (view.is_altered and not view.is_empty))
+        return not (is_changed and (self._state.transaction.in_block or self.half_written))
+
     async def commit(self) -> None:
         coordinator, database = self._state.services.coordinator, self._state.database
         async with AsyncExitStack() as turns:  # taken in order, so that none can deadlock

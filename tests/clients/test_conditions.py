@@ -107,6 +107,7 @@ def test_milvus_tells_json_booleans_from_numbers(db, oracle, value):
         ("s LIKE %s", ["%\\_%"]),
         ("j->>%s::text = %s", ['q"', "a"]),
         ("at < %s", [datetime(2024, 3, 10, tzinfo=UTC)]),
+        ("at < %s OR n = 1", ["infinity"]),
         ("%(n)s::int IS NULL OR n = %(n)s", {"n": None}),
         ("%(n)s::int IS NULL OR n = %(n)s", {"n": 1}),
     ],
@@ -167,16 +168,9 @@ def test_a_mistake_gets_postgresqls_error_and_caret(db, oracle, condition):
         ("v <-> '[1,2]' < 3", "radius"),
         ("1 - (v <-> '[1,2]') > 0.5", "radius"),
         ("score > 0.5", "radius"),
-        ("j->'s' IS NULL", "->>"),
-        ("j->'i' <> '1'", "->>"),
-        ("j->>'i' > '1'", "::numeric"),
-        ("j->>'l' = '[]'", "an array"),
-        ("(j->'f')::int = 1", "cannot cast"),
-        ("n = d", "cannot compare"),
-        ("lower(s) = 'a'", "cannot evaluate"),
     ],
 )
-def test_what_milvus_cannot_do_exactly_is_refused(db, oracle, condition, saying):
+def test_a_hybrid_search_takes_no_bound_on_a_score(db, oracle, condition, saying):
     branch = "v <-> '[0,0]' LIMIT 5"
     with refused("0A000", saying):
         db.execute(
@@ -186,11 +180,31 @@ def test_what_milvus_cannot_do_exactly_is_refused(db, oracle, condition, saying)
 
 
 @pytest.mark.parametrize(
+    "condition",
+    [
+        "j->'s' IS NULL",
+        "j->'i' <> '1'",
+        "j->>'i' > '1'",
+        "j->>'l' = '[]'",
+        "(j->'é')::text = '1'",
+        "n = d",
+        "lower(s) = 'a'",
+        "at < 'infinity'",
+        "big > 9007199254740992::float8",
+    ],
+)
+def test_a_hybrid_search_takes_what_milvus_cannot_decide(client, oracle, condition):
+    branch = "v <-> '[0,0]' LIMIT 100"
+    search = f"{condition} ORDER BY HYBRID ({branch}, {branch}) LIMIT 100 WITH (reranker = 'rrf')"
+    assert keys(client, FRESH, search) == keys(oracle, "awkward", condition) != []
+
+
+@pytest.mark.parametrize(
     ("stored", "condition"),
     [
         (17, "j->>'k' LIKE '__'"),
         (["b"], "j->>'k' < 'c'"),
-        (True, "j->>'k' NOT LIKE 't%'"),
+        (True, "j->>'k' NOT LIKE 'f%'"),
         ("007", "(j->>'k')::int = 7"),
         ("1e3", "(j->>'k')::float8 > 500"),
         (" 7", "(j->>'k')::int = 7"),
@@ -198,16 +212,17 @@ def test_what_milvus_cannot_do_exactly_is_refused(db, oracle, condition, saying)
         ("yes", "(j->>'k')::boolean"),
     ],
 )
-def test_json_that_milvus_would_misread_is_refused(either_proxy, sdk, stored, condition):
+def test_json_that_milvus_would_misread_is_rechecked(either_proxy, sdk, stored, condition):
     sdk.drop_collection("misread")
     sdk.create_collection("misread", dimension=2, consistency_level="Strong")
     sdk.insert("misread", [{"id": 5, "vector": [1, 0], "j": {"k": stored}}])
     branch = "vector <=> '[1,0]' LIMIT 5"
-    with either_proxy.connect() as db, refused("0A000", "key 5"):
-        db.execute(
+    with either_proxy.connect() as db:
+        found = db.execute(
             f"SELECT id FROM misread WHERE {condition} "
             f"ORDER BY HYBRID ({branch}, {branch}) LIMIT 5 WITH (reranker = 'rrf')"
         )
+        assert found.fetchall() == [(5,)]
 
 
 def test_nesting_works_up_to_its_limit(client, oracle):

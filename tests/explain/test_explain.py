@@ -90,15 +90,16 @@ def test_what_is_left_to_the_companion(db, papers):
     assert "2004" in str(plan["Plans"][0])
 
 
-def test_a_condition_that_milvus_declines_is_shown_where_it_runs(db, papers):
+def test_a_condition_that_milvus_cannot_decide_is_shown_where_it_runs(db, papers):
     db.execute("CREATE TABLE declined (id int PRIMARY KEY, meta jsonb, v vector(2))")
     db.execute("""INSERT INTO declined VALUES (1, '{"n": "007"}', '[1, 1]')""")
-    for targets in ("id", "-id"):
-        sql = f"SELECT {targets} FROM declined WHERE (meta->>'n')::int = 7"
-        assert "Checked First for Misread JSON" in str(report(db, sql, "COSTS"))
-        plan = report(db, sql)["Plan"]
-        assert "= 7" in plan["SQL"]
-        assert (plan["Actual Rows"], len(plan["Plans"])) == (1, 1)
+    condition = "(meta->>'n')::int = 7"
+    plan = report(db, f"SELECT id FROM declined WHERE {condition}")["Plan"]
+    assert (plan["Recheck"], plan["Rechecked By"]) == (condition, "the proxy")
+    assert (plan["Rows Rechecked"], plan["Actual Rows"]) == (1, 1)
+    plan = report(db, f"SELECT -id FROM declined WHERE {condition}")["Plan"]
+    assert "= 7" in plan["SQL"]
+    assert (plan["Actual Rows"], len(plan["Plans"])) == (1, 1)
     db.execute("DROP TABLE declined")
 
 

@@ -1,4 +1,4 @@
-"""Conditions that Milvus declines only when they run, and what the catalog says of a table."""
+"""Conditions that Milvus cannot decide for some values, and what the catalog says of a table."""
 
 import pytest
 
@@ -28,24 +28,18 @@ def declined(proxy, sdk):
         "SELECT id FROM declined WHERE {}",
         "SELECT id + 0 FROM declined WHERE id > 0 AND {} LIMIT 5",
         "SELECT id FROM declined WHERE {} ORDER BY v <=> '[1,0]' LIMIT 5",
+        "SELECT id + 0 FROM declined WHERE {} ORDER BY HYBRID "
+        "(v <=> '[1,0]' LIMIT 3, v <=> '[1,0]' LIMIT 3) LIMIT 3 WITH (reranker = 'rrf')",
     ],
 )
 @pytest.mark.parametrize(
     ("condition", "value", "expected"),
     [("note->'a' = %s::jsonb", "[5]", [1]), ("note->'a'->0 = %s::jsonb", "5", [1, 2])],
 )
-def test_the_companion_takes_over(db, form, condition, value, expected):
+def test_the_rows_are_rechecked(db, form, condition, value, expected):
     assert [key for (key,) in db.execute(form.format(condition), [value])] == expected
     with db.transaction(), db.cursor("paged") as cursor:
         assert [key for (key,) in cursor.execute(form.format(condition), [value])] == expected
-
-
-def test_a_hybrid_search_has_no_such_way_out(db):
-    search = "ORDER BY HYBRID (v <=> '[1,0]' LIMIT 3, words <?> 'x' LIMIT 3) LIMIT 3"
-    search += " WITH (reranker = 'rrf')"
-    for column in ("id", "id + 0"):
-        with refused("0A000", "Milvus cannot"):
-            db.execute(f"SELECT {column} FROM declined WHERE note->'a'->0 = '5' {search}")
 
 
 def test_the_first_read_of_a_table_has_its_oid(db):

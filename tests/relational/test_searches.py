@@ -142,7 +142,12 @@ def test_a_partition_is_a_table(rows):
             "0A000",
             "p.id",
         ),
-        (f"SELECT id FROM papers WHERE id % 2 = 0 {HYBRID}", "0A000", None),
+        (f"SELECT id FROM papers WHERE id % 2 = nope(id) {HYBRID}", "42883", "nope"),
+        (
+            f"SELECT (SELECT id FROM papers WHERE EXISTS (SELECT p.id) {HYBRID}) FROM papers p",
+            "0A000",
+            "p.id",
+        ),
         (f"SELECT 'é', h.nope FROM (SELECT id FROM papers {HYBRID}) h", "42703", "h.nope"),
         (f"SELECT 1; SELECT * FROM (SELECT id FROM papers {HYBRID}) h WHERE nope", "42703", "nope"),
         ("SELECT * FROM milvus_search($$SELECT 'a', nope FROM papers$$)", "42703", "nope"),
@@ -156,7 +161,7 @@ def test_errors_point_into_the_users_text(rows, sql, sqlstate, at):
     with refused(sqlstate) as caught:
         rows(sql)
     assert "pgmilvus" not in caught.value.diag.message_primary
-    assert at is None or int(caught.value.diag.statement_position) == sql.index(at) + 1
+    assert int(caught.value.diag.statement_position) == sql.index(at) + 1
 
 
 def test_dynamic_keys_and_names_in_another_case(db, loose):

@@ -73,7 +73,7 @@ BROKEN = [
     (4, hybrid("dence <=> [1,2,3,4] LIMIT 5"), "42703", "dence", '"dense"'),
     (6, hybrid(f"{DENSE} WHERE {DENSE} < 0.5 LIMIT 5"), "0A000", "<=>", "radius"),
     (6, hybrid(head="SELECT id FROM papers WHERE score > 0"), "0A000", "score", "radius"),
-    (6, hybrid(head="SELECT id FROM papers WHERE md5(kind) = ''"), "0A000", "md5", ""),
+    (6, hybrid(head="SELECT id FROM papers WHERE md6(kind) = ''"), "42883", "md6", ""),
     (9, fused("timezone = 'UTC'"), "22023", "timezone", "branch"),
     (9, tuned("timezone = 8"), "22023", "8", "a string"),
     (9, tuned("timezone = 'Mars/Base'"), "22023", "'Mars", "Mars/Base"),

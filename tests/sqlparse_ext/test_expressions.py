@@ -78,8 +78,9 @@ EXPRESSIONS = {
     "rank() OVER (PARTITION BY a)": "Opaque(a window function)",
     "other.now()": "Opaque(a function of another schema)",
     "CASE WHEN ? THEN 1 END": "Opaque(CASE)",
-    "a IN (SELECT 1)": "Opaque(a subquery)",
-    "(SELECT 1 UNION SELECT 2)": "Subquery()",
+    "a IN (SELECT 1)": "Quantified(=, any, a, Subquery(True))",
+    "EXISTS (SELECT 1)": "Opaque(a subquery)",
+    "(SELECT 1 UNION SELECT 2)": "Subquery(False)",
 }
 
 

@@ -6,8 +6,7 @@ import numpy as np
 
 from proxy.catalog.capabilities import Capabilities
 from proxy.catalog.schema import Field
-from proxy.conditions.filters import Filter
-from proxy.milvus.reads.guards import guards_of
+from proxy.conditions.filters import NEVER, Filter, doubted, sure
 from proxy.milvus.reads.hybrid import check_hybrid
 from proxy.milvus.requests import Branch, Count, Hybrid, Nearest, QueryValue, Read, Scan
 from proxy.milvus.rerankers import FunctionReranker
@@ -41,8 +40,6 @@ def outline(request: Read, capabilities: Capabilities, window: int) -> Node:
             node |= {"Limit": request.limit, "Offset": request.offset or None}
         case Count():
             node |= _filter(request.filter, capabilities, key)
-    misread = dict.fromkeys(each.misread for each in guards_of(request))
-    node["Checked First for Misread JSON"] = [render(e, capabilities, key).text for e in misread]
     return node
 
 
@@ -86,8 +83,15 @@ def _search(branch: Branch, capabilities: Capabilities, key: Field) -> Node:
 
 
 def _filter(rows: Filter, capabilities: Capabilities, key: Field) -> Node:
-    expression = render(rows, capabilities, key)
-    return {"Filter": expression.text, "Template Values": expression.values}
+    certain, uncertain = sure(rows), doubted(rows, capabilities)
+    expression = render(certain, capabilities, key)
+    node = {"Filter": expression.text, "Template Values": expression.values}
+    if uncertain is not NEVER:
+        passed = f"{key.name} in {{rechecked}}"
+        node["Filter"] = passed if certain is NEVER else f"({expression.text}) or {passed}"
+        expression = render(uncertain, capabilities, key)
+        node |= {"Rows in Doubt": expression.text or "all", "Doubt Values": expression.values}
+    return node
 
 
 def _abbreviated(query: QueryValue) -> str:

@@ -14,12 +14,12 @@ from proxy.conditions.filters import (
     Filter,
     OneOf,
     all_of,
+    can_be_named,
     compare,
     one_of,
 )
 from proxy.milvus.reads.reader import BATCH_ROWS, CollectionReader, Rows
 from proxy.milvus.requests import Batch, Count, Scan
-from proxy.milvus.translate.expressions import can_be_named
 from proxy.milvus.transport import Fault, MilvusError
 
 PAGE_BYTES = 16 << 20

@@ -7,10 +7,9 @@ truth values or three.
 import math
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import lru_cache
 from typing import Any
 
 from proxy.catalog.capabilities import Capabilities
@@ -24,8 +23,9 @@ from proxy.conditions.filters import (
     Compare,
     CompareFields,
     Contains,
+    Doubt,
     Filter,
-    Guarded,
+    Holds,
     IsEmpty,
     IsNull,
     Like,
@@ -35,6 +35,7 @@ from proxy.conditions.filters import (
     Scalar,
     Subject,
     TextMatch,
+    can_be_named,
     holds,
 )
 from proxy.errors import NotNative, SqlError, State
@@ -42,6 +43,7 @@ from proxy.errors import NotNative, SqlError, State
 MAX_DEPTH = 64  # Milvus parses and evaluates a filter by recursion
 
 _SYMBOLS = {"=": "==", "<>": "!=", "<": "<", "<=": "<=", ">": ">", ">=": ">="}
+_KINDS = {str: "string", int: "number", float: "number", bool: "boolean"}
 _LARGEST = {Storage.FLOAT: 3.4028234663852886e38, Storage.DOUBLE: sys.float_info.max}
 
 
@@ -70,8 +72,10 @@ class _Writer:
                 return self._compare(subject, operator, value)
             case AllOf() | AnyOf():
                 return self._group(rows, depth)
-            case Guarded(inner):
-                return self.write(inner, depth)
+            case Holds():
+                return self._holds(rows)
+            case Doubt(cause=SqlError() as cause):
+                raise cause
             case OneOf(Path() as path, values, negated):
                 return self._path_one_of(path, values, negated)
             case OneOf(Field() as field, values, negated):
@@ -82,9 +86,11 @@ class _Writer:
                 return _compare_fields(rows)
             case Like():
                 return self._like(rows)
-            case Contains(field, quantifier, values, negated):
-                call = f"array_contains_{quantifier}({write_name(field)}, {self._value([*values])})"
-                return _negation(field, call) if negated else call
+            case Contains(subject, quantifier, values, negated):
+                kind = "json" if isinstance(subject, Path) else "array"
+                listed = self._value([*values])
+                call = f"{kind}_contains_{quantifier}({write_name(subject)}, {listed})"
+                return _negation(subject, call) if negated else call
             case IsEmpty(field, negated):
                 return _present(
                     field, f"array_length({write_name(field)}) {'>' if negated else '=='} 0"
@@ -162,12 +168,25 @@ class _Writer:
             apart = [each for each in values if not (listed and isinstance(each, str))]
             return _joined("or", [*listed, *(self._test(path, "=", each) for each in apart)])
         # Newer servers find a value of another JSON type neither equal nor unequal.
-        name, tests = write_name(path), []
-        if strings := [self._test(path, "<>", each) for each in texts]:
-            tests.append(_joined("or", [_joined("and", strings), *_not_a_string(name)]))
-        if others := [self._test(path, "<>", each) for each in values if not isinstance(each, str)]:
-            tests.append(_joined("or", [_joined("and", others), f'{name} >= ""']))
+        kinds, tests = _kinds(write_name(path)), []
+        for kind in kinds:
+            alike = [each for each in values if _KINDS[type(each)] == kind]
+            if unequal := [self._test(path, "<>", each) for each in alike]:
+                others = [test for other in kinds if other != kind for test in kinds[other]]
+                tests.append(_joined("or", [_joined("and", unequal), *others]))
         return _present(path, _joined("and", tests))
+
+    def _holds(self, test: Holds) -> str:
+        name, able = write_name(test.path), self._capabilities
+        if test.what == "nothing":
+            return f"{name} is null" if able.empty_json else self.write(NEVER)
+        if not able.json_mismatch:
+            return f"({name} is null or {name} is not null)"
+        hidden = [] if able.empty_json else [f"{name} is null"]
+        if test.what == "hidden":
+            return hidden[0] if hidden else self.write(NEVER)
+        scalar = " or ".join(each for tests in _kinds(name).values() for each in tests)
+        return _joined("or", [_negation(test.path, scalar), *hidden])
 
     def _like(self, like: Like) -> str:
         name = write_name(like.subject)
@@ -205,8 +224,13 @@ def _negation(subject: Subject, test: str) -> str:
     return _present(subject, f"(not ({test}))")
 
 
-def _not_a_string(name: str) -> Iterable[str]:
-    return f"{name} < 0", f"{name} >= 0", f"{name} == true", f"{name} == false"
+def _kinds(name: str) -> dict[str, list[str]]:
+    """For each type of JSON scalar, tests of which one holds for every value of the type."""
+    return {
+        "string": [f'{name} >= ""'],
+        "number": [f"{name} < 0", f"{name} >= 0"],
+        "boolean": [f"{name} == true", f"{name} == false"],
+    }
 
 
 def _can_be_listed(value: Scalar) -> bool:
@@ -266,12 +290,6 @@ def _starts_with(prefix: str) -> list[Test]:
 
 # The escapes that every release reads. Anything else goes raw.
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})
-_IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
-_KEYWORDS = re.compile(
-    r"and|or|not|in|is|null|like|exists|true|false|iso|interval|array_length|random_sample"
-    r"|(text|phrase)_match|(array|json)_contains(_all|_any)?",
-    re.IGNORECASE,
-)
 
 
 def write_literal(value: Scalar | list[Scalar]) -> str:
@@ -296,12 +314,6 @@ def write_name(subject: Subject) -> str:
 
 def _subscripts(keys: tuple[str | int, ...]) -> str:
     return "".join(f"[{write_literal(key)}]" for key in keys)
-
-
-@lru_cache(maxsize=4096)
-def can_be_named(name: str) -> bool:
-    is_plain = _IDENTIFIER.fullmatch(name) and not _KEYWORDS.fullmatch(name)
-    return bool(is_plain) or name == DYNAMIC_FIELD
 
 
 def _checked(name: str) -> str:

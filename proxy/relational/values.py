@@ -1,0 +1,134 @@
+"""The parts of a statement that the companion evaluates ahead, so that Milvus gets their values.
+
+A search needs the value of a subquery that gives its query or its LIMIT. A condition only gains by
+it: with `team IN (SELECT ...)` as a list, or `at > date_trunc('day', now())` as a time, no row is
+in doubt. Each such part becomes one more parameter of the statement.
+"""
+
+from bisect import bisect_left
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass, replace
+from typing import Any, NamedTuple
+
+from proxy.errors import SqlError
+from proxy.expressions import plan_typed
+from proxy.expressions.bindings import ParameterTypes
+from proxy.expressions.trees import parts
+from proxy.relational.names import Names
+from proxy.relational.text import covers
+from sqlparse_ext.expressions import Column, Constant, Expression, Parameter, Subquery
+from sqlparse_ext.statements import Block, Span
+
+Numbers = Mapping[int, int]  # the parameter for each part, by the identity of its expression
+
+MAX_OPERANDS = 32  # each costs a query; the others leave their rows in doubt
+
+
+class Ahead(NamedTuple):
+    expression: Expression
+    span: Span
+
+    @property
+    def opening(self) -> str:
+        """What makes a query of its text."""
+        is_list = isinstance(self.expression, Subquery) and self.expression.is_list
+        return "SELECT ARRAY" if is_list else "SELECT "
+
+
+def values_ahead(
+    names: Names, searches: Collection[Block], oids: Sequence[int], volatile: Container[str]
+) -> list[Ahead]:
+    statement, needed, operands = names.statement, list[Ahead](), list[Ahead]()
+    # Taken out of its statement, a part would misread these.
+    misread = [*names.binder.problems, *(e.position for e in statement.items() if e.shared)]
+    for block in statement.blocks:
+        if not any(item in names.stored for item in block.items):
+            continue
+        users: list[object] = [operation for operation, _ in block.distances]
+        if block.select and block in searches:
+            users.append(replace(block.select, targets=()))
+        scalars = [each for each in parts(tuple(users), Subquery) if not each.is_list]
+        own = [Ahead(each, Span(each.position, each.end)) for each in scalars]
+        optional = list(_operands(block, names, searches, oids, volatile))
+        outside = sorted([*misread, *_own_names(block, names)]) if own or optional else []
+        needed += [each for each in own if not _holds_any(each.span, outside)]
+        operands += [each for each in optional if not _holds_any(each.span, outside)]
+    found = {each.span: each for each in (*operands[:MAX_OPERANDS], *needed)}
+    # A part within another is that one's concern.
+    outermost: list[Ahead] = []
+    for span in sorted(found, key=lambda each: (each.start, -each.end)):
+        if not outermost or outermost[-1].span.end <= span.start:
+            outermost.append(found[span])
+    return outermost
+
+
+def _operands(
+    block: Block,
+    names: Names,
+    searches: Collection[Block],
+    oids: Sequence[int],
+    volatile: Container[str],
+) -> Iterator[Ahead]:
+    """What its conditions compare with, where that is one value which the proxy cannot compute."""
+    select, statement = block.select, names.statement
+    branches = select.hybrid.branches if select and select.hybrid else ()
+    options = [option for each in (select, *branches) if each for option in each.options]
+    if not block.operands or any(each.name.text == "timezone" for each in options):
+        return  # under that option there would be a value for each zone
+    texts = [*(each.span for each in block.conjuncts), *(each.where_span for each in branches)]
+    conditions = list(filter(None, texts))
+    # A scan is joined with these by key instead, which EXPLAIN can show without running them.
+    joined = [each.select.span.start for each in searches if each.select]
+    lists = (each.members[1] for each in block.conjuncts if each.members)
+    joined += [each.span.start for each in lists if each.span and _is_linked(each)]
+    for expression, span in block.operands:
+        if not covers(conditions, span.start) or _is_computed(expression, oids):
+            continue
+        called = {each.name for each in statement.calls if covers([span], each.span.start)}
+        # An aggregate is a mistake in a condition, and PostgreSQL is to say so.
+        merging = names.calls_set_function(block) or block.windows
+        if any(each in volatile for each in called) or (merging and called & _called_by(block)):
+            continue
+        if block in searches or not any(covers([span], each) for each in joined):
+            yield Ahead(expression, span)
+
+
+def _called_by(block: Block) -> set[str]:
+    return block.functions | {each.function for each in block.windows}
+
+
+def _is_linked(query: Block) -> bool:
+    return bool(query.rows) or all(isinstance(each.expression, Column) for each in query.targets)
+
+
+def _is_computed(expression: Expression, oids: Sequence[int]) -> bool:
+    try:
+        plan_typed(expression, ParameterTypes(oids))
+    except SqlError:
+        return False
+    return True
+
+
+def _own_names(block: Block, names: Names) -> Iterator[int]:
+    """The positions of the names that refer to the tables of a block, or of those around it."""
+    around = set(block.lineage())
+    for _, column, binding in names.binder.bindings():
+        if any(each.block in around for each in binding.owners):
+            yield column.position
+
+
+def _holds_any(span: Span, positions: Sequence[int]) -> bool:
+    return bisect_left(positions, span.start) < bisect_left(positions, span.end)
+
+
+def with_values(node: Any, numbers: Numbers) -> Any:
+    """An expression with a parameter for each part that is evaluated ahead."""
+    if number := numbers.get(id(node)):
+        return Parameter(number, node.position)
+    if numbers and type(node) is tuple:
+        return tuple(with_values(each, numbers) for each in node)
+    if not numbers or not is_dataclass(node) or isinstance(node, Constant | type):
+        return node
+    return replace(
+        node, **{f.name: with_values(getattr(node, f.name), numbers) for f in fields(node)}
+    )
