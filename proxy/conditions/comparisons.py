@@ -38,7 +38,7 @@ from proxy.conditions.filters import (
 )
 from proxy.conditions.matching import is_like
 from proxy.errors import NotNative, SqlError, State
-from proxy.expressions.times import in_range, midnight
+from proxy.expressions.arithmetic import in_range, midnight
 from proxy.pgtypes import Interval
 from proxy.pgtypes.intervals import microseconds
 

@@ -2,7 +2,7 @@
 
 from proxy.ddl import immediate, indexes, tables, views
 from proxy.ddl.immediate import prepare_vacuum
-from proxy.ddl.statement import definition
+from proxy.ddl.steps import definition
 from proxy.errors import cannot_keep
 from proxy.session import sequences
 from proxy.session.context import Context

@@ -7,8 +7,14 @@ from proxy.catalog.schema import Collection
 from proxy.ddl.dependents import require_unread
 from proxy.ddl.plan.names import checked_name
 from proxy.ddl.plan.script import script
-from proxy.ddl.statement import administering, skip_or_raise
-from proxy.ddl.steps import duplicate_table, find_current, stored, with_held_changes
+from proxy.ddl.steps import (
+    administering,
+    duplicate_table,
+    find_current,
+    skip_or_raise,
+    stored,
+    with_held_changes,
+)
 from proxy.ddl.tables import require_table
 from proxy.errors import SqlError, State, cannot_keep, suggest
 from proxy.expressions.bindings import Argument

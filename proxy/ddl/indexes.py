@@ -9,8 +9,14 @@ from proxy.catalog.layout import UnknownMetadata
 from proxy.catalog.schema import Collection, Field
 from proxy.ddl.plan.indexes import default_index, index_name, plan_index
 from proxy.ddl.plan.tables import table_column
-from proxy.ddl.statement import skip_or_raise
-from proxy.ddl.steps import Alter, duplicate_table, find_current, is_in_public, with_held_changes
+from proxy.ddl.steps import (
+    Alter,
+    duplicate_table,
+    find_current,
+    is_in_public,
+    skip_or_raise,
+    with_held_changes,
+)
 from proxy.ddl.tables import require_table
 from proxy.errors import SqlError, State, suggest
 from proxy.session.context import Context, refuse_in_block

@@ -1,18 +1,94 @@
-"""DDL as steps of the write buffer: checked, and then applied, when the transaction commits."""
+"""How a definition runs: it becomes a step of the write buffer, which COMMIT checks and applies.
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+Milvus has no transactions, so a statement only looks its names up and plans the change. Later
+statements of the transaction see the tables as the steps will leave them. At COMMIT all steps are
+checked against Milvus before the first is applied.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
 from secrets import token_hex
+from typing import Any
 
 from proxy.catalog.schema import Collection
 from proxy.catalog.scope import SCHEMA
-from proxy.ddl.statement import administering
 from proxy.errors import SqlError, State
+from proxy.expressions.bindings import Argument
 from proxy.milvus.writes.admin import Admin
 from proxy.session.context import Context
+from proxy.session.prepared import Formats, Prepared, Result, Route
 from proxy.session.tables import as_table, is_on_path
 from proxy.session.write_buffer import Step
-from sqlparse_ext.statements import Table
+from sqlparse_ext.statements import Statement, Table
+
+NOTICE_SECONDS = 2.0
+
+Action = Callable[[Context, Any], Awaitable[None]]
+
+
+@dataclass
+class _Definition(Prepared):
+    """A prepared DDL statement. It is planned when it runs, as tables may change until then."""
+
+    verb: str
+    action: Action
+    command: object
+    parameter_oids: tuple[int, ...]
+
+    async def run(
+        self, context: Context, arguments: Sequence[Argument], formats: Formats
+    ) -> Result:
+        context.require_writable(self.verb)
+        await self.action(context, self.command)
+        return Result(self.verb)
+
+
+def definition(verb: str, action: Action) -> Route:
+    async def prepare(
+        context: Context, statement: Statement, command: object, oids: tuple[int, ...]
+    ) -> Prepared:
+        if statement.parameter_count:
+            message = f"{verb} takes no parameters"
+            raise SqlError(State.UNDEFINED_PARAMETER, message, position=statement.position)
+        return _Definition(verb, action, command, oids)
+
+    return prepare
+
+
+def skip_or_raise(context: Context, skip: bool, error: SqlError) -> None:
+    """IF EXISTS and IF NOT EXISTS turn the error into a notice."""
+    if not skip:
+        raise error
+    context.notice(f"{error.message}, skipping")
+
+
+@asynccontextmanager
+async def administering(
+    context: Context, *tables: str, database: str | None = None
+) -> AsyncIterator[Admin]:
+    """An `Admin` whose progress the client is told, and whose changes all sessions then see."""
+    admin = Admin(context.engine, database or context.database)
+    reporter = asyncio.create_task(_report(context, admin))
+    try:
+        yield admin
+    finally:
+        reporter.cancel()
+        for name in tables:
+            context.engine.forget(context.database, name)
+        context.services.coordinator.definitions_changed()
+
+
+async def _report(context: Context, admin: Admin) -> None:
+    waited = 0.0
+    while True:
+        pause = max(NOTICE_SECONDS, waited / 4)
+        await asyncio.sleep(pause)
+        waited += pause
+        context.notice(f"{admin.progress} ({waited:.0f} s)")
+        await context.client.flush()
+
 
 Change = Callable[[Collection], Collection]
 

@@ -7,8 +7,7 @@ from proxy.ddl import steps
 from proxy.ddl.dependents import USE_CASCADE, drop_readers, require_unread
 from proxy.ddl.plan import tables as plan
 from proxy.ddl.plan.names import checked_name
-from proxy.ddl.statement import skip_or_raise
-from proxy.ddl.steps import duplicate_table, find_current, find_relation
+from proxy.ddl.steps import duplicate_table, find_current, find_relation, skip_or_raise
 from proxy.errors import SqlError, State, suggest
 from proxy.expressions.bindings import Bindings
 from proxy.milvus.writes.admin import Admin

@@ -17,8 +17,7 @@ from proxy.companion.quoting import literal
 from proxy.ddl import steps
 from proxy.ddl.dependents import drop_readers
 from proxy.ddl.plan.names import checked_name
-from proxy.ddl.statement import skip_or_raise
-from proxy.ddl.steps import Definition, duplicate_table, find_relation, stored
+from proxy.ddl.steps import Definition, duplicate_table, find_relation, skip_or_raise, stored
 from proxy.errors import SqlError, State
 from proxy.expressions.trees import parts
 from proxy.milvus.translate.schemas import holder

@@ -1,22 +1,27 @@
-"""PostgreSQL's arithmetic on numbers."""
+"""The arithmetic that the proxy does itself, because it is common and comes out as in PostgreSQL.
+
+That is `hits + 1`, `price * 1.2` and `now() - $1 * interval '1 day'`. The companion does the rest.
+"""
 
 import math
 import operator
+from calendar import monthrange
 from collections.abc import Callable
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, ROUND_HALF_UP, Context, Decimal
 from typing import Any
 
 from proxy import pgtypes as pg
 from proxy.errors import SqlError, State
 from proxy.expressions.coercion import FLOATS, INTEGERS
-from proxy.pgtypes import PgType, Style
+from proxy.pgtypes import Interval, PgType, Style
 from proxy.pgtypes.integers import fit_integer
+from proxy.pgtypes.timezones import from_local
 
 _EXACT = Context(MAX_PREC, ROUND_HALF_UP, MIN_EMIN, MAX_EMAX, traps=[])
 _MAX_WHOLE_DIGITS = 131_072
 _MAX_SCALE = 16_383
-_MAX_QUOTIENT_SCALE = 1000
-_QUOTIENT_DIGITS = 16
+_MONTH = 30  # days, wherever an interval has no date to stand on
 
 
 def number_operator(name: str, of: PgType) -> Callable[[Any, Any], Any] | None:
@@ -56,7 +61,7 @@ def _checked_numeric(value: Decimal) -> Decimal:
         return value
     if value.adjusted() >= _MAX_WHOLE_DIGITS:
         raise SqlError(State.NUMERIC_VALUE_OUT_OF_RANGE, "value overflows numeric format")
-    return _EXACT.plus(_rounded(value, min(_scale(value), _MAX_SCALE)))
+    return _EXACT.plus(_with_scale(value, min(_scale(value), _MAX_SCALE)))
 
 
 def _divide_integers(left: int, right: int) -> int:
@@ -64,30 +69,17 @@ def _divide_integers(left: int, right: int) -> int:
     return quotient if (left < 0) == (right < 0) else -quotient
 
 
-def _divide_numerics(left: Decimal, right: Decimal) -> Decimal:
-    """The quotient, at the scale that PostgreSQL picks from its base-10000 digits."""
-    if not (left.is_finite() and right.is_finite()):
-        return (
-            Decimal(0) if left.is_finite() and right.is_infinite() else _EXACT.divide(left, right)
-        )
-    (left_weight, left_digit), (right_weight, right_digit) = _leading(left), _leading(right)
-    weight = left_weight - right_weight - (left_digit <= right_digit)
-    scale = max(_QUOTIENT_DIGITS - 4 * weight, _scale(left), _scale(right))
-    scale = min(scale, _MAX_QUOTIENT_SCALE)
-    one_digit_more = _EXACT.divide_int(_EXACT.scaleb(left, scale + 1), right)
-    return _rounded(_EXACT.scaleb(one_digit_more, -scale - 1), scale)
-
-
-def _leading(value: Decimal) -> tuple[int, int]:
-    weight = value.adjusted() // 4 if value else 0
-    return weight, abs(int(_EXACT.scaleb(value, -4 * weight)))
+def _multiply_numerics(left: Decimal, right: Decimal) -> Decimal:
+    """The scales add up. That of 1e3 is 0, where a Decimal's would be -3."""
+    product = _EXACT.multiply(left, right)
+    return _with_scale(product, _scale(left) + _scale(right)) if product.is_finite() else product
 
 
 def _scale(value: Decimal) -> int:
     return max(0, -int(value.as_tuple().exponent))
 
 
-def _rounded(value: Decimal, scale: int) -> Decimal:
+def _with_scale(value: Decimal, scale: int) -> Decimal:
     return _EXACT.quantize(value, Decimal((0, (1,), -scale)))
 
 
@@ -98,10 +90,61 @@ _INTEGER: _Operators = _RING | {
     "%": lambda left, right: left - right * _divide_integers(left, right),
 }
 _FLOAT: _Operators = _RING | {"/": lambda left, right: left / right if right else math.nan}
-_NUMERIC: _Operators = {
-    "+": _EXACT.add,
-    "-": _EXACT.subtract,
-    "*": _EXACT.multiply,
-    "/": _divide_numerics,
-    "%": _EXACT.remainder,
-}
+_NUMERIC: _Operators = {"+": _EXACT.add, "-": _EXACT.subtract, "*": _multiply_numerics}
+
+
+def in_range(function: Callable[..., Any]) -> Callable[..., Any]:
+    def checked(*arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except (OverflowError, ValueError):
+            raise SqlError(State.DATETIME_FIELD_OVERFLOW, "date or time out of range") from None
+
+    return checked
+
+
+def shift(moment: datetime, by: Interval, zone: tzinfo | None = None) -> datetime:
+    """`moment + by`. Months and days move the local time; the rest is time that passes."""
+    if by.months:
+        moment = _in_local_time(moment, zone, lambda wall: _add_months(wall, by.months))
+    if by.days:
+        moment = _in_local_time(moment, zone, lambda wall: wall + timedelta(by.days))
+    return (moment.astimezone(UTC) if zone else moment) + timedelta(microseconds=by.microseconds)
+
+
+def midnight(day: date, days_later: int, zone: tzinfo) -> datetime:
+    """The first moment of a day."""
+    return datetime.combine(day + timedelta(days_later), time(), zone).astimezone(UTC)
+
+
+def negate_interval(span: Interval) -> Interval:
+    return _interval(-span.months, -span.days, -span.microseconds)
+
+
+def multiply_interval(span: Interval, factor: float) -> Interval:
+    """The product. Fractions of a month spill into days, and fractions of a day into time."""
+    months, days = span.months * factor, span.days * factor
+    spilt_days = round((months - int(months)) * _MONTH, 6)
+    seconds = round((days - int(days) + spilt_days - int(spilt_days)) * 86_400, 6)
+    carried = int(seconds / 86_400)
+    micros = round(span.microseconds * factor + (seconds - carried * 86_400) * 1e6)
+    return _interval(int(months), int(days) + int(spilt_days) + carried, micros)
+
+
+def _interval(months: int, days: int, microseconds: int) -> Interval:
+    if max(abs(months), abs(days)) >= 2**31 or abs(microseconds) >= 2**63:
+        raise SqlError(State.DATETIME_FIELD_OVERFLOW, "interval out of range")
+    return Interval(months, days, microseconds)
+
+
+def _add_months(wall: datetime, months: int) -> datetime:
+    year, month = divmod(wall.year * 12 + wall.month - 1 + months, 12)
+    return wall.replace(year, month + 1, min(wall.day, monthrange(year, month + 1)[1]))
+
+
+def _in_local_time(
+    moment: datetime, zone: tzinfo | None, change: Callable[[datetime], datetime]
+) -> datetime:
+    if zone is None:
+        return change(moment)
+    return from_local(change(moment.astimezone(zone).replace(tzinfo=None, fold=0)), zone)

@@ -1,4 +1,9 @@
-"""The operators and functions that the proxy computes itself, and how one is chosen."""
+"""The operators and functions that the proxy computes itself, and how one is chosen.
+
+They are those that searches and simple writes commonly have, and that can be computed exactly.
+An operator's other signatures are listed without a function. An untyped operand thus gets the type
+that PostgreSQL would give it, and the expression goes to the companion.
+"""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -8,8 +13,15 @@ from decimal import Decimal
 from functools import partial
 from typing import Any
 
-from proxy.expressions import times
-from proxy.expressions.arithmetic import negate, number_operator
+from proxy.errors import NotNative
+from proxy.expressions.arithmetic import (
+    in_range,
+    multiply_interval,
+    negate,
+    negate_interval,
+    number_operator,
+    shift,
+)
 from proxy.expressions.bindings import Value, change_case, derive, embed, session
 from proxy.expressions.coercion import NUMBERS, convert, operand_type, wider
 from proxy.pgtypes import (
@@ -31,14 +43,17 @@ from proxy.pgtypes.intervals import microseconds
 class Routine:
     takes: tuple[PgType, ...]
     gives: PgType
-    function: Callable[..., Any]
+    function: Callable[..., Any] | None = None
     needs_session: bool = False  # then the bindings are its last argument
 
     def apply(self, operands: Sequence[Value], position: int) -> Value:
+        if self.function is None:
+            types = " and ".join(each.label for each in self.takes)
+            raise NotNative(f"Milvus cannot evaluate this operator on {types}")
         converted = [convert(*each) for each in zip(operands, self.takes, strict=True)]
         if self.needs_session:
             converted.append(session(position))
-        return derive(times.in_range(self.function), converted, self.gives, position)
+        return derive(in_range(self.function), converted, self.gives, position)
 
 
 def _zoned(takes: tuple[PgType, ...], function: Callable[..., Any]) -> Routine:
@@ -62,11 +77,12 @@ def _commuted(*routines: Routine) -> list[Routine]:
     return [*routines] + [
         Routine(each.takes[::-1], each.gives, swapped(each.function), each.needs_session)
         for each in routines
+        if each.function
     ]
 
 
 def _shift_back(moment: Any, by: Any, zone: Any = None) -> Any:
-    return times.shift(moment, times.opposite(by), zone)
+    return shift(moment, negate_interval(by), zone)
 
 
 _NOW = [Routine((), TIMESTAMPTZ, lambda bindings: bindings.now, True)]
@@ -78,25 +94,25 @@ OPERATORS: dict[str, list[Routine]] = {
         *(Routine((each,), each, lambda number: number) for each in NUMBERS),
         *_commuted(
             Routine((DATE, INT4), DATE, lambda day, days: day + timedelta(days)),
-            Routine((TIMESTAMP, INTERVAL), TIMESTAMP, times.shift),
-            _zoned((TIMESTAMPTZ, INTERVAL), times.shift),
+            Routine((TIMESTAMP, INTERVAL), TIMESTAMP, shift),
+            _zoned((TIMESTAMPTZ, INTERVAL), shift),
         ),
-        Routine((INTERVAL, INTERVAL), INTERVAL, times.add),
+        Routine((INTERVAL, INTERVAL), INTERVAL),
     ],
     "-": [
         *(Routine((each,), each, partial(negate, of=each)) for each in NUMBERS),
-        Routine((INTERVAL,), INTERVAL, times.opposite),
-        Routine((DATE, DATE), INT4, lambda left, right: (left - right).days),
+        Routine((INTERVAL,), INTERVAL, negate_interval),
+        Routine((DATE, DATE), INT4),
         Routine((DATE, INT4), DATE, lambda day, days: day - timedelta(days)),
-        Routine((TIMESTAMP, TIMESTAMP), INTERVAL, times.between),
-        Routine((TIMESTAMPTZ, TIMESTAMPTZ), INTERVAL, times.between),
+        Routine((TIMESTAMP, TIMESTAMP), INTERVAL),
+        Routine((TIMESTAMPTZ, TIMESTAMPTZ), INTERVAL),
         Routine((TIMESTAMP, INTERVAL), TIMESTAMP, _shift_back),
         _zoned((TIMESTAMPTZ, INTERVAL), _shift_back),
-        Routine((INTERVAL, INTERVAL), INTERVAL, lambda a, b: times.add(a, times.opposite(b))),
+        Routine((INTERVAL, INTERVAL), INTERVAL),
     ],
-    "*": _commuted(Routine((INTERVAL, FLOAT8), INTERVAL, times.multiply)),
-    "/": [Routine((INTERVAL, FLOAT8), INTERVAL, times.divide)],
-    "%": [],
+    "*": _commuted(Routine((INTERVAL, FLOAT8), INTERVAL, multiply_interval)),
+    "/": [Routine((NUMERIC, NUMERIC), NUMERIC), Routine((INTERVAL, FLOAT8), INTERVAL)],
+    "%": [Routine((NUMERIC, NUMERIC), NUMERIC)],
     "||": [Routine((TEXT, TEXT), TEXT, operator.add)],
 }
 
@@ -111,10 +127,6 @@ FUNCTIONS: dict[str, list[Routine]] = {
     "embed": [
         Routine((TEXT,), VECTOR, lambda text, bindings: embed(text, None, bindings), True),
         Routine((TEXT, TEXT), VECTOR, embed, True),
-    ],
-    "date_trunc": [
-        _zoned((TEXT, TIMESTAMPTZ), times.truncate),  # first: a date prefers it
-        Routine((TEXT, TIMESTAMP), TIMESTAMP, times.truncate),
     ],
 }
 

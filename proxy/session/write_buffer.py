@@ -251,7 +251,7 @@ class WriteBuffer(Participant):
             await self.commit()
         finally:
             transaction.resume_cancellation()
-        if is_defined:
+        if is_defined or self.target:  # a running write has lost its log to that commit
             raise SchemaChanged(table.name)  # the statement starts anew, on the table as it now is
 
     async def _restart(self, name: str, drawn: dict[str, int]) -> None:

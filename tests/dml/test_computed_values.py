@@ -99,6 +99,27 @@ def test_a_statement_does_not_see_its_own_changes(db, oracle, name, size, openin
         assert outcome(db, sql) == outcome(oracle, sql), sql
 
 
+def test_a_write_can_search_what_the_same_query_string_has_written(db, t):
+    nearest = f"SELECT s, v FROM {t} ORDER BY v <=> '[0,1]' LIMIT 1"
+    db.execute(f"INSERT INTO {t} (s, v) VALUES ('a', '[1,1]'); INSERT INTO {t} (s, v) {nearest}")
+    assert rows(db, f"SELECT id, s FROM {t}") == [(1, "a"), (2, "a")]
+    db.execute(
+        f"INSERT INTO {t} (s, v) VALUES ('b', '[0,1]');"
+        f"UPDATE {t} SET s = (SELECT s FROM ({nearest}) x) WHERE id = 3 OR id = 1"
+    )
+    assert rows(db, f"SELECT id, s FROM {t}") == [(1, "b"), (2, "a"), (3, "b")]
+
+
+def test_a_hybrid_search_takes_constants_that_the_companion_computes(db, name):
+    db.execute(f"CREATE TABLE {name} (id int PRIMARY KEY, s text, v vector(2))")
+    db.execute(f"INSERT INTO {name} VALUES (1, 'é', '[1,0]'), (2, 'É', '[1,1]'), (3, 'é', '[0,1]')")
+    branches = "v <=> '[1,0]' LIMIT 5, v <=> '[0,1]' LIMIT 5"
+    search = f"SELECT id FROM {name} WHERE {{}} ORDER BY HYBRID ({branches}) LIMIT 5"
+    search += " WITH (reranker = 'rrf')"
+    assert rows(db, search.format("s = lower(%s)"), ["É"]) == [(1,), (3,)]
+    assert rows(db, search.format("id > 10 / 4.0")) == [(3,)]
+
+
 def test_a_key_may_conflict_again_until_its_row_is_changed(agree):
     agree("INSERT INTO {t} (id, n) VALUES (1, 5)")
     for values in "(1, 1), (1, 2)", "(1, 1), (2, 0), (1, 6)", "(1, 7), (1, 0)", "(3, 0), (3, 0)":

@@ -11,6 +11,7 @@ from proxy.errors import NotNative, SqlError
 from proxy.expressions import plan_value
 from proxy.expressions.bindings import Bindings, ParameterTypes
 from sqlparse_ext import parse
+from tests.support.outcomes import outcome
 
 ZONE = "America/New_York"
 STYLE = pg.Style(ZoneInfo(ZONE))
@@ -18,9 +19,9 @@ NOW = datetime(2024, 3, 10, 3, 0, tzinfo=UTC)
 
 EXPRESSIONS = """
     1; 2147483648; -2147483648; 9223372036854775808; 1.50; 1e3; true; 'a'; NULL::int; NULL + 1
-    7 / 2; -7 / 2; -7 % 2; 7 % -2; 1 / 0; 1.0 / 0; 1::float8 / 0; 1 % 0; 2147483647 + 1; +1.5
+    7 / 2; -7 / 2; -7 % 2; 7 % -2; 1 / 0; 1::float8 / 0; 1 % 0; 2147483647 + 1; +1.5
     1::int2 + 1::int2; 32767::int2 + 1::int2; 1::int2 * 2::int8; -(-2147483648)::int4; '2' * 3
-    1 / 3.0; 10 / 4.0; 1e10 / 3; 0.0001 / 7; 0 / 3.0; 2 / 3.0; -2 / 3.0; 5.5 % 2; 1.10 * 2.0
+    1.10 * 2.0; 1e3 * 1.5; 1::float8 / 3.0
     0 * -1.5
     0.1 + 0.2; 0.1::float8 + 0.2; 0.1::float4 + 0.2::float4; 0.1::float4 * 3; 1e308::float8 * 10
     1e-300::float8 * 1e-300; 3e38::float4 * 2::float4; 'NaN'::numeric + 1; 'NaN'::float8 / 0
@@ -30,19 +31,26 @@ EXPRESSIONS = """
     ARRAY[1, 2]; ARRAY[1, 2.5, NULL]; ARRAY['a']; ARRAY[]::int[]; ARRAY[]; ARRAY[1, true]
     ARRAY['1', 2.5]::int[]; ARRAY[1, 2.5]; ARRAY[1, 2.5]::int[]; '{1,2}'::int8[]
     date '2024-01-31' + 1; 1 + date '2024-01-31'; date '2024-03-01' - 1
-    date '2024-03-01' - '2024-01-01'
     date '2024-01-31' + interval '1 month'; timestamp '2024-03-31 12:00' - interval '1 month 1 hour'
     timestamptz '2024-03-09 12:00' + interval '1 day'; timestamptz '2024-03-09 12:00' + '24 hours'
     timestamptz '2024-03-09 02:30' + interval '1 day'
     interval '1 day' + timestamptz '2024-11-02 01:30'
-    timestamptz '2024-03-11' - timestamptz '2024-03-09'; timestamp '2024-01-01' - date '2024-03-09'
     timestamptz '2024-03-10 03:00Z'::date; date '2024-03-10'::timestamptz; date '2024-01-01' + 1.5
-    interval '1 day' * 7; 1.5 * interval '1 month 1 day'; interval '1 month' / 7; -interval '1 day'
-    interval '1 day' - interval '1 hour'; interval '1 day' / 0; timestamptz 'never'
-    date_trunc('month', timestamptz '2024-03-15 12:00'); date_trunc('week', date '2024-03-10')
-    date_trunc('quarter', timestamp '2024-06-30 01:00')
-    date_trunc('hour', timestamptz '2024-11-03 05:30Z')
+    interval '1 day' * 7; 1.5 * interval '1 month 1 day'; -interval '1 day'
+    timestamptz 'never'
 """
+FOR_THE_COMPANION = """
+    1.0 / 0; 1 / 3.0; 10 / 4.0; 1e10 / 3; 0.0001 / 7; 0 / 3.0; -2 / 3.0; 5.5 % 2; '1' / 3.0
+    date '2024-03-01' - '2024-01-01'; timestamp '2024-01-01' - date '2024-03-09'
+    timestamptz '2024-03-11' - timestamptz '2024-03-09'; timestamptz '2024-03-11' - '2024-03-09'
+    interval '1 month' / 7; interval '1 day' - interval '1 hour'; interval '1 day' + '1 hour'
+    interval '1 day' / 0; date_trunc('month', timestamptz '2024-03-15 12:00')
+    date_trunc('week', date '2024-03-10'); date_trunc('hour', timestamptz '2024-11-03 05:30Z')
+"""
+
+
+def listed(text):
+    return [each.strip() for line in text.strip().splitlines() for each in line.split(";")]
 
 
 def plan(text, parameters=None, wanted=None):
@@ -62,9 +70,7 @@ def oracle(postgres):
         yield connection
 
 
-@pytest.mark.parametrize(
-    "text", [each.strip() for line in EXPRESSIONS.strip().splitlines() for each in line.split(";")]
-)
+@pytest.mark.parametrize("text", listed(EXPRESSIONS))
 def test_type_and_value_or_error_are_postgresqls(oracle, text):
     try:
         result = oracle.execute(f"SELECT {text}").pgresult
@@ -129,3 +135,11 @@ def test_a_bare_list_is_a_vector_unless_an_array_is_wanted():
 def test_the_rest_is_not_native(text):
     with pytest.raises(NotNative):
         plan(text)
+
+
+def test_other_arithmetic_is_the_companions(db, oracle):
+    db.execute(f"SET TimeZone = '{ZONE}'")
+    for text in listed(FOR_THE_COMPANION):
+        with pytest.raises(NotNative):
+            plan(text)
+        assert outcome(db, f"SELECT {text}") == outcome(oracle, f"SELECT {text}"), text
