@@ -9,7 +9,7 @@ from typing import Any
 from proxy.catalog.schema import Storage
 from proxy.conditions.filters import ALWAYS, Filter, all_of, one_of
 from proxy.explain.recording import Step
-from proxy.milvus.reads.outlines import Node
+from proxy.explain.report import Node
 from proxy.milvus.reads.ranking import has_bounds, ring_of
 from proxy.milvus.requests import Branch, Count, Hybrid, Nearest, Read, Scan, Source, reading
 from proxy.session.context import Context

@@ -10,9 +10,8 @@ from proxy.catalog.capabilities import Capabilities
 from proxy.catalog.schema import Collection
 from proxy.conditions.filters import Recheck
 from proxy.errors import SqlError, State
-from proxy.explain.options import Options
+from proxy.explain.report import Node, Options, outline
 from proxy.expressions.bindings import Argument
-from proxy.milvus.reads.outlines import Node, outline
 from proxy.milvus.requests import Batch, Candidates, Count, Hybrid, Part, Read, reading
 from proxy.pgtypes import decode
 from proxy.relational.plan import Input, Plan

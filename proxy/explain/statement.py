@@ -5,11 +5,9 @@ from time import perf_counter
 
 from proxy.errors import SqlError, State
 from proxy.explain.analysis import Inquiry, analyse_branches
-from proxy.explain.options import Options, read_options
-from proxy.explain.printing import as_json, as_text
 from proxy.explain.recording import Recorder, Step
+from proxy.explain.report import Node, Options, as_json, as_text, read_options
 from proxy.expressions.bindings import Argument
-from proxy.milvus.reads.outlines import Node
 from proxy.milvus.requests import Hybrid, Nearest
 from proxy.pgtypes import JSON, TEXT
 from proxy.relational.plan import Input, Plan

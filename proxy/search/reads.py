@@ -13,9 +13,8 @@ from proxy.expressions.trees import named_target, parts
 from proxy.milvus import requests
 from proxy.milvus.requests import Read, Source
 from proxy.pgtypes import INT8, can_cast, cast
-from proxy.search.branch import BranchPlan, plan_branch
 from proxy.search.distance import check_brackets, check_index, is_distance, plan_distance
-from proxy.search.fusion import OUTER_OPTIONS, Fusion, plan_fusion
+from proxy.search.options import OUTER_OPTIONS, BranchPlan, Fusion, plan_branch, plan_fusion
 from proxy.search.outputs import Output, is_score
 from sqlparse_ext.expressions import (
     Column,
