@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import zip_longest
 
 from proxy.catalog.schema import Collection, Field
 from proxy.companion import read_rows
@@ -28,6 +29,7 @@ from proxy.session.mirrors import Mirrors
 from proxy.session.prepared import Columns, Prepared, Values
 from proxy.session.tables import means_temporary
 from proxy.threads import run_in_thread_if_large
+from proxy.wire.backend import ResultColumn
 from sqlparse_ext.statements import Span, Statement, Table
 
 _SET_FUNCTIONS = """SELECT proname, pg_catalog.bool_or(prokind = 'a')::pg_catalog.text
@@ -76,7 +78,37 @@ class InternalQuery:
 
 
 async def prepare(context: Context, statement: Statement, oids: Sequence[int]) -> Relational:
-    return await _Preparation(context, await bind(context, statement)).prepare(oids)
+    prepared = await _Preparation(context, await bind(context, statement)).prepare(oids)
+    if prepared.bound.views and prepared.columns:
+        origins = await _origins_in_views(context, statement, prepared)
+        pairs = zip_longest(prepared.columns, origins, fillvalue=ResultColumn("", 0))
+        prepared.columns = tuple(
+            replace(column, table_oid=origin.table_oid, number=origin.number)
+            for column, origin in pairs
+        )
+    return prepared
+
+
+async def _origins_in_views(context: Context, written: Statement, prepared: Relational) -> Columns:
+    """Its columns with its views not written out, as PostgreSQL names the view as their table.
+
+    There are none if only the proxy can read the statement, or a view is not yet committed.
+    """
+    mirrors, views = Mirrors(context), prepared.bound.views
+    await mirrors.include(views)
+    if all(map(mirrors.mirrored_oid, views)):
+        try:
+            with suppress(SqlError):
+                backend, text = (
+                    await context.workspace.backend(),
+                    edited(written, numbering(written)),
+                )
+                _, columns = await backend.describe(text.sql, prepared.parameter_oids)
+                if columns and len(columns) == len(prepared.columns or ()):
+                    return columns
+        finally:
+            await context.workspace.finish()
+    return ()
 
 
 async def prepare_text(

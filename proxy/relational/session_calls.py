@@ -186,7 +186,7 @@ async def _view_call(context: Context, view: str) -> str | None:
         return f"pgmilvus_settings({_json(own)})"
     if view == "pg_cursors":
         rows = context.open_cursors()
-    elif view == "pg_stat_activity":
+    elif view in ("pg_stat_activity", "pg_stat_ssl"):
         rows = list(map(_activity_row, await context.services.peers.activity(context.user)))
     else:
         return None
@@ -198,7 +198,10 @@ def _json(value: object) -> str:
 
 
 def _activity_row(peer: Activity) -> dict[str, object]:
+    """The columns of pg_stat_activity and of pg_stat_ssl. Each takes those that it has."""
     return {
+        "ssl": peer.cipher is not None,
+        **dict(zip(("cipher", "version", "bits"), peer.cipher or (), strict=False)),
         "pid": peer.pid,
         "datname": peer.database,
         "usename": peer.user,

@@ -48,6 +48,7 @@ class Entry:
             query_start=datetime.fromtimestamp(started, UTC) if started else None,
             state=_IDLE_STATES[context.transaction.status] if self.dialogue.idle else "active",
             query=text if context.user == user else "<insufficient privilege>",
+            cipher=self.stream.tls.cipher if self.stream.tls else None,
         )
 
 

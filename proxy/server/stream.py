@@ -27,6 +27,11 @@ class Tls:
     def speaks_postgresql(self) -> bool:
         return self._ssl.selected_alpn_protocol() == ALPN
 
+    @property
+    def cipher(self) -> tuple[str, str, int] | None:
+        cipher = self._ssl.cipher()
+        return (cipher[0], self._ssl.version() or "", cipher[2]) if cipher else None
+
     def decrypt(self, data: bytes) -> bytes:
         """Also carries the handshake on: see `owed`. Raises SSLError."""
         plain = []

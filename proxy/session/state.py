@@ -25,7 +25,7 @@ from proxy.wire import Decoder, backend
 
 @dataclass(frozen=True, slots=True)
 class Activity:
-    """One connection, as pg_stat_activity shows it."""
+    """One connection, as pg_stat_activity and pg_stat_ssl show it."""
 
     pid: int
     database: str
@@ -37,6 +37,7 @@ class Activity:
     query_start: datetime | None
     state: str
     query: str
+    cipher: tuple[str, str, int] | None  # its name, the version of TLS, and its bits
 
 
 class Peers(Protocol):

@@ -123,6 +123,13 @@ def test_passwords_are_prepared_as_libpq_prepares_them(secured, name):
     secured.connect(user=name, password=ODD_PASSWORDS[name]).close()
 
 
+def test_pg_stat_ssl_tells_how_a_connection_is_encrypted(secured, db):
+    own = "SELECT ssl, version, bits >= 128 FROM pg_stat_ssl WHERE pid = pg_backend_pid()"
+    with secured.connect(user="psql", password=PASSWORD, sslmode="require") as connection:
+        assert connection.execute(own).fetchall() == [(True, "TLSv1.3", True)]
+    assert db.execute(own).fetchall() == [(False, None, None)]
+
+
 def encrypted(proxy, alpn="postgresql"):
     """A raw client that has begun with TLS at once."""
     client = RawClient(proxy.port, log_in=False)

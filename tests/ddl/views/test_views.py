@@ -243,3 +243,10 @@ def test_a_second_proxy_serves_it_to_odbc(second_proxy, shelf):
         assert [each.table_type for each in cursor.tables(table="saved")] == ["VIEW"]
         assert [each.column_name for each in cursor.columns("saved")] == ["id", "title", "score"]
         assert [each.id for each in cursor.execute("SELECT * FROM saved WHERE id < ?", 3)] == [1, 2]
+
+
+def test_a_column_of_a_view_names_the_view_as_its_table(db):
+    result = db.execute("SELECT score, s.id, b.id FROM saved s JOIN books b USING (id)").pgresult
+    [(view, table)] = rows(db, "SELECT 'saved'::regclass::oid, 'books'::regclass::oid")
+    origins = [(result.ftable(n), result.ftablecol(n)) for n in range(3)]
+    assert origins == [(view, 3), (view, 1), (table, 1)]
