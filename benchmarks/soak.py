@@ -18,7 +18,7 @@ import psycopg
 
 from benchmarks.soak_clients import Client, fill
 from benchmarks.usage import engine_of
-from proxy.server.workers.sockets import raise_descriptor_limit
+from proxy.server.listener import raise_descriptor_limit
 from tests.support.operator import descendants, memory
 from tests.support.proxy import start_proxy
 from tests.support.raw import RawClient, query

@@ -42,9 +42,8 @@ pass on only the kinds of statement that they mean to support.
 from proxy.companion.backend import Backend
 from proxy.companion.companion import Companion, Space
 from proxy.companion.link import Batch, read_rows
-from proxy.companion.programs import find_programs, install_command
 from proxy.companion.relations import column_names
-from proxy.companion.server import Limits
+from proxy.companion.server import Limits, find_programs, install_command
 
 __all__ = [
     "Backend",

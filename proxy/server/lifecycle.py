@@ -17,11 +17,9 @@ from proxy.milvus import EmbeddedMilvus, Engine
 from proxy.milvus.versions import StockLite
 from proxy.server.auth.gate import CHECKS_NO_PASSWORD, accepts_anyone
 from proxy.server.auth.policy import load_policy, milvus_endpoint
-from proxy.server.embedding import make_models
-from proxy.server.ops.endpoints import Endpoints
-from proxy.server.workers.sockets import listen, raise_descriptor_limit
-from proxy.server.workers.supervisor import supervising
-from proxy.server.workers.worker import Adopt, Setup, serving
+from proxy.server.listener import listen, raise_descriptor_limit
+from proxy.server.monitoring import Endpoints
+from proxy.server.workers.worker import Adopt, Setup, make_models, serving, supervising
 from proxy.session.shared_memory import SharedMemory
 
 _RELOADED = ("user", "password", "password_file", "users", "tls")

@@ -1,20 +1,21 @@
-"""Accepts clients, logs them in, gives each a session, and lets them finish at the end."""
+"""Listens for clients, logs them in, gives each a session, and lets them finish at the end."""
 
 import asyncio
 import logging
+import resource
 import secrets
 import socket
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from datetime import UTC, datetime
 
 from proxy import router
-from proxy.errors import FatalError, SqlError, State
+from proxy.errors import FatalError, SqlError, StartupError, State
 from proxy.server.auth.accounts import Accounts, choose_database
 from proxy.server.auth.gate import Gate, login_settings
 from proxy.server.auth.policy import Rights
 from proxy.server.dialogue import Dialogue
-from proxy.server.ops.metrics import Meter
+from proxy.server.monitoring import Meter
 from proxy.server.parsing.parser import Parser
 from proxy.server.registry import Entry, Registry
 from proxy.server.stream import Stream
@@ -26,6 +27,8 @@ from proxy.session.transaction import Transaction
 from proxy.wire import backend, frontend
 
 BACKLOG = 4096
+
+_DESCRIPTORS = 65_536
 
 _log = logging.getLogger(__name__)
 
@@ -162,3 +165,40 @@ class Listener:
         held.push_async_callback(dialogue.close)
         self._registry.entries[context.pid] = Entry(key, stream, dialogue, datetime.now(UTC))
         return dialogue
+
+
+def listen(host: str, port: int, workers: int) -> list[list[socket.socket]]:
+    """For each worker, a socket on each of the host's addresses. The kernel deals out clients."""
+    try:
+        sockets = _bind(host, port, shared=False)  # fails, as it should, beside another proxy
+        if workers == 1:
+            return [sockets]
+        port = sockets[0].getsockname()[1]
+        for each in sockets:
+            each.close()
+        return [_bind(host, port, shared=True) for _ in range(workers)]
+    except OSError as error:
+        raise StartupError(
+            f"cannot listen on {host}:{port}: {error.strerror}. Choose another port with --port."
+        ) from None
+
+
+def raise_descriptor_limit() -> None:
+    """The customary soft limit of 1,024 is below the default number of connections."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = max(soft, _DESCRIPTORS) if hard == resource.RLIM_INFINITY else hard
+    with suppress(ValueError):  # macOS allows less than it says
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _bind(host: str, port: int, *, shared: bool) -> list[socket.socket]:
+    found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+    sockets = []
+    for family, address in sorted({(each[0], str(each[4][0])) for each in found}):
+        each = socket.create_server(
+            (address, port), family=family, backlog=BACKLOG, reuse_port=shared
+        )
+        each.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # clients' sockets inherit it
+        port = each.getsockname()[1]
+        sockets.append(each)
+    return sockets

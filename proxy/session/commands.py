@@ -1,25 +1,224 @@
 """Statements about the session itself. The proxy answers them without asking Milvus."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
+from proxy.catalog.schema import identifier
+from proxy.companion import read_rows
 from proxy.companion.quoting import literal
-from proxy.errors import SqlError, State
-from proxy.expressions.bindings import Argument
-from proxy.pgtypes import TEXT
+from proxy.errors import NotNative, SqlError, State
+from proxy.expressions import plan_value
+from proxy.expressions.bindings import Argument, Bindings, ParameterTypes
+from proxy.pgtypes import TEXT, array_of, by_name, by_oid, can_cast, cast
 from proxy.session.context import Context
-from proxy.session.cursors import prepare_declare, prepare_fetch
 from proxy.session.mirrors import ask
-from proxy.session.prepared import Columns, Formats, Prepared, Result, Rows, Values
-from proxy.session.prepared_statements import prepare_execute, prepare_prepare
-from proxy.session.session import Session
+from proxy.session.prepared import Columns, Formats, Prepared, Result, Rows, Scrollable, Values
+from proxy.session.session import Parsed, Portal, Session
 from proxy.session.settings import PARAMETERS, is_own
 from proxy.session.transaction import Status
 from proxy.wire.backend import ResultColumn
 from sqlparse_ext import statements as sql
+from sqlparse_ext.expressions import Expression, TypeName
+from sqlparse_ext.statements import Declare, Execute, Fetch, Prepare, Statement
 
+_AS_TEXT = "SELECT ({})::pg_catalog.text"
 Action = Callable[[Session, Any], Awaitable[str]]  # gives the command tag
 Route = Callable[[Session, sql.Statement, Any, tuple[int, ...]], Awaitable[Prepared]]
+
+
+class Declaring(Prepared):
+    def __init__(self, session: Session, command: Declare, query: Parsed) -> None:
+        self.parameter_oids = query.prepared.parameter_oids
+        self._session = session
+        self._command = command
+
+    async def run(
+        self, context: Context, arguments: Sequence[Argument], formats: Formats
+    ) -> Result:
+        command = self._command
+        if not (command.hold or context.transaction.in_block):
+            raise SqlError(
+                State.NO_ACTIVE_SQL_TRANSACTION,
+                "DECLARE CURSOR can only be used in transaction blocks",
+            )
+        query = await self._session.prepare(command.statement, self.parameter_oids)
+        cursor = Portal(query, arguments, (command.binary,), cursor=command)
+        cursor.listing = {
+            "name": command.name,
+            "statement": context.query,
+            "is_holdable": command.hold,
+            "is_binary": command.binary,
+            "is_scrollable": command.scroll,
+            "creation_time": context.transaction.statement_time,
+        }
+        await self._session.portals.add(command.name, cursor)
+        await self._session.start(cursor)
+        return Result("DECLARE CURSOR")
+
+
+class Fetching(Prepared):
+    def __init__(self, session: Session, command: Fetch, oids: tuple[int, ...]) -> None:
+        self.parameter_oids = oids
+        self._session = session
+        self._command = command
+        if not command.move:
+            self.columns = session.portals[command.name].columns
+
+    async def run(
+        self, context: Context, arguments: Sequence[Argument], formats: Formats
+    ) -> Result:
+        command, cursor = self._command, self._session.portals[self._command.name]
+        source = await self._session.start(cursor)
+        if isinstance(source, Scrollable):
+            result = await source.step(command, formats or cursor.formats)
+        else:
+            result = await _step_forward(cursor, source, command)
+        result.formats = cursor.formats
+        return result
+
+
+class _Page(Result):
+    def __init__(self, cursor: Portal, source: Result, size: int | None) -> None:
+        super().__init__("FETCH {}")
+        self.columns = source.columns
+        self._cursor = cursor
+        self._source = source
+        self._left = size  # None for all
+
+    async def fetch(self, limit: int, formats: Formats) -> Collection[bytes]:
+        if self._left == 0:
+            return []
+        limit = min(filter(None, (limit, self._left)), default=0)
+        rows = await self._source.fetch(limit, formats)
+        self._cursor.row += len(rows)
+        if self._left:
+            self._left -= len(rows)
+        return rows
+
+    async def skip(self) -> int:
+        count = 0
+        while rows := await self.fetch(0, (True,)):
+            count += len(rows)
+        return count
+
+
+async def prepare_declare(
+    session: Session, statement: Statement, command: Declare, oids: tuple[int, ...]
+) -> Prepared:
+    return Declaring(session, command, await session.prepare(command.statement, oids))
+
+
+async def prepare_fetch(
+    session: Session, statement: Statement, command: Fetch, oids: tuple[int, ...]
+) -> Prepared:
+    return Fetching(session, command, oids)
+
+
+async def _step_forward(cursor: Portal, source: Result, command: Fetch) -> Result:
+    count = command.count
+    if count is not None and command.direction == "absolute":
+        count -= cursor.row
+    if command.direction == "backward" or (count is not None and count <= 0):
+        raise SqlError(
+            State.OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "cursor can only scan forward",
+            hint="Declare it with SCROLL option to enable backward scan.",
+        )
+    if count and command.direction != "forward":
+        await _Page(cursor, source, count - 1).skip()
+        count = 1
+    page = _Page(cursor, source, count)
+    return Result(f"MOVE {await page.skip()}") if command.move else page
+
+
+class Preparing(Prepared):
+    def __init__(self, session: Session, command: Prepare) -> None:
+        self._session = session
+        self._command = command
+
+    async def run(
+        self, context: Context, arguments: Sequence[Argument], formats: Formats
+    ) -> Result:
+        command = self._command
+        oids = [await _oid(context, each) for each in command.types]
+        parsed = await self._session.prepare(command.statement, oids)
+        self._session.statements.add(command.name, parsed)
+        return Result("PREPARE")
+
+
+class Executing(Prepared):
+    def __init__(self, session: Session, statement: Statement, command: Execute) -> None:
+        self._statement = statement
+        self.columns = session.statements[command.name].prepared.columns
+        self._session = session
+        self._command = command
+
+    async def run(
+        self, context: Context, arguments: Sequence[Argument], formats: Formats
+    ) -> Result:
+        name, given = self._command.name, self._command.arguments
+        parsed = self._session.statements[name]
+        oids = parsed.prepared.parameter_oids
+        if len(given) != len(oids):
+            raise SqlError(
+                State.SYNTAX_ERROR,
+                f'wrong number of parameters for prepared statement "{name}"',
+                detail=f"Expected {len(oids)} parameters but got {len(given)}.",
+            )
+        values = [await self._argument(context, place, oid) for place, oid in enumerate(oids)]
+        try:
+            return await self._session.start(Portal(parsed, values, formats))
+        except SqlError as error:
+            error.position = None  # it is a place in the text of the PREPARE
+            raise
+
+    async def _argument(self, context: Context, place: int, oid: int) -> Argument:
+        with suppress(NotNative):
+            return _computed(context, self._command.arguments[place], oid)
+        start, end = (each - self._statement.position for each in self._command.spans[place])
+        try:
+            [query] = await self._session.parse(_AS_TEXT.format(self._statement.text[start:end]))
+            result = await self._session.start(Portal(await self._session.prepare(query)))
+            [[text]] = read_rows(b"".join(await result.fetch(0, ())))
+            await result.close()
+        except SqlError as error:
+            if error.position is not None:
+                error.position += self._statement.position + start - _AS_TEXT.index("{")
+            raise
+        return text, False
+
+
+async def prepare_prepare(
+    session: Session, statement: Statement, command: Prepare, oids: tuple[int, ...]
+) -> Prepared:
+    return Preparing(session, command)
+
+
+async def prepare_execute(
+    session: Session, statement: Statement, command: Execute, oids: tuple[int, ...]
+) -> Prepared:
+    if statement.parameter_count:
+        raise SqlError(State.UNDEFINED_PARAMETER, "EXECUTE takes values, not parameters")
+    return Executing(session, statement, command)
+
+
+async def _oid(context: Context, name: TypeName) -> int:
+    if kind := by_name(name.name):
+        return (array_of(kind) if name.is_array else kind).oid
+    written = literal(identifier(name.name) + "[]" * name.is_array)
+    return int(str(await ask(context, f"{written}::pg_catalog.regtype::pg_catalog.oid")))
+
+
+def _computed(context: Context, expression: Expression, oid: int) -> Argument:
+    style, wanted = context.settings.style, by_oid(oid)
+    planned = plan_value(expression, ParameterTypes(), wanted)
+    value, kind = planned.evaluate(Bindings((), style, context.transaction.now)), planned.type
+    if value is None:
+        return None, False
+    if wanted and can_cast(kind, wanted):
+        return wanted.output(cast(value, kind, wanted, style), style), False
+    return kind.output(value, style), False
 
 
 class _Acting(Prepared):

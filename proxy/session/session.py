@@ -1,16 +1,177 @@
-"""One session's statements: parsing, preparing and running them, whichever protocol asks."""
+"""One session's prepared statements and portals, and how they run, whichever protocol asks."""
 
 import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
+from proxy.config import Limits
 from proxy.errors import ResultTypeChanged, SqlError, State
+from proxy.expressions.bindings import Argument
 from proxy.session.context import Context
-from proxy.session.portals import Parsed, Portal, Portals, Statements, over_limit
 from proxy.session.prepared import Columns, Formats, Prepared, Result
-from proxy.session.transaction import Status
-from sqlparse_ext.statements import End, Savepoint, Statement
+from proxy.session.transaction import Participant, Status, Transaction
+from sqlparse_ext.statements import Declare, End, Savepoint, Statement
 
+_TREE_BYTES_PER_CHARACTER = 64  # of a statement and its plan, where tokens are short
+_Item = TypeVar("_Item", "Parsed", "Portal")
 _TEXT_KEPT = 1024
+
+
+@dataclass(eq=False, slots=True)
+class Parsed:
+    statement: Statement | None  # None for the empty query
+    prepared: Prepared
+    described: Columns | None = None  # what the client was last told that its rows look like
+
+    @property
+    def text(self) -> str:
+        return self.statement.text if self.statement else ""
+
+    def size(self) -> int:
+        return _TREE_BYTES_PER_CHARACTER * (len(self.text) + len(self.prepared.parameter_oids))
+
+
+@dataclass(eq=False, slots=True)
+class Portal:
+    parsed: Parsed
+    arguments: Sequence[Argument] = ()
+    formats: Formats = ()
+    result: Result | None = None
+    mark: int = 0
+    cursor: Declare | None = None
+    listing: dict[str, object] | None = None  # a cursor's row in pg_cursors
+    row: int = 0  # where FETCH has got to
+    started: float = 0.0  # if Describe has set it running, when that was
+
+    @property
+    def columns(self) -> Columns | None:
+        return (self.result or self.parsed.prepared).columns
+
+    def size(self) -> int:
+        values = sum(len(value) for value, _ in self.arguments if value)
+        return self.parsed.size() + values + 8 * len(self.formats)
+
+    async def close(self) -> None:
+        if self.result:
+            await self.result.close()
+
+
+class _Named(dict[str, _Item], Generic[_Item]):
+    """Counts the memory that named items hold. The unnamed one, which each query uses, is free."""
+
+    __slots__ = ("_bytes", "_sizes")
+
+    def __init__(self) -> None:
+        self._bytes = 0
+        self._sizes: dict[str, int] = {}
+
+    def put(self, name: str, item: _Item, limits: Limits, setting: str) -> None:
+        if name:
+            what, count = setting.replace("_", " "), getattr(limits, setting)
+            if len(self._sizes) >= count:
+                raise over_limit(f"{count} {what}", setting)
+            if self._bytes >= limits.prepared_bytes:  # so that any one statement fits
+                raise over_limit(f"{limits.prepared_bytes} bytes of {what}", "prepared_bytes")
+            self._sizes[name] = size = len(name) + item.size()
+            self._bytes += size
+        self[name] = item
+
+    def take(self, name: str) -> _Item | None:
+        self._bytes -= self._sizes.pop(name, 0)
+        return self.pop(name, None)
+
+
+class Statements:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._named: _Named[Parsed] = _Named()
+
+    def __getitem__(self, name: str) -> Parsed:
+        if name not in self._named:
+            raise _no_statement(name)
+        return self._named[name]
+
+    def add(self, name: str, parsed: Parsed) -> None:
+        if name and name in self._named:
+            raise SqlError(
+                State.DUPLICATE_PREPARED_STATEMENT, f'prepared statement "{name}" already exists'
+            )
+        self._named.put(name, parsed, self._limits, "prepared_statements")
+
+    def remove(self, name: str) -> None:
+        if self._named.take(name) is None:
+            raise _no_statement(name)
+
+    def discard(self, name: str) -> None:
+        self._named.take(name)
+
+    def clear(self) -> None:
+        self._named = _Named()
+
+
+class Portals(Participant):
+    """Portals end with their transaction, except cursors WITH HOLD whose transaction commits."""
+
+    commit_order = 1
+
+    def __init__(self, limits: Limits, transaction: Transaction) -> None:
+        self._limits = limits
+        self._transaction = transaction
+        self._named: _Named[Portal] = _Named()
+
+    def __getitem__(self, name: str) -> Portal:
+        if name not in self._named:
+            raise SqlError(State.INVALID_CURSOR_NAME, f'portal "{name}" does not exist')
+        return self._named[name]
+
+    def cursors(self) -> list[dict[str, object]]:
+        return [each.listing for each in self._named.values() if each.listing]
+
+    async def add(self, name: str, portal: Portal) -> None:
+        if name in self._named:
+            if name:
+                raise SqlError(State.DUPLICATE_CURSOR, f'cursor "{name}" already exists')
+            await self.discard(name)
+        portal.mark = self._transaction.mark
+        self._named.put(name, portal, self._limits, "portals")
+        self._transaction.enlist(self)
+
+    async def remove(self, name: str) -> None:
+        await self[name].close()
+        self._named.take(name)
+
+    async def discard(self, name: str) -> None:
+        if portal := self._named.take(name):
+            await portal.close()
+
+    async def clear(self) -> None:
+        for name in list(self._named):
+            await self.discard(name)
+
+    async def commit(self) -> None:
+        for name, portal in list(self._named.items()):
+            if portal.cursor and portal.cursor.hold:
+                portal.mark = -1
+            else:
+                await self.discard(name)
+
+    async def roll_back(self, mark: int) -> None:
+        for name in [name for name, portal in self._named.items() if portal.mark >= mark]:
+            await self.discard(name)
+
+
+def _no_statement(name: str) -> SqlError:
+    which = f'prepared statement "{name}"' if name else "unnamed prepared statement"
+    return SqlError(State.INVALID_SQL_STATEMENT_NAME, f"{which} does not exist")
+
+
+def over_limit(amount: str, setting: str) -> SqlError:
+    return SqlError(
+        State.PROGRAM_LIMIT_EXCEEDED,
+        f"a connection may have up to {amount}",
+        hint=f"Close some, or raise limits.{setting}.",
+    )
 
 
 class _BrokenOff(Result):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from proxy.companion import Companion, install_command
-from proxy.companion.programs import PREFIX
+from proxy.companion.server import PREFIX
 from tests.support.companion import HOME, LATEST, PAPERS, failing, in_loop, running
 
 HOLD_A_COMPANION = """

@@ -10,9 +10,9 @@ import pytest
 
 from proxy.config import Config, ModelConfig, load_config
 from proxy.embedding import Models
-from proxy.embedding.files import fetch
+from proxy.embedding.local import fetch
 from proxy.errors import SqlError, StartupError
-from proxy.server.embedding import make_models
+from proxy.server.workers.worker import make_models
 from tests.support.endpoint import KEY, refusal, vector_of
 
 MINILM = "Xenova/all-MiniLM-L6-v2"

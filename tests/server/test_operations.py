@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from proxy.config import LogConfig
-from proxy.server.ops.logs import configure_logs, without_values
+from proxy.server.monitoring import configure_logs, without_values
 from tests.support.operator import Ops, eventually
 from tests.support.proxy import refused, start_proxy
 from tests.support.raw import FLUSH, SYNC, RawClient, bind, execute, parse, query

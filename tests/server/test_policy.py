@@ -7,8 +7,8 @@ import pytest
 
 from proxy.config import load_config
 from proxy.errors import StartupError
+from proxy.server.auth.gate import Throttle
 from proxy.server.auth.policy import load_policy
-from proxy.server.auth.throttle import Throttle
 from proxy.session.shared_memory import SharedMemory
 from tests.support.operator import user
 

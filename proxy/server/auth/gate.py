@@ -1,24 +1,38 @@
-"""From a client's first packet to the knowledge of who it is."""
+"""Login: from a client's first packet, through TLS and the password check, to who it is."""
 
 import asyncio
+import ipaddress
 import logging
 import secrets
 import shlex
+import time
 from collections.abc import Callable, Iterator, Mapping
+from weakref import WeakValueDictionary
 
 from proxy.errors import FatalError, SqlError, State
 from proxy.milvus import Endpoint, Engine
 from proxy.server.auth.accounts import Accounts, list_databases
 from proxy.server.auth.policy import Policy, Rights
 from proxy.server.auth.scram import Exchange
-from proxy.server.auth.throttle import Throttle
 from proxy.server.stream import Stream
 from proxy.session.settings import find_parameter
-from proxy.session.shared_memory import SharedMemory
+from proxy.session.shared_memory import FAILURES, SharedMemory, cell_for
 from proxy.wire import BodyReader, backend, frontend
 
 _PROTOCOL_OPTION = "_pq_."
 _NOT_SETTINGS = ("user", "database", "options", "replication")
+_CHECKS_AT_ONCE = 16
+CHECKS_NO_PASSWORD = (
+    'this Milvus accepts any password, so login = "milvus" would let anyone in. '
+    "Turn on its authentication (common.security.authorizationEnabled)."
+)
+_FREE_FOR_USER, _FREE_FOR_ADDRESS = 3, 30
+_FIRST_DELAY, _LONGEST_DELAY = 0.125, 2.0
+_MEMORY_SECONDS = 60
+_WAITING_AT_ONCE = 8
+_queues: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+
+_log = logging.getLogger(__name__)
 
 
 def negotiate(stream: Stream, message: frontend.StartupMessage) -> None:
@@ -52,9 +66,50 @@ def _command_line(options: str) -> Iterator[tuple[str, str]]:
             yield name.replace("-", "_"), value
 
 
-_CHECKS_AT_ONCE = 16
+class Throttle:
+    """The recent failures, in all workers, of one address, and of one user from there."""
 
-_log = logging.getLogger(__name__)
+    def __init__(self, memory: SharedMemory, host: str, user: str) -> None:
+        network = _network(host)
+        self._memory = memory
+        self._address = cell_for(network, FAILURES)
+        self._source = f"{network} {user}"
+        self._user = cell_for(self._source, FAILURES)
+
+    def delay(self) -> float:
+        excess = max(
+            self._count(self._user) - _FREE_FOR_USER, self._count(self._address) - _FREE_FOR_ADDRESS
+        )
+        return 0.0 if excess < 0 else min(_FIRST_DELAY * 2.0 ** min(excess, 16), _LONGEST_DELAY)
+
+    async def wait(self, *, failed: bool = False) -> None:
+        """Only a few at a time, or guessing on many connections would be as quick as ever."""
+        delay = self.delay()
+        if failed:
+            self.failed()
+        if delay:
+            async with _queues.setdefault(self._source, asyncio.Semaphore(_WAITING_AT_ONCE)):
+                await asyncio.sleep(delay)
+
+    def failed(self) -> None:
+        # Otherwise one address could fill every cell, by making up names.
+        if self._count(self._address) < _FREE_FOR_ADDRESS:
+            self._add(self._user)
+        self._add(self._address)
+
+    def _count(self, cell: int) -> int:
+        pairs = zip(self._memory.column(cell), self._memory.column(cell + 1), strict=True)
+        return sum(count for count, until in pairs if until > time.monotonic())
+
+    def _add(self, cell: int) -> None:
+        own, now = self._memory.own, int(time.monotonic())
+        own[cell] = own[cell] + 1 if own[cell + 1] > now else 1
+        own[cell + 1] = now + _MEMORY_SECONDS
+
+
+def _network(host: str) -> str:
+    """Whoever has one IPv6 address has the whole /64."""
+    return str(ipaddress.ip_network((host, 64), strict=False)) if ":" in host else host
 
 
 class Gate:
@@ -148,12 +203,6 @@ async def _ask(stream: Stream, request: bytes) -> BodyReader:
     if not isinstance(answer, frontend.PasswordMessage):
         raise ConnectionAbortedError
     return BodyReader("password", answer.data)
-
-
-CHECKS_NO_PASSWORD = (
-    'this Milvus accepts any password, so login = "milvus" would let anyone in. '
-    "Turn on its authentication (common.security.authorizationEnabled)."
-)
 
 
 async def accepts(endpoint: Endpoint) -> bool:

@@ -13,10 +13,9 @@ from contextlib import suppress
 
 import uvloop
 
-from proxy.server.ops.logs import configure_logs
+from proxy.server.monitoring import configure_logs
 from proxy.server.workers.calls import read_frame
-from proxy.server.workers.supervisor import READY
-from proxy.server.workers.worker import serving
+from proxy.server.workers.worker import READY, serving
 from proxy.session.shared_memory import SharedMemory
 
 

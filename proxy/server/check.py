@@ -9,10 +9,9 @@ from proxy.errors import SqlError, StartupError
 from proxy.milvus import Endpoint, Engine
 from proxy.server.auth.accounts import list_databases
 from proxy.server.auth.policy import Policy, load_policy, milvus_endpoint
-from proxy.server.embedding import make_models
 from proxy.server.lifecycle import milvus_running, refuse_unchecked_passwords
-from proxy.server.ops.endpoints import is_expected_refusal
-from proxy.server.workers.worker import make_companion
+from proxy.server.monitoring import is_expected_refusal
+from proxy.server.workers.worker import make_companion, make_models
 
 
 async def run_checks(config: Config) -> list[tuple[bool, str]]:

@@ -1,1 +1,0 @@
-"""What an operator sees: logs, metrics, health, and `pgmilvus check`."""
