@@ -17,6 +17,7 @@ from sqlparse_ext.statements import Block, Item, Statement, Target
 MAX_COLUMNS = 1664  # of a select list; PostgreSQL's own limit
 
 _OPEN = Heading(is_open=True)
+_PASSING_ON = ("unnest", "coalesce", "nullif", "greatest", "least")  # they return what they get
 
 
 class Binder:
@@ -25,8 +26,14 @@ class Binder:
         statement: Statement,
         tables: Mapping[Item, Heading],
         functions: Mapping[str, Sequence[str]],
+        has_row_types: bool,
     ) -> None:
-        """`functions` has the output parameters of those that return rows."""
+        """`functions` has the output parameters of each function that returns rows.
+
+        `has_row_types` says that a column or a cast has a table's row type. A function in FROM may
+        then return such rows, whose fields only PostgreSQL knows.
+        """
+        self._has_row_types = has_row_types
         self._statement, self._tables, self._functions = statement, tables, functions
         self._items: dict[Item, Heading] = {}
         self._blocks: dict[Block, Heading] = {}
@@ -36,7 +43,7 @@ class Binder:
             self._bind_block(block)
 
     def __getitem__(self, column: Column) -> Binding | None:
-        """None for a name in ORDER BY or GROUP BY that means an output, and for an unknown one."""
+        """What a name means. None if it is unknown, or an output named in ORDER BY or GROUP BY."""
         return self._bound.get(column.position)
 
     def bindings(self) -> Iterator[tuple[Block, Column, Binding]]:
@@ -46,12 +53,12 @@ class Binder:
                     yield block, each, binding
 
     def name_of(self, column: Column) -> str:
-        """Its spelling in the companion."""
+        """How the companion spells a column's name."""
         binding = self[column]
         return binding.name if binding else column.name.text
 
     def output_name(self, target: Target) -> str | None:
-        """None unless it has an alias, or is a column or a cast of one."""
+        """A target's alias, or the name of the column that it shows or casts. Else None."""
         column = named_column(target)
         return self.name_of(column) if column else target.alias
 
@@ -128,7 +135,8 @@ class Binder:
         scalars = (item.alias,) if len(item.functions) == 1 else item.functions
         has_row_type = any(
             ("populate_record" in each and not item.more_columns)
-            or (each == "unnest" and self._has_row_values)
+            or (each in _PASSING_ON and self._has_row_values)
+            or self._has_row_types
             for each in item.functions
         )
         return Heading((*outputs, *scalars, *item.more_columns), len(outputs), is_open=has_row_type)

@@ -3,6 +3,7 @@
 In a table with dynamic fields any name is a key, and a missing key is NULL. So a mistyped column
 in `DELETE ... WHERE titel IS NULL` would match every row. Only the rows can tell a key from a
 typing error, so they are asked each time that the statement runs, before it writes anything.
+In ON CONFLICT, the rows that the INSERT proposes count too.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,13 +26,14 @@ from proxy.relational.text import covers
 from proxy.session.context import Context
 from proxy.session.prepared import Formats, Prepared, Result
 from proxy.session.tables import has_changed
-from sqlparse_ext.dml import Insert, Selection
+from sqlparse_ext.dml import Insert
 from sqlparse_ext.expressions import Column
 from sqlparse_ext.statements import Statement
 
 _WRITES = ("InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt")
 
-_Keys = dict[Collection, dict[str, int | None]]  # of each table, with where they are first read
+_Places = dict[str, int | None]  # keys, with where each is first read
+_Keys = dict[Collection, _Places]
 
 
 def key_as_text(statement: Statement, key: Column) -> Callable[[str | None], str | None] | None:
@@ -59,28 +61,51 @@ async def requiring_keys(context: Context, statement: Statement, plan: Prepared)
     has_search = any(each.name == "milvus_search" for each in statement.calls)
     if not (has_search or any(block.references for block in statement.blocks)):
         return plan
-    bound, keys = await bind(context, statement), _Keys()
-    returning = [each.span for each in bound.statement.blocks[0].targets]
-    for _, column, binding in bound.binder.bindings():
-        # RETURNING changes no row, and a view's keys are not this statement's to get wrong.
-        if binding.kind != "key" or not bound.origin.is_copy(column.position):
-            continue
-        if not (covers(returning, column.position) or _is_inserted(bound, column)):
-            named = keys.setdefault(bound.stored[binding.owners[0]].collection, {})
-            named.setdefault(binding.name, bound.origin.origin(column.position))
+    keys = _keys_read(await bind(context, statement), in_conflict=False)
     return _Requiring(plan, keys) if keys else plan
 
 
-def _is_inserted(bound: Bound, column: Column) -> bool:
-    """Whether it is in ON CONFLICT, and the statement's own rows may bring the key."""
-    insert, binding = bound.statement.command, bound.binder[column]
-    [target, *_] = bound.statement.blocks[0].items
-    if not (isinstance(insert, Insert) and binding and target in binding.owners):
-        return False
-    if names := {each.text for each in insert.columns}:
-        return bool(names & {binding.name, DYNAMIC_FIELD})
-    width = len(bound.stored[target].collection.fields)
-    return isinstance(insert.source, Selection) or len(insert.source[0]) == width
+async def conflict_keys(context: Context, statement: Statement) -> _Places:
+    """The keys of an INSERT's own table that its ON CONFLICT reads."""
+    return next(iter(_keys_read(await bind(context, statement), in_conflict=True).values()), {})
+
+
+def _keys_read(bound: Bound, *, in_conflict: bool) -> _Keys:
+    root, command, keys = bound.statement.blocks[0], bound.statement.command, _Keys()
+    returning = [each.span for each in root.targets]
+    given = {each.text for each in command.columns} if isinstance(command, Insert) else None
+    for _, column, binding in bound.binder.bindings():
+        # RETURNING changes no row, and a view's keys are not this statement's to get wrong.
+        position = column.position
+        if binding.kind != "key" or covers(returning, position):
+            continue
+        is_own = given is not None and root.items[0] in binding.owners
+        is_given = is_own and binding.name in (given or ())
+        if is_own == in_conflict and not is_given and bound.origin.is_copy(position):
+            named = keys.setdefault(bound.stored[binding.owners[0]].collection, {})
+            named.setdefault(binding.name, bound.origin.origin(position))
+    return keys
+
+
+class ConflictCheck:
+    """One run's check that each key in ON CONFLICT is in the table or in a proposed row."""
+
+    def __init__(self, context: Context, table: Collection, keys: _Places) -> None:
+        self._context, self._table, self._missing = context, table, keys
+        self._has_rows = False
+
+    async def see(self, rows: Records) -> None:
+        """Take note of proposed rows, before they are written."""
+        if self._missing:
+            given = {key for each in rows[DYNAMIC_FIELD] for key in members(each)}
+            self._missing = {key: at for key, at in self._missing.items() if key not in given}
+            if not self._has_rows:
+                self._missing = await _unknown(self._context, self._table, self._missing)
+        self._has_rows = True
+
+    def finish(self) -> None:
+        if self._has_rows:
+            _refuse(self._table, self._missing)
 
 
 class _Requiring(Prepared):
@@ -94,12 +119,15 @@ class _Requiring(Prepared):
         for table, keys in self._keys.items():
             if await context.collection(table.name) != table:
                 raise SchemaChanged(table.name)
-            for key, position in keys.items():
-                if await _is_unknown(context, table, key):
-                    if await has_changed(context, table):  # it may be a column by now
-                        raise SchemaChanged(table.name)
-                    raise _no_such_key(table, key, position)
+            _refuse(table, await _unknown(context, table, keys))
         return await self._plan.run(context, arguments, formats)
+
+
+async def _unknown(context: Context, table: Collection, keys: _Places) -> _Places:
+    unknown = {key: at for key, at in keys.items() if await _is_unknown(context, table, key)}
+    if unknown and await has_changed(context, table):  # they may be columns by now
+        raise SchemaChanged(table.name)
+    return unknown
 
 
 async def _is_unknown(context: Context, table: Collection, key: str) -> bool:
@@ -121,9 +149,12 @@ async def _is_unknown(context: Context, table: Collection, key: str) -> bool:
     return has_rows
 
 
-def _no_such_key(table: Collection, key: str, position: int | None) -> SqlError:
+def _refuse(table: Collection, unknown: _Places) -> None:
+    if not unknown:
+        return
+    key, position = next(iter(unknown.items()))
     path = f"{identifier(DYNAMIC_FIELD)} ->> {literal(key)}"
-    return SqlError(
+    raise SqlError(
         State.UNDEFINED_COLUMN,
         f'column "{key}" does not exist',
         position=position,

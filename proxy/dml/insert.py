@@ -21,6 +21,7 @@ from proxy.dml.computing import (
     one_value,
     unknowable,
 )
+from proxy.dml.dynamic_keys import ConflictCheck, conflict_keys
 from proxy.dml.targets import DEFAULT, Destination, Given
 from proxy.dml.writing import Run, Writing, plan_against, writing_to
 from proxy.errors import SqlError, State
@@ -199,7 +200,9 @@ async def prepare_insert(
         returning, key = await Returning(planner).plan(), destination.collection.key
         if destination.has_milvus_keys and key.name in returning.reads:
             raise unknowable(key, insert.returning[0].span.start)
-        return _Insert(planner, insert, source, conflict, returning)
+        reads_keys = isinstance(conflict, _DoUpdate) and destination.collection.has_dynamic_fields
+        keys = await conflict_keys(context, statement) if reads_keys else {}
+        return _Insert(planner, insert, source, conflict, returning, keys)
 
     return await plan_against(context, insert.table, plan)
 
@@ -212,7 +215,9 @@ class _Insert(Prepared):
         source: _Values | _Query,
         conflict: "_DoNothing | _DoUpdate | None",
         returning: Returning,
+        keys: dict[str, int | None],
     ) -> None:
+        self._keys = keys
         self.parameter_oids, self.columns = planner.parameters.described(), returning.columns
         self._destination, self._types = planner.destination, planner.parameters.used()
         self._source, self._conflict, self._returning = source, conflict, returning
@@ -226,6 +231,7 @@ class _Insert(Prepared):
         self, context: Context, arguments: Sequence[Argument], formats: Formats
     ) -> Result:
         run, conflict = await Run.start(context, arguments, self._types), self._conflict
+        check = ConflictCheck(context, self._destination.collection, self._keys)
         async with (
             writing_to(context, self._destination, "INSERT") as writing,
             aclosing(self._source.rows(run)) as batches,
@@ -236,11 +242,13 @@ class _Insert(Prepared):
                 }
                 rows = await writing.new_rows(wanted, size)
                 if conflict:
+                    await check.see(rows)
                     rows = await conflict.write(run, writing, rows)
                 else:
                     rows = await writing.generate(rows)
                     await writing.insert(rows)
                 self._returning.keep(run, rows)
+            check.finish()
             return await self._returning.result(run, formats, f"INSERT 0 {writing.count}")
 
 

@@ -6,6 +6,7 @@ definitions that it has not committed yet.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import orjson
 
@@ -93,7 +94,7 @@ async def bind(
     origin: Text = UNCHANGED,
     relations: Relations | None = None,
 ) -> Bound:
-    """`relations` are tables for this statement alone, and hide collections of their name."""
+    """Bind a statement. `relations` are tables for it alone, which hide any of their name."""
     relations, longest = relations or {}, context.config.limits.statement_bytes
     statement, origin = await expand_search_calls(statement, origin, longest)
     expansion = Expansion(context, relations)
@@ -118,9 +119,9 @@ async def bind(
                 bound.catalog.add(item)
     builtins = await _builtin_columns(context, bound)
     headings = _headings(context, bound, builtins)
-    size = len(statement.text)
+    build = partial(Binder, statement, headings, builtins, _has_row_types(context, bound))
     try:
-        bound.binder = await run_in_thread_if_large(size, Binder, statement, headings, builtins)
+        bound.binder = await run_in_thread_if_large(len(statement.text), build)
     except RecursionError:
         raise too_many_queries() from None
     return bound
@@ -160,7 +161,7 @@ def too_many_queries() -> SqlError:
 
 
 async def _find(context: Context, table: Table) -> Collection | None:
-    """None if it is for PostgreSQL's own schemas to have."""
+    """The collection that a name means, or None if it is left to PostgreSQL's own schemas."""
     is_plain = not (table.qualifiers or table.name.text.startswith("pg_"))
     if not may_be_catalog(context, table) or (is_plain and context.services.companion.unavailable):
         return await require_collection(context, table)
@@ -173,7 +174,7 @@ async def _find(context: Context, table: Table) -> Collection | None:
 async def _stored(
     context: Context, table: Table, collection: Collection, known: set[str] | None
 ) -> Stored:
-    """`known` has the fields that there were when the view around it was made."""
+    """A collection as a FROM item. In a view it has only the fields `known` at CREATE VIEW."""
     partitions = await context.engine.partitions(collection) if table.partitions else ()
     named = zip(column_names(collection), collection.fields, strict=True)
     fields = {name: f for name, f in named if f.readable and (not known or f.name in known)}
@@ -187,6 +188,15 @@ async def _builtin_columns(context: Context, bound: Bound) -> Mapping[str, Seque
     if has_builtins and (bound.stored or bound.supplied) and not account.builtin_columns:
         account.builtin_columns = orjson.loads(await ask(context, _BUILTIN_COLUMNS) or "")
     return account.builtin_columns
+
+
+def _has_row_types(context: Context, bound: Bound) -> bool:
+    """Whether a cast, or a column of a temporary table, has the type of some table's rows."""
+    temporaries = context.temporaries
+    casts = {name for each in bound.statement.types for name in (each, each.removeprefix("_"))}
+    return any(each in temporaries.names or each.startswith("pg_") for each in casts) or any(
+        each.table and each.table.name.text in temporaries.with_rows for each in bound.temporary
+    )
 
 
 def _headings(

@@ -4,7 +4,7 @@ A query leaves no trace there. What has to last (temporary tables, cursors) is d
 that follows the session's, with a savepoint for each of its marks.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from itertools import count
 from typing import Protocol
@@ -24,7 +24,9 @@ _SAVE = "SAVEPOINT pgmilvus_query"
 _RESTORE = "ROLLBACK TO pgmilvus_query; RELEASE pgmilvus_query"
 _TEMPORARIES = """SELECT relname, pg_catalog.to_json(ARRAY(
     SELECT attname FROM pg_catalog.pg_attribute
-    WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum))
+    WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum)), EXISTS (
+    SELECT FROM pg_catalog.pg_attribute JOIN pg_catalog.pg_type t ON atttypid IN (t.oid, typarray)
+    WHERE attrelid = c.oid AND typtype = 'c')::int
 FROM pg_catalog.pg_class c
 WHERE relnamespace = pg_catalog.pg_my_temp_schema() AND relname !~ '^pgmilvus_'"""
 _COMMITTED = -1  # the mark of a cursor that has outlived its transaction
@@ -42,6 +44,7 @@ class Temporaries:
     """The names of a session's temporary relations, which hide collections."""
 
     names: Mapping[str, Sequence[str]] = {}  # each with those of its columns
+    with_rows: Collection[str] = ()  # those with a column of rows, or of arrays of rows
     version: object = None  # another object after each change; None while there are none
 
     def holds(self, *path: str) -> bool:
@@ -139,7 +142,8 @@ class Workspace(Participant):
 
     async def list_temporaries(self) -> None:
         rows = await (await self.backend()).rows(_TEMPORARIES)
-        self._temporaries.names = {str(name): orjson.loads(each or "") for name, each in rows}
+        self._temporaries.names = {str(name): orjson.loads(each or "") for name, each, _ in rows}
+        self._temporaries.with_rows = {str(name) for name, _, has_rows in rows if has_rows == "1"}
         self._temporaries.version = object() if rows else None
 
     async def discard_temporaries(self) -> None:

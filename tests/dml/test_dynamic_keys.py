@@ -42,6 +42,8 @@ UPSERT = "INSERT INTO keyed (id) VALUES (1) ON CONFLICT (id) DO UPDATE SET "
         "UPDATE keyed SET n = titel",
         UPSERT + "title = 'x' WHERE keyed.titel IS NULL",
         UPSERT + "title = excluded.titel::text",
+        "INSERT INTO keyed VALUES (1, 'x', '{}') ON CONFLICT (id) DO UPDATE SET n = excluded.titel",
+        "INSERT INTO keyed SELECT 1, 'x' ON CONFLICT (id) DO UPDATE SET n = excluded.titel",
         "INSERT INTO keyed (id, title) SELECT id + 10, titel::text FROM keyed",
         "DELETE FROM picks WHERE id IN (SELECT id FROM keyed WHERE titel IS NULL)",
     ],
@@ -112,3 +114,11 @@ def test_a_key_cast_to_text_has_no_quotes(db, sql):
 def test_a_key_is_a_number_wherever_it_is_computed(db, value):
     sql = f"UPDATE keyed SET title = ({value})::text WHERE id = 1 RETURNING title"
     assert db.execute(sql).fetchall() == [("3",)]
+
+
+@pytest.mark.parametrize("key", ["fresh", "source"])
+def test_on_conflict_reads_a_key_of_the_table_or_of_any_proposed_row(db, key):
+    rows = """SELECT g, 'x', CASE g WHEN 3000 THEN '{"fresh": 1}' ELSE '{}' END::jsonb"""
+    action = f"ON CONFLICT (id) DO UPDATE SET title = excluded.{key}::text"
+    sql = f"INSERT INTO keyed {rows} FROM generate_series(1, 3000) g {action}"
+    assert db.execute(sql).rowcount == 3000

@@ -205,3 +205,21 @@ def test_search_path_decides(db, oracle, path, sql):
 )
 def test_a_distance_from_null_is_null(db, sql, expected):
     assert set(db.execute(sql, {"v": None}).fetchall()) == {(expected,)}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "boxes, unnest(boxes.many)",
+        "boxes, coalesce(boxes.one)",
+        "unnest('{(red)}'::paints[])",
+        "CAST('(red)' AS paints)",
+    ],
+)
+def test_the_field_of_a_row_value_is_no_dynamic_key(db, source):
+    db.execute("""
+        CREATE TEMP TABLE paints AS SELECT 'red' AS shade;
+        CREATE TEMP TABLE boxes AS SELECT ARRAY[p] AS many, p AS one FROM paints p
+    """)
+    sql = f"SELECT shade, m.color::text FROM mixed m, {source} WHERE m.id = 2"
+    assert db.execute(sql).fetchall() == [("red", "blue")]
