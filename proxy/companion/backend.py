@@ -16,6 +16,9 @@ _RESTORE = link.query("ROLLBACK TO pgmilvus_describe; RELEASE pgmilvus_describe"
 _ROLLBACK = link.query("ROLLBACK")
 _DISCARD = link.query("DISCARD ALL")
 _COPY_HEADER = copy_data(b"PGCOPY\n\xff\r\n\0" + bytes(8))
+# The companion sends vectors in pgvector's binary form, but can receive them only as text.
+_SCALARS = {each.oid: each for each in (VECTOR, HALFVEC, SPARSEVEC)}
+_TYPES = _SCALARS | {each.oid: each for each in map(array_of, _SCALARS.values())}
 
 
 class Backend(Link):
@@ -141,11 +144,6 @@ class Backend(Link):
         except OSError:
             self.close()
             raise self._closed_by or lost() from None
-
-
-# The companion sends vectors in pgvector's binary form, but can receive them only as text.
-_SCALARS = {each.oid: each for each in (VECTOR, HALFVEC, SPARSEVEC)}
-_TYPES = _SCALARS | {each.oid: each for each in map(array_of, _SCALARS.values())}
 
 
 def _convert_arguments(

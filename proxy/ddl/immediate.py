@@ -4,8 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from proxy.catalog.schema import Collection
-from proxy.ddl.dependents import require_unread
-from proxy.ddl.plan.names import checked_name
+from proxy.ddl.plan.columns import checked_name
 from proxy.ddl.plan.script import script
 from proxy.ddl.steps import (
     administering,
@@ -15,7 +14,7 @@ from proxy.ddl.steps import (
     stored,
     with_held_changes,
 )
-from proxy.ddl.tables import require_table
+from proxy.ddl.tables import require_table, require_unread
 from proxy.errors import SqlError, State, cannot_keep, suggest
 from proxy.expressions.bindings import Argument
 from proxy.milvus.writes.admin import Admin

@@ -26,6 +26,7 @@ from sqlparse_ext.statements import Statement, Table
 NOTICE_SECONDS = 2.0
 
 Action = Callable[[Context, Any], Awaitable[None]]
+Change = Callable[[Collection], Collection]
 
 
 @dataclass
@@ -88,9 +89,6 @@ async def _report(context: Context, admin: Admin) -> None:
         waited += pause
         context.notice(f"{admin.progress} ({waited:.0f} s)")
         await context.client.flush()
-
-
-Change = Callable[[Collection], Collection]
 
 
 def duplicate_table(name: str, position: int | None = None) -> SqlError:

@@ -25,8 +25,8 @@ from proxy.search.embedding import with_lookups
 from proxy.session.commit import CALL_ROWS, digests, duplicate_key
 from proxy.session.context import Context
 from proxy.session.prepared import Prepared
-from proxy.session.table_view import TableView
 from proxy.session.tables import require_partitioned
+from proxy.session.write_buffer import TableView
 from proxy.session.write_log import Entry, Kind
 from sqlparse_ext.statements import Table
 

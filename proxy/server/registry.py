@@ -1,7 +1,10 @@
-"""The connections that are logged in, at this worker and the others."""
+"""The connections that are logged in, and the calls by which workers ask each other about them."""
 
 import asyncio
+import pickle
 import secrets
+from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -10,17 +13,49 @@ from typing import Any
 from proxy.errors import FatalError, SqlError, State
 from proxy.server.dialogue import Dialogue
 from proxy.server.stream import Stream
-from proxy.server.workers.calls import call
 from proxy.session.context import Context
 from proxy.session.shared_memory import CONNECTIONS, SESSIONS_BEGUN, SharedMemory
 from proxy.session.state import Activity
 from proxy.session.transaction import Status
 
+_ANSWER_SECONDS = 10
 _IDLE_STATES = {
     Status.IDLE: "idle",
     Status.IN_BLOCK: "idle in transaction",
     Status.FAILED: "idle in transaction (aborted)",
 }
+
+
+def frame(value: object) -> bytes:
+    data = pickle.dumps(value)
+    return len(data).to_bytes(8) + data
+
+
+async def read_frame(reader: asyncio.StreamReader) -> Any:
+    """Raises EOFError."""
+    return pickle.loads(await reader.readexactly(int.from_bytes(await reader.readexactly(8))))
+
+
+async def call(address: Path, *request: object) -> Any:
+    """Another worker's answer, or None if it is not running: its connections are gone too."""
+    try:
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            reader, writer = await asyncio.open_unix_connection(str(address))
+            with closing(writer):
+                writer.write(frame(request))
+                return await read_frame(reader)
+    except TimeoutError:
+        raise SqlError(State.SYSTEM_ERROR, "another worker of the proxy does not answer") from None
+    except (ConnectionError, FileNotFoundError, EOFError):
+        return None
+
+
+async def answer_calls(address: Path, answer: Callable[..., object]) -> asyncio.AbstractServer:
+    async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer), suppress(ConnectionError, EOFError):
+            writer.write(frame(answer(*await read_frame(reader))))
+
+    return await asyncio.start_unix_server(serve, str(address))
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""Memory and locks that all processes of one proxy share.
+"""The counters and locks that all sessions of one proxy share, across its processes.
 
 It is a file without a name, so nothing is left of it however the proxy ends. It has a row
 of 64-bit cells for each worker. A worker writes only its own row, and anyone reads a column: no
@@ -16,6 +16,7 @@ from contextlib import asynccontextmanager
 from functools import lru_cache
 from hashlib import blake2b
 from typing import Self
+from weakref import WeakValueDictionary
 
 DEFINITIONS, CONNECTIONS, SESSIONS_BEGUN = range(3)
 METRICS = range(8, 256)
@@ -121,3 +122,51 @@ def cell_for(name: str, region: range) -> int:
 @lru_cache(1024)
 def _number(name: str) -> int:
     return int.from_bytes(blake2b(name.encode(), digest_size=7).digest())
+
+
+class WriteTimes:
+    """By database and table, the latest write of any worker: Milvus's timestamp for it, and when
+    that came by `time.monotonic`. Tables may share an entry, which only makes reads fresher."""
+
+    def __init__(self, memory: SharedMemory) -> None:
+        self._memory = memory
+
+    def __setitem__(self, table: tuple[str, str], write: tuple[int, float]) -> None:
+        own, cell = self._memory.own, cell_for(".".join(table), WRITE_TIMES)
+        own[cell + 1] = int(write[1] * 1000)  # first, so that no new timestamp ever seems old
+        own[cell] = max(own[cell], write[0])
+
+    def get(self, table: tuple[str, str]) -> tuple[int, float] | None:
+        column, cell = self._memory.column, cell_for(".".join(table), WRITE_TIMES)
+        if not any(column(cell)):
+            return None
+        timestamp, when = max(zip(column(cell), column(cell + 1), strict=True))
+        return timestamp, when / 1000
+
+
+class Coordinator:
+    def __init__(self, memory: SharedMemory) -> None:
+        self.memory = memory
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._definitions = memory.column(DEFINITIONS)
+        self.writes = WriteTimes(memory)
+
+    @property
+    def definitions(self) -> int:
+        """Grows whenever a session has changed a definition."""
+        return sum(self._definitions)
+
+    def definitions_changed(self) -> None:
+        self.memory.own[DEFINITIONS] += 1
+
+    def commits(self, database: str, table: str) -> int:
+        """Grows whenever a session has committed to the table, or to one that shares its cell."""
+        return sum(self.memory.column(cell_for(f"{database}.{table}", COMMITS)))
+
+    def committed(self, database: str, table: str) -> None:
+        self.memory.own[cell_for(f"{database}.{table}", COMMITS)] += 1
+
+    @asynccontextmanager
+    async def exclusive(self, name: str) -> AsyncIterator[None]:
+        async with self._locks.setdefault(name, asyncio.Lock()), self.memory.locked(name):
+            yield

@@ -17,8 +17,8 @@ from proxy.embedding import Models
 from proxy.errors import SqlError, State
 from proxy.milvus import Engine
 from proxy.milvus.writes.sequences import Sequences
-from proxy.session.coordinator import Coordinator
 from proxy.session.settings import MESSAGE_LEVELS, Settings
+from proxy.session.shared_memory import Coordinator
 from proxy.session.transaction import Transaction
 from proxy.wire import Decoder, backend
 

@@ -11,8 +11,7 @@ from struct import pack
 import psycopg
 import pytest
 
-from proxy.session.coordinator import Coordinator
-from proxy.session.shared_memory import SharedMemory
+from proxy.session.shared_memory import Coordinator, SharedMemory
 from tests.support.operator import Ops, children, descendants, eventually, is_running, user
 from tests.support.proxy import PGMILVUS, refused, start_proxy
 from tests.support.raw import PASSWORD, RawClient, query

@@ -1,5 +1,6 @@
 """One column: its type, its analyzer, and where its values come from when none is given."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import timedelta
@@ -11,7 +12,6 @@ from proxy import pgtypes as pg
 from proxy.catalog.capabilities import Capabilities
 from proxy.catalog.column_types import MAX_STRING_BYTES, TYPES
 from proxy.catalog.schema import Embedding, Field, FieldFunction, Storage, TextPart
-from proxy.ddl.plan.names import checked_name
 from proxy.errors import NotNative, SqlError, State, cannot_keep, invalid_definition, suggest
 from proxy.expressions import plan_value
 from proxy.expressions.bindings import Bindings, ParameterTypes
@@ -28,8 +28,16 @@ from sqlparse_ext.expressions import (
     TypeName,
 )
 
-Fields = dict[str, Field]
+MAX_LENGTH = 255
 
+_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+# Words of Milvus's filter language, which has no quoting, and names that an engine or we use.
+_RESERVED_COLUMNS = re.compile(
+    r"and|or|not|in|is|null|like|exists|true|false|iso|interval|array_length|random_sample"
+    r"|(text|phrase)_match|(array|json)_contains(_all|_any)?|_seq|_partition|_score|_pgmilvus\w*",
+    re.IGNORECASE,
+)
+Fields = dict[str, Field]
 MAX_ARRAY_ITEMS = 4096
 _UUID_LENGTH = 36
 _BYTES_PER_CHARACTER = 4
@@ -56,6 +64,40 @@ _DEFAULT_CALLS = {
 _CALL_TYPES = {"now": (pg.TIMESTAMPTZ,), "gen_random_uuid": (pg.UUID, *STRINGS)}
 _DEFAULTS = "A default is a constant, now() for timestamptz, or gen_random_uuid()."
 _BM25_FORM = "Write sparsevec GENERATED ALWAYS AS (bm25(column [, 'analyzer'])) STORED."
+# The icu tokenizer finds words in any script, but also gives spaces and punctuation as tokens.
+# Milvus's removepunct would drop "don't" and "3.14" with them, so this keeps whatever has a letter
+# or a digit.
+_WORDS = {"type": "regex", "expr": r"[\p{L}\p{N}]"}
+_BY_TOKENIZER = {
+    "icu": {"tokenizer": "icu", "filter": ["lowercase", _WORDS]},
+    "jieba": {"tokenizer": "jieba", "filter": ["lowercase", "cnalphanumonly"]},
+    "whitespace": {"tokenizer": "whitespace", "filter": ["lowercase"]},
+}
+_FORM = (
+    "Write vector(n) GENERATED ALWAYS AS (embed(text [, 'model'])) STORED, "
+    "where the text is a column, or columns and strings joined by ||. "
+    "A column may stand in coalesce(column, 'string')."
+)
+_STORAGES = (Storage.FLOAT_VECTOR, Storage.FLOAT16_VECTOR)
+
+
+def checked_name(name: Name, kind: str) -> str:
+    """The name for a new table, column, partition, alias or database."""
+    text, position = name.text, name.position
+    if len(text) > MAX_LENGTH:
+        message = f"a {kind} name can have at most {MAX_LENGTH} characters"
+        raise SqlError(State.NAME_TOO_LONG, message, position=position)
+    if not _NAME.fullmatch(text):
+        raise SqlError(
+            State.INVALID_NAME,
+            f'Milvus does not take "{text}" as a {kind} name',
+            position=position,
+            hint="Use ASCII letters, digits and underscores, and no digit first.",
+        )
+    if kind == "column" and _RESERVED_COLUMNS.fullmatch(text):
+        message = f'column name "{text}" is reserved'
+        raise SqlError(State.INVALID_NAME, message, position=position, hint="Choose another name.")
+    return text
 
 
 def plan_column(column: ColumnDefinition, can: Capabilities, bindings: Bindings) -> Field:
@@ -227,17 +269,6 @@ def generate(fields: Fields, name: str, expression: Expression, can: Capabilitie
     fields[name] = replace(field, function=function, nullable=False, readable=False)
 
 
-# The icu tokenizer finds words in any script, but also gives spaces and punctuation as tokens.
-# Milvus's removepunct would drop "don't" and "3.14" with them, so this keeps whatever has a letter
-# or a digit.
-_WORDS = {"type": "regex", "expr": r"[\p{L}\p{N}]"}
-_BY_TOKENIZER = {
-    "icu": {"tokenizer": "icu", "filter": ["lowercase", _WORDS]},
-    "jieba": {"tokenizer": "jieba", "filter": ["lowercase", "cnalphanumonly"]},
-    "whitespace": {"tokenizer": "whitespace", "filter": ["lowercase"]},
-}
-
-
 def _compact(settings: Any) -> str:
     return orjson.dumps(settings, option=orjson.OPT_SORT_KEYS).decode()
 
@@ -267,14 +298,6 @@ def read_analyzer(written: Constant) -> str:
             hint='Leave "type" out, and give a "tokenizer" and a list of filters under "filter".',
         )
     return _compact(settings)
-
-
-_FORM = (
-    "Write vector(n) GENERATED ALWAYS AS (embed(text [, 'model'])) STORED, "
-    "where the text is a column, or columns and strings joined by ||. "
-    "A column may stand in coalesce(column, 'string')."
-)
-_STORAGES = (Storage.FLOAT_VECTOR, Storage.FLOAT16_VECTOR)
 
 
 def embedded(fields: Fields, name: str, call: Call) -> Field:

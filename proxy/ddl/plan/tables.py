@@ -7,6 +7,7 @@ from proxy.catalog.capabilities import Capabilities
 from proxy.catalog.schema import DYNAMIC_FIELD, Collection, Field, Storage
 from proxy.ddl.plan.columns import (
     Fields,
+    checked_name,
     default_analyzer,
     embedded,
     find_column,
@@ -14,7 +15,6 @@ from proxy.ddl.plan.columns import (
     plan_column,
 )
 from proxy.ddl.plan.indexes import default_index
-from proxy.ddl.plan.names import checked_name
 from proxy.errors import SqlError, State, cannot_keep, invalid_definition
 from proxy.expressions.bindings import Bindings
 from proxy.expressions.coercion import INTEGERS, STRINGS

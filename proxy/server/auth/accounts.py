@@ -12,7 +12,7 @@ from proxy.errors import FatalError, SqlError, State
 from proxy.milvus import Endpoint, Engine
 from proxy.server.auth.policy import Rights, milvus_endpoint
 from proxy.server.auth.scram import sign
-from proxy.session.coordinator import Coordinator
+from proxy.session.shared_memory import Coordinator
 from proxy.session.state import Account, KnownDatabases, Services
 
 _DEFAULT_DATABASE = "default"

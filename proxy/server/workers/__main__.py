@@ -14,7 +14,7 @@ from contextlib import suppress
 import uvloop
 
 from proxy.server.monitoring import configure_logs
-from proxy.server.workers.calls import read_frame
+from proxy.server.registry import read_frame
 from proxy.server.workers.worker import READY, serving
 from proxy.session.shared_memory import SharedMemory
 

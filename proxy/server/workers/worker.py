@@ -26,10 +26,8 @@ from proxy.server.auth.gate import Gate
 from proxy.server.auth.policy import Policy, read_secret
 from proxy.server.listener import Listener
 from proxy.server.monitoring import Meter
-from proxy.server.registry import Registry
-from proxy.server.workers.calls import answer_calls, frame
-from proxy.session.coordinator import Coordinator
-from proxy.session.shared_memory import CONNECTIONS, SharedMemory
+from proxy.server.registry import Registry, answer_calls, frame
+from proxy.session.shared_memory import CONNECTIONS, Coordinator, SharedMemory
 from proxy.session.state import Services
 
 Adopt = Callable[[Policy], None]
