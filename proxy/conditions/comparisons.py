@@ -313,6 +313,9 @@ def containment(
         return fixed(outcome, None)
     if outcome is None:
         return is_null(field)
+    if quantifier == "all" and any(isinstance(e, str) and "\ufffd" in e for e in values):
+        singly = (containment("any", outcome, field, [each]) for each in values)  # in either form
+        return all_of(*singly) if outcome else any_of(*singly)
     stored = _elements(field, values)
     if stored and (quantifier == "any" or len(stored) == len(values)):
         return Contains(field, quantifier, tuple(dict.fromkeys(stored)), not outcome)
@@ -331,7 +334,7 @@ def element(outcome: Outcome, field: Field, value: Any) -> Filter:
 
 def _elements(field: Field, values: Sequence[Any]) -> list[Scalar]:
     assert field.element
-    comparison = Comparison() if field.element is Storage.VARCHAR else COMPARISONS[field.element]
+    comparison = COMPARISONS[field.element]
     stored = [each for value in values if value is not None for each in comparison.stored(value)]
     if any(isinstance(each, float) and not math.isfinite(each) for each in stored):
         raise NotNative("Milvus cannot look for NaN or infinity in an array")

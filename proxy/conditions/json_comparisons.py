@@ -244,6 +244,7 @@ class JsonValues(_Json):
     def listed(self, path: Path, values: Sequence[Any], negated: bool) -> Bounds:
         values = [each for (each,) in values]
         exact = [each for each in values if isinstance(each, str | bool)]
+        exact += [e.replace("\ufffd", "\0") for e in exact if isinstance(e, str) and "\ufffd" in e]
         numbers = [each for each in values if isinstance(each, Decimal)]
         has_container = negated or any(isinstance(each, list | dict) for each in values)
         doubted = any_of(
@@ -274,7 +275,7 @@ def containment(outcome: Outcome, subject: Field | Path | None, text: str | None
         found = _contains(value, [wanted] if is_scalar and isinstance(value, list) else wanted)
         return value is not _No.VALUE and found == outcome
 
-    if not outcome or (_is_root(path) and not isinstance(wanted, dict)):
+    if not outcome or "\ufffd" in text or (_is_root(path) and not isinstance(wanted, dict)):
         return _doubt(path, NEVER, ALWAYS, judge)
     rows, is_exact = _containing(path, wanted)
     if is_scalar:
@@ -372,8 +373,8 @@ def _along_odd_path(path: Path, rows: Filter, judge: Callable[[Any], bool | None
 
 @lru_cache(maxsize=8)
 def _document(text: str | None) -> Any:
-    """Cached, since all the judges of a condition see a row in turn."""
-    return _No.VALUE if text is None else _decode(text)
+    """The JSON as SQL shows it. Cached, since all the judges of a condition see a row in turn."""
+    return _No.VALUE if text is None else _decode(pg.JSONB.output(text, _STYLE).decode())
 
 
 def _follow(value: Any, keys: Sequence[str | int]) -> Any:
@@ -391,7 +392,7 @@ def _follow(value: Any, keys: Sequence[str | int]) -> Any:
 def _text(value: Any) -> Any:
     """A JSON value as `->>` gives it."""
     if value is None or isinstance(value, str):
-        return value and value.replace("\0", "\ufffd")
+        return value
     return format(value, "f") if isinstance(value, Decimal) else pg.jsonb_text(_encode(value))
 
 

@@ -163,3 +163,19 @@ def test_a_join_finds_a_key_by_what_is_shown(db, t):
     with db.transaction(force_rollback=True):
         db.execute("CREATE TEMP TABLE wanted AS SELECT 'a�b'::text AS k")
         assert db.execute(f"SELECT n FROM {t} JOIN wanted USING (k)").fetchall() == [(1,)]
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        "k = 'a�b'", "k IN ('a�b', 'z')", "s LIKE 'o�%'", "note = '�'", "'x�' = ANY (tags)",
+        "tags @> '{y,x�}'", "j ? 'k�'", "j->>'k�' IS NOT NULL", """j @> '{"k�": ["�"]}'""",
+        """ "$meta"->'note' = '"�"'""",
+    ],
+)  # fmt: skip
+def test_a_condition_finds_the_row_by_what_is_shown(db, t, stored, where):
+    search = f"SELECT n FROM {t} WHERE {where} ORDER BY v <-> '[1,0]' LIMIT 3"
+    assert db.execute(search).fetchall() == [(1,)]
+    assert db.execute(f"DELETE FROM {t} WHERE n = 1 AND NOT ({where})").rowcount == 0
+    assert db.execute(f"DELETE FROM {t} WHERE {where}").rowcount == 1
+    assert set(stored()) == {"a", "a\0"}
