@@ -96,11 +96,11 @@ OPERANDS = {"test": "true", "int": "'1'", "number": "'1'", "float": "'1'", "text
 OPERANDS |= {"json": "'1'", "time": "'epoch'", "array": "'{}'", "constant": "'1'"}
 
 
-def _comparisons(operand, literal):
+def _comparisons(operand, literal, other):
     return [
         *[f"{operand} @op {literal}"] * 4,
         f"{literal} @op {operand}",
-        f"{operand} @op {operand}2",
+        f"{operand} @op {other}",
         f"{operand} @not IN ({literal}, {literal}2, {literal}3)",
         f"{operand} @not BETWEEN @symmetric {literal} AND {literal}2",
         f"{operand} IS @not DISTINCT FROM {literal}",
@@ -177,23 +177,36 @@ RULES = {
         "(@time)::timestamptz(0)", "((@a_time)::timestamptz + (@a_span)::interval)",
     ],
     "array": ["tags", "tags", "nums", "(tags || s)", "nums[1:2]", "ARRAY[n, id]", "nums::text[]"],
-    "test": [
-        *_comparisons("@int", "@an_int"), *_comparisons("@int", "@a_numeric")[3:8],
-        *_comparisons("@number", "@a_numeric"), *_comparisons("@float", "@a_float"),
-        *_comparisons("@text", "@a_text") * 2, *_comparisons("@time", "@a_time"),
-        *_comparisons("@json", "@a_json"), "big @op @a_bigint", "@int @op @float",
+    # Milvus decides most of these, so here our own reading of SQL is at work.
+    "plain": [
+        *_comparisons("n", "@an_int", "id"), *_comparisons("big", "@a_numeric", "n"),
+        *_comparisons("r", "@a_float", "d"), *_comparisons("d", "@a_numeric", "r"),
+        *_comparisons("s", "@a_text", '"Code"'), *_comparisons("at", "@a_time", "now()"),
+        *_comparisons("(m->>@a_key)", "@a_text", "s"), *_comparisons("(m->'a')", "@a_json", "m"),
+        *_comparisons("(m->>'f')::numeric", "@a_numeric", "n"), "(m->>'i')::int @op @an_int",
+        "r @op @a_numeric", "big @op @a_bigint", "flag", "flag @op @a_bool", "m ? @a_key",
+        *["s @not LIKE @a_pattern", "m->>'s' @not LIKE @a_pattern", "m @> @a_part"] * 3,
+        *["m->>'f' @op '@fraction'", "m->>'a' @op '@any_json'", "m->'f' @op '@fraction'"] * 2,
+        "m #>> @a_path @op @a_text", "m->'l' ?| @some_texts", "m->'l' @> @a_json",
+        "tags @> @some_texts", "nums && @some_ints", "@a_text = ANY (tags)", "id @op @key",
+    ],
+    "test": ["@plain", "@plain", "@computed"],
+    "computed": [
+        *_comparisons("@int", "@an_int", "@int2"), *_comparisons("@number", "@a_numeric", "@int"),
+        *_comparisons("@float", "@a_float", "@int"), *_comparisons("@time", "@a_time", "@time2"),
+        *_comparisons("@text", "@a_text", "@text2") * 2, *_comparisons("@json", "@a_json", "m"),
+        "@int @op @a_numeric", "@float @op @float2",
         "@float @op @a_numeric", "s @op lower(@a_text)", "at @op now() - (@a_span)::interval",
-        "at @op '-infinity'", "at < 'tomorrow'", "flag", "flag @op @a_bool", "(m->>'b')::boolean",
+        "at @op '-infinity'", "at < 'tomorrow'", "(m->>'b')::boolean",
         "(m->'b')::boolean", "(@a_bool)::bool", "@an_int @op 1", "items IS NULL",
         "(n, s) @op (@an_int, @a_text)", "s @op upper(@a_text)", "s = lower('MÜLLER')",
-        *["m->>'f' @op '@fraction'", "m->>'a' @op '@any_json'", "m->'f' @op '@fraction'"] * 2,
         *["@text @not LIKE @a_pattern"] * 4, "@text @not ILIKE @a_pattern", "@text ~ @a_regex",
         "@text !~* @a_regex", "s LIKE 'a!_%' ESCAPE '!'", "starts_with(@text, @a_text)",
         *["m @> @a_part", "@json @> @a_json", "@json ? @a_key"] * 3, "@a_part <@ m",
         "@json <@ @a_json", "@json ?| @some_texts", "@json ?& @some_texts", "m @? '$.a ? (@ > 1)'",
         "CASE jsonb_typeof(m->'a') WHEN 'number' THEN (m->>'a')::numeric @op 7 END",
-        "tags @> @some_texts", "tags && @some_texts", "tags <@ @some_texts", "tags = @some_texts",
-        "nums @> @some_ints", "nums && ARRAY[@an_int, 1]", "@a_text = ANY (tags)", "tags IS NULL",
+        "tags && @some_texts", "tags <@ @some_texts", "tags = @some_texts",
+        "nums @> @some_ints", "nums && ARRAY[@an_int, 1]", "tags IS NULL",
         "@an_int @op ALL (nums)", "@int @op ANY (@some_ints)", "@text <> ALL (@some_texts)",
         "n @op ALL ('{1,NULL}')", "id = ANY (nums)",
         *map(_text_key, ["{} @op @a_text", "{} = @a_text", "{} @not LIKE @a_pattern",
@@ -205,7 +218,7 @@ RULES = {
                 "nowhere.n = 1", "nothing(n)", "m @> '{'", "count(*) > 1", "n = '3000000000'"],
     "cond": [
         *["@test"] * 14, *["(@cond AND @cond2)", "(@cond OR @cond2)", "NOT (@cond)"] * 2,
-        "(@cond) IS @not @truth", "@subquery", "id @op @key",
+        "(@cond) IS @not @truth", "@subquery",
     ],
     "truth": ["TRUE", "FALSE", "UNKNOWN", "NULL"],
     "subquery": [
