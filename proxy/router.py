@@ -6,8 +6,9 @@ may also decline it only when it runs, and a table may change between planning a
 """
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
 from functools import partial
+
+from msgspec.structs import replace
 
 from proxy import ddl, dml, relational
 from proxy.dml.copy_to import Copying, copied_query

@@ -1,7 +1,7 @@
 """SQL text to typed statements: PostgreSQL's grammar, plus the search language.
 
 `lexer` cuts the text into tokens. `extensions` finds what PostgreSQL cannot parse and names a legal
-stand-in for it. `source` has pglast parse the result, once. The `parse_*` modules turn pglast's
+stand-in for it. `reader` has pglast parse the result, once. The `parse_*` modules turn pglast's
 output into one tree, whose nodes are in `expressions`, `statements`, `dml` and `ddl`.
 """
 

@@ -1,14 +1,14 @@
 """Statements that define tables, indexes, views and databases, and VACUUM."""
 
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from sqlparse_ext.expressions import Expression, Name, TypeName
 from sqlparse_ext.statements import Command, Option, Statement, Table
 
 
-@dataclass(frozen=True, slots=True)
-class Refused(Command):
+class Refused(Command, frozen=True):
     """A definition with a clause that Milvus cannot keep."""
 
     clause: str  # "a CHECK constraint"
@@ -16,8 +16,7 @@ class Refused(Command):
     hint: str | None
 
 
-@dataclass(frozen=True, slots=True)
-class ColumnDefinition:
+class ColumnDefinition(Struct, frozen=True):
     name: Name
     type: TypeName
     nullable: bool | None = None  # None where neither NULL nor NOT NULL is written
@@ -26,8 +25,7 @@ class ColumnDefinition:
     generated: Expression | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class CreateTable(Command):
+class CreateTable(Command, frozen=True):
     table: Table
     columns: tuple[ColumnDefinition, ...]
     keys: tuple[Name, ...]  # the column of each PRIMARY KEY clause
@@ -38,43 +36,37 @@ class CreateTable(Command):
     key_name: str = ""  # of the PRIMARY KEY constraint
 
 
-@dataclass(frozen=True, slots=True)
-class DropTable(Command):
+class DropTable(Command, frozen=True):
     tables: tuple[Table, ...]
     if_exists: bool
     cascade: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Truncate(Command):
+class Truncate(Command, frozen=True):
     tables: tuple[Table, ...]
     restart_identity: bool
 
 
-@dataclass(frozen=True, slots=True)
-class RenameTable(Command):
+class RenameTable(Command, frozen=True):
     table: Table
     name: Name
     if_exists: bool
 
 
-@dataclass(frozen=True, slots=True)
-class AddColumn(Command):
+class AddColumn(Command, frozen=True):
     table: Table
     column: ColumnDefinition
     if_exists: bool  # the table
     if_not_exists: bool  # the column
 
 
-@dataclass(frozen=True, slots=True)
-class Comment(Command):
+class Comment(Command, frozen=True):
     table: Table
     column: Name | None
     text: str
 
 
-@dataclass(frozen=True, slots=True)
-class CreateIndex(Command):
+class CreateIndex(Command, frozen=True):
     table: Table
     name: str | None
     method: str
@@ -85,58 +77,49 @@ class CreateIndex(Command):
     concurrently: bool
 
 
-@dataclass(frozen=True, slots=True)
-class DropIndex(Command):
+class DropIndex(Command, frozen=True):
     indexes: tuple[Table, ...]  # an index is named as a table is
     if_exists: bool
     concurrently: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Reindex(Command):
+class Reindex(Command, frozen=True):
     name: Table | None  # None for a whole schema or database
     is_index: bool
 
 
-@dataclass(frozen=True, slots=True)
-class RestartSequence(Command):
+class RestartSequence(Command, frozen=True):
     name: str
     value: int
 
 
-@dataclass(frozen=True, slots=True)
-class CreateExtension(Command):
+class CreateExtension(Command, frozen=True):
     name: str
 
 
-@dataclass(frozen=True, slots=True)
-class CreateDatabase(Command):
+class CreateDatabase(Command, frozen=True):
     name: Name
 
 
-@dataclass(frozen=True, slots=True)
-class DropDatabase(Command):
+class DropDatabase(Command, frozen=True):
     name: Name
     if_exists: bool
     force: bool
 
 
-@dataclass(frozen=True, slots=True)
-class CreateView(Command):
+class CreateView(Command, frozen=True):
     table: Table
     columns: tuple[str, ...]
     query: Statement
     or_replace: bool
 
 
-@dataclass(frozen=True, slots=True)
-class DropView(Command):
+class DropView(Command, frozen=True):
     tables: tuple[Table, ...]
     if_exists: bool
     cascade: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Vacuum(Command):
+class Vacuum(Command, frozen=True):
     verb: str  # VACUUM or ANALYZE
     tables: tuple[Table, ...]

@@ -1,35 +1,32 @@
 """Statements that change rows. Positions are as in `expressions`."""
 
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from sqlparse_ext.expressions import Expression, Name
 from sqlparse_ext.statements import Command, CopyOption, Span, Table, Target
 
 
-@dataclass(frozen=True, slots=True)
-class Fragment:
+class Fragment(Struct, frozen=True):
     """An expression, with its text for whoever cannot use the typed form."""
 
     expression: Expression | None  # None for DEFAULT
     span: Span
 
 
-@dataclass(frozen=True, slots=True)
-class Assignment:
+class Assignment(Struct, frozen=True):
     column: Name
     value: Fragment
 
 
-@dataclass(frozen=True, slots=True)
-class Change(Command):
+class Change(Command, frozen=True):
     table: Table
     returning: tuple[Target, ...]
     prelude: Span | None  # the WITH queries before it
 
 
-@dataclass(frozen=True, slots=True)
-class Selection:
+class Selection(Struct, frozen=True):
     """The query of an INSERT."""
 
     span: Span
@@ -37,8 +34,7 @@ class Selection:
     untyped: tuple[tuple[int, Expression], ...]
 
 
-@dataclass(frozen=True, slots=True)
-class OnConflict:
+class OnConflict(Struct, frozen=True):
     columns: tuple[Name, ...]
     constraint: str | None
     assignments: tuple[Assignment, ...]  # none for DO NOTHING
@@ -46,16 +42,14 @@ class OnConflict:
     position: int
 
 
-@dataclass(frozen=True, slots=True)
-class Insert(Change):
+class Insert(Change, frozen=True):
     columns: tuple[Name, ...]
     source: tuple[tuple[Fragment, ...], ...] | Selection  # DEFAULT VALUES is one row of no items
     overriding: Literal["system", "user"] | None
     conflict: OnConflict | None
 
 
-@dataclass(frozen=True, slots=True)
-class Modify(Change):
+class Modify(Change, frozen=True):
     """UPDATE, or with no assignments DELETE."""
 
     assignments: tuple[Assignment, ...]
@@ -63,8 +57,7 @@ class Modify(Change):
     where: Fragment | None
 
 
-@dataclass(frozen=True, slots=True)
-class CopyFrom(Command):
+class CopyFrom(Command, frozen=True):
     table: Table
     columns: tuple[Name, ...]
     options: tuple[CopyOption, ...]

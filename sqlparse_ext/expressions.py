@@ -6,13 +6,13 @@ PostgreSQL would put its caret: the operator of an operation, else the first tok
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal
 
+from msgspec import Struct
 
-@dataclass(frozen=True, slots=True)
-class Name:
+
+class Name(Struct, frozen=True):
     """An identifier: folded to lower case unless it was quoted, and never truncated."""
 
     text: str
@@ -20,8 +20,7 @@ class Name:
     position: int
 
 
-@dataclass(frozen=True, slots=True)
-class TypeName:
+class TypeName(Struct, frozen=True):
     name: str  # as in pg_type, without the schema: int4, float8, varchar, vector
     modifiers: tuple[int, ...]
     is_array: bool
@@ -39,41 +38,35 @@ class ConstantKind(Enum):
     MAP = auto()  # a bare {3: 0.5}, as written
 
 
-@dataclass(frozen=True, slots=True)
-class Constant:
+class Constant(Struct, frozen=True):
     kind: ConstantKind
     text: str
     position: int
 
 
-@dataclass(frozen=True, slots=True)
-class Parameter:
+class Parameter(Struct, frozen=True):
     number: int  # from 1
     position: int
 
 
-@dataclass(frozen=True, slots=True)
-class Column:
+class Column(Struct, frozen=True):
     qualifiers: tuple[Name, ...]
     name: Name
     position: int
 
 
-@dataclass(frozen=True, slots=True)
-class Star:
+class Star(Struct, frozen=True):
     qualifiers: tuple[Name, ...]
     position: int
 
 
-@dataclass(frozen=True, slots=True)
-class Cast:
+class Cast(Struct, frozen=True):
     operand: Expression
     type: TypeName
     position: int
 
 
-@dataclass(frozen=True, slots=True)
-class Operation:
+class Operation(Struct, frozen=True):
     """An operator under PostgreSQL's own name: `<>` for `!=`, `~~` for LIKE, `!~~` for NOT LIKE."""
 
     operator: str
@@ -82,21 +75,18 @@ class Operation:
     position: int
 
 
-@dataclass(frozen=True, slots=True)
-class Logical:
+class Logical(Struct, frozen=True):
     operator: Literal["and", "or"]
     operands: tuple[Expression, ...]
     position: int
 
 
-@dataclass(frozen=True, slots=True)
-class Not:
+class Not(Struct, frozen=True):
     operand: Expression
     position: int
 
 
-@dataclass(frozen=True, slots=True)
-class Between:
+class Between(Struct, frozen=True):
     operand: Expression
     low: Expression
     high: Expression
@@ -105,16 +95,14 @@ class Between:
     position: int
 
 
-@dataclass(frozen=True, slots=True)
-class InList:
+class InList(Struct, frozen=True):
     operand: Expression
     items: tuple[Expression, ...]
     negated: bool
     position: int
 
 
-@dataclass(frozen=True, slots=True)
-class Quantified:
+class Quantified(Struct, frozen=True):
     """`left operator ANY (array)`, or ALL."""
 
     operator: str
@@ -124,8 +112,7 @@ class Quantified:
     position: int
 
 
-@dataclass(frozen=True, slots=True)
-class Is:
+class Is(Struct, frozen=True):
     """`IS [NOT] NULL`, TRUE or FALSE. UNKNOWN reads as NULL."""
 
     operand: Expression
@@ -134,29 +121,25 @@ class Is:
     position: int
 
 
-@dataclass(frozen=True, slots=True)
-class DistinctFrom:
+class DistinctFrom(Struct, frozen=True):
     left: Expression
     right: Expression
     negated: bool  # IS NOT DISTINCT FROM
     position: int
 
 
-@dataclass(frozen=True, slots=True)
-class Array:
+class Array(Struct, frozen=True):
     items: tuple[Expression, ...]
     position: int
 
 
-@dataclass(frozen=True, slots=True)
-class Subscript:
+class Subscript(Struct, frozen=True):
     operand: Expression
     index: Expression
     position: int
 
 
-@dataclass(frozen=True, slots=True)
-class Call:
+class Call(Struct, frozen=True):
     """A plain call. `count(*)` has one Star; CURRENT_DATE and its kin have no arguments."""
 
     name: str  # lower case, without pg_catalog
@@ -164,8 +147,7 @@ class Call:
     position: int
 
 
-@dataclass(frozen=True, slots=True)
-class Subquery:
+class Subquery(Struct, frozen=True):
     """A subquery, from its opening bracket to `end`. Its query is a block of its own."""
 
     position: int
@@ -173,8 +155,7 @@ class Subquery:
     is_list: bool = False  # after IN, ANY or ALL; else it is scalar
 
 
-@dataclass(frozen=True, slots=True)
-class Opaque:
+class Opaque(Struct, frozen=True):
     """Any other expression. Only a real PostgreSQL can evaluate it."""
 
     description: str  # for messages: "CASE", "a window function"

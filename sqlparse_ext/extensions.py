@@ -17,6 +17,8 @@ All numbers here are indexes of tokens.
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from sqlparse_ext import milvus_commands
 from sqlparse_ext.errors import (
     LIMIT_EXCEEDED,
@@ -47,8 +49,7 @@ _CLAUSES = {
 _LITERAL_WORDS = ("true", "false", "null")
 
 
-@dataclass(frozen=True, slots=True)
-class OptionTokens:
+class OptionTokens(Struct, frozen=True):
     name: int  # its value starts two tokens on
     stop: int
     is_word: bool
@@ -75,7 +76,7 @@ class Extensions:
         self._levels = [_Level()]
         self._style = ""  # the kind of token that this statement's parameters are
         self._marks = 0
-        for index, token in enumerate(tokens.items):
+        for index, token in enumerate(tokens):
             if token.key in _CLAUSES:
                 self._levels[-1].clause = _CLAUSES[token.key]
             if token.key in _BRANCH_REFUSALS and self._levels[-1].holds_branches:

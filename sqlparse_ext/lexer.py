@@ -2,10 +2,9 @@
 
 import re
 from bisect import bisect_right
-from dataclasses import dataclass
-from operator import attrgetter
 from typing import Literal, cast
 
+from msgspec import Struct
 from pglast.keywords import RESERVED_KEYWORDS, TYPE_FUNC_NAME_KEYWORDS
 
 from sqlparse_ext.errors import BAD_CHARACTER, MAX_DEPTH, ParseError, error_near, too_deep
@@ -27,8 +26,7 @@ Kind = Literal[
 ]
 
 
-@dataclass(slots=True)
-class Token:
+class Token(Struct, gc=False):
     kind: Kind
     key: str  # a possible keyword in lower case, an operator or punctuation; else empty
     start: int
@@ -88,14 +86,13 @@ _NOT_NAMES = frozenset(RESERVED_KEYWORDS | TYPE_FUNC_NAME_KEYWORDS | _PHRASES)
 _QUERY_STARTS = frozenset({"select", "with", "values", "table", "update"})
 _OPENER = {")": "(", "]": "["}
 _BRACKETS = frozenset("()[]")
-_start = attrgetter("start")
 
 
 def is_name(token: Token) -> bool:
     return token.kind == "quoted" or (token.kind == "word" and token.key not in _NOT_NAMES)
 
 
-class Tokens:
+class Tokens(list[Token]):
     """The tokens of a query string. The last is of kind "end", so index -1 precedes the first."""
 
     def __init__(self, sql: str) -> None:
@@ -103,29 +100,26 @@ class Tokens:
             message = f'invalid character for encoding "UTF8": U+{ord(bad[0]):04X}'
             raise ParseError(BAD_CHARACTER, message, bad.start())
         self.sql = sql
-        self.items: list[Token] = []
         self.partner: dict[int, int] = {}  # the index of a bracket -> that of its other half
         self._open: list[int] = []
         self._comments: list[tuple[int, int]] = []
         self._scan()
-
-    def __getitem__(self, index: int) -> Token:
-        return self.items[index]
+        self._starts = [each.start for each in self]
 
     def text(self, index: int) -> str:
-        token = self.items[index]
+        token = self[index]
         return self.sql[token.start : token.end]
 
     def index_at(self, position: int) -> int:
         """The last token that starts at or before a position."""
-        return max(bisect_right(self.items, position, key=_start) - 1, 0)
+        return bisect_right(self._starts, position, 1) - 1
 
     def after(self, index: int) -> int:
         """The next token, past the whole group if this one opens a bracket."""
         return max(self.partner.get(index, index), index) + 1
 
     def unexpected(self, index: int, hint: str | None = None) -> ParseError:
-        return error_near(self.text(index), self.items[index].start, hint=hint)
+        return error_near(self.text(index), self[index].start, hint=hint)
 
     def without_comments(self) -> str:
         """The text with /* */ blanked: PostgreSQL's scanner is quadratic on a run of them."""
@@ -136,7 +130,7 @@ class Tokens:
         return "".join([*pieces, self.sql[position:]])
 
     def _scan(self) -> None:
-        sql, items, match = self.sql, self.items, _TOKEN.match
+        sql, match = self.sql, _TOKEN.match
         token = Token("punctuation", ";", 0, 0)
         while token.kind != "end":
             found = match(sql, token.end)
@@ -155,7 +149,7 @@ class Tokens:
                 token = Token(token.kind, token.key, start, self._comment_end(start))
                 self._comments.append((start, token.end))
                 continue
-            elif kind == token.kind == "string" and token is not items[-1]:
+            elif kind == token.kind == "string" and token is not self[-1]:
                 raise error_near(sql[start:end], start)  # blanking the comment would join the two
             elif kind in ("other", "dollars", "unterminated"):
                 token = self._irregular(kind, start, end, token)
@@ -163,15 +157,15 @@ class Tokens:
                 token = Token(cast(Kind, kind), "", start, end)
             if token.key in _BRACKETS:
                 self._pair(token)
-            items.append(token)
+            self.append(token)
 
     def _pair(self, bracket: Token) -> None:
-        index = len(self.items)
+        index = len(self)
         if bracket.key not in _OPENER:
             self._open.append(index)
             if len(self._open) > MAX_DEPTH:
                 raise too_deep(bracket.start)
-        elif self._open and self.items[self._open[-1]].key == _OPENER[bracket.key]:
+        elif self._open and self[self._open[-1]].key == _OPENER[bracket.key]:
             opener = self._open.pop()
             self.partner[opener], self.partner[index] = index, opener
         else:
@@ -208,7 +202,7 @@ class Tokens:
     def _square_bracket(self, start: int, previous: Token, wants_operand: bool) -> Token:
         if previous.key == "array" and (found := _NUMBERS.match(self.sql, start)):
             return Token("numbers", "", start, found.end())
-        in_array = bool(self._open) and self.items[self._open[-1]].key == "["
+        in_array = bool(self._open) and self[self._open[-1]].key == "["
         if not wants_operand or (in_array and previous.key in ("[", ",")):
             return Token("punctuation", "[", start, start + 1)
         if found := _LIST.match(self.sql, start):

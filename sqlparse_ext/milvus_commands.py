@@ -1,7 +1,6 @@
 """The commands that only Milvus has. PostgreSQL's grammar never sees them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Literal
 
 from sqlparse_ext.expressions import Name
@@ -11,45 +10,38 @@ from sqlparse_ext.statements import Command, Table
 STAND_IN = "LOAD ''"
 
 
-@dataclass(frozen=True, slots=True)
-class Maintain(Command):
+class Maintain(Command, frozen=True):
     verb: Literal["LOAD", "RELEASE", "FLUSH"]
     table: Table
 
 
-@dataclass(frozen=True, slots=True)
-class ShowCreateTable(Command):
+class ShowCreateTable(Command, frozen=True):
     table: Table
 
 
-@dataclass(frozen=True, slots=True)
-class ShowPartitions(Command):
+class ShowPartitions(Command, frozen=True):
     table: Table
 
 
-@dataclass(frozen=True, slots=True)
-class CreatePartition(Command):
+class CreatePartition(Command, frozen=True):
     if_not_exists: bool
     name: Name
     table: Table
 
 
-@dataclass(frozen=True, slots=True)
-class DropPartition(Command):
+class DropPartition(Command, frozen=True):
     if_exists: bool
     name: Name
     table: Table
 
 
-@dataclass(frozen=True, slots=True)
-class CreateAlias(Command):
+class CreateAlias(Command, frozen=True):
     or_replace: bool
     name: Name
     table: Table
 
 
-@dataclass(frozen=True, slots=True)
-class DropAlias(Command):
+class DropAlias(Command, frozen=True):
     if_exists: bool
     name: Name
 
@@ -140,4 +132,4 @@ def read_command(tokens: Tokens, index: int, name: Callable[[int], Name]) -> Com
 
 def _stands_at(tokens: Tokens, index: int, phrase: str) -> bool:
     words = phrase.split()
-    return [token.key for token in tokens.items[index : index + len(words)]] == words
+    return [token.key for token in tokens[index : index + len(words)]] == words

@@ -1,7 +1,9 @@
 """Reads the statements of `ddl`. A clause without a typed form reads as Refused."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
+
+from msgspec.structs import replace
 
 from sqlparse_ext import ddl, milvus_commands
 from sqlparse_ext.ddl import CreateView, DropView, Vacuum
@@ -9,8 +11,7 @@ from sqlparse_ext.errors import SYNTAX_ERROR, ParseError
 from sqlparse_ext.expressions import Constant, ConstantKind, Name
 from sqlparse_ext.parse_expressions import read_expression, read_type
 from sqlparse_ext.parse_query import read_table
-from sqlparse_ext.reader import Reader, scalar_text, strings, unwrap
-from sqlparse_ext.source import Node
+from sqlparse_ext.reader import Node, Reader, scalar_text, strings, unwrap
 from sqlparse_ext.statements import Command, Option, Statement, Table, Unsupported
 
 _Read = Callable[[Reader, Node], Command]
@@ -356,32 +357,28 @@ def _milvus_command(reader: Reader, fields: Node) -> Command:
     return command or Unsupported("LOAD")
 
 
-def _or_refused(read: _Read) -> _Read:
+def _or_refused(read: _Read, reader: Reader, fields: Node) -> Command:
     """Refuse when the statement runs, not when it is parsed: a temporary table may do anything."""
-
-    def guarded(reader: Reader, fields: Node) -> Command:
-        try:
-            return read(reader, fields)
-        except _RefusalError as refusal:
-            return refusal.command
-
-    return guarded
+    try:
+        return read(reader, fields)
+    except _RefusalError as refusal:
+        return refusal.command
 
 
 READERS: dict[str, _Read] = {
     "AlterSeqStmt": _alter_sequence,
-    "AlterTableStmt": _or_refused(_alter_table),
+    "AlterTableStmt": partial(_or_refused, _alter_table),
     "CommentStmt": _comment,
     "CreateExtensionStmt": lambda _, fields: ddl.CreateExtension(fields["extname"]),
-    "CreateStmt": _or_refused(_create_table),
+    "CreateStmt": partial(_or_refused, _create_table),
     "CreateTableAsStmt": _create_table_as,
-    "CreatedbStmt": _or_refused(_create_database),
+    "CreatedbStmt": partial(_or_refused, _create_database),
     "DropStmt": _drop,
     "DropdbStmt": _drop_database,
-    "IndexStmt": _or_refused(_create_index),
+    "IndexStmt": partial(_or_refused, _create_index),
     "LoadStmt": _milvus_command,
     "ReindexStmt": _reindex,
-    "RenameStmt": _or_refused(_rename),
+    "RenameStmt": partial(_or_refused, _rename),
     "TruncateStmt": _truncate,
     "VacuumStmt": _vacuum,
 }

@@ -9,8 +9,7 @@ from sqlparse_ext.errors import NOT_SUPPORTED, SYNTAX_ERROR, ParseError
 from sqlparse_ext.expressions import Expression, Name
 from sqlparse_ext.parse_expressions import read_expression
 from sqlparse_ext.parse_query import read_table
-from sqlparse_ext.reader import Reader, scalar_text, strings, unwrap
-from sqlparse_ext.source import Node
+from sqlparse_ext.reader import Node, Reader, scalar_text, strings, unwrap
 from sqlparse_ext.statements import (
     Command,
     CopyOption,
@@ -92,7 +91,7 @@ def _prelude(reader: Reader, fields: Node, table: Table) -> Span | None:
 
 
 def _rows(reader: Reader, rows: list[Node], index: int) -> Iterator[tuple[Fragment, ...]]:
-    """`index` is the word VALUES."""
+    """The items of each row. `index` is the token of the word VALUES."""
     for row in rows:
         index, items = index + 1, []
         for node in row["List"]["items"]:

@@ -19,8 +19,7 @@ from sqlparse_ext.errors import (
 )
 from sqlparse_ext.expressions import ConstantKind, Expression
 from sqlparse_ext.lexer import NUMBER
-from sqlparse_ext.reader import Reader, strings, unwrap
-from sqlparse_ext.source import Node
+from sqlparse_ext.reader import Node, Reader, strings, unwrap
 from sqlparse_ext.statements import (
     CallSite,
     InnerCall,
@@ -123,7 +122,7 @@ def read_optional(reader: Reader, node: Node | None) -> Expression | None:
 
 
 def read_type(reader: Reader, fields: Node) -> ex.TypeName | None:
-    """None for a type that TypeName cannot carry."""
+    """A type's name and modifiers, or None for a type that only PostgreSQL can read."""
     name = _unqualified(fields["names"])
     modifiers = [node.get("A_Const", {}).get("ival") for node in fields.get("typmods", ())]
     # The modifier of `interval '1' day` is a mask of fields, which changes what the string means.
@@ -374,7 +373,7 @@ def _typed_call(reader: Reader, fields: Node, position: int) -> Expression:
 
 
 def _call_site(reader: Reader, fields: Node) -> CallSite | None:
-    """None unless it is written as `name(...)`, and is PostgreSQL's or ours."""
+    """The text of a call. None unless it is written `name(...)`, in a schema that we know."""
     name, first = _unqualified(fields["funcname"]), reader.index(fields)
     opener = first + 2 * len(fields["funcname"]) - 1
     if not name or fields["funcformat"] != "COERCE_EXPLICIT_CALL":

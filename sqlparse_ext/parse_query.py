@@ -20,8 +20,7 @@ from sqlparse_ext.expressions import (
     Star,
 )
 from sqlparse_ext.extensions import OptionTokens
-from sqlparse_ext.reader import Reader, strings, unwrap
-from sqlparse_ext.source import Node
+from sqlparse_ext.reader import Node, Reader, strings, unwrap
 from sqlparse_ext.statements import (
     Branch,
     Conjunct,
@@ -89,7 +88,8 @@ def read_blocks(reader: Reader, fields: Node) -> None:
 
 
 def _read_block(reader: Reader, fields: Node) -> None:
-    _with(reader, fields.get("withClause", {}))
+    if "withClause" in fields:
+        _with(reader, fields["withClause"])
     if "limitOption" in fields:  # a SELECT; the arms of a UNION come without their type
         _read_select(reader, fields)
     else:
@@ -97,8 +97,8 @@ def _read_block(reader: Reader, fields: Node) -> None:
 
 
 def _with(reader: Reader, clause: Node) -> None:
-    together = dict(reader.queries) if clause else {}  # under RECURSIVE, each sees all
-    for fields in (node["CommonTableExpr"] for node in clause.get("ctes", ())):
+    together = dict(reader.queries)  # under RECURSIVE, each sees all
+    for fields in (node["CommonTableExpr"] for node in clause["ctes"]):
         in_sight = together if clause.get("recursive") else dict(together)
         query = reader.block_of(unwrap(fields["ctequery"])[1], queries=in_sight)
         query.by_position = query.recursive = "recursive" in clause
@@ -111,7 +111,7 @@ def _with(reader: Reader, clause: Node) -> None:
         added = fields.get("search_clause", {}) | fields.get("cycle_clause", {})
         query.more_columns = tuple(added[key] for key in added if key.endswith("_column"))
         together[fields["ctename"]] = query
-    reader.queries = together or reader.queries
+    reader.queries = together
 
 
 def _read_command(reader: Reader, fields: Node) -> None:
@@ -128,7 +128,7 @@ def _read_command(reader: Reader, fields: Node) -> None:
         for part in (fields, fields.get("onConflictClause", {})):
             expressions.read_condition(reader, part.get("whereClause"))
         _read_targets(reader, fields.get("returningClause", {}).get("exprs", ()))
-    done = (*_FROM_CLAUSES, "sourceRelation", "withClause")
+    done = (*_FROM_CLAUSES, "relation", "sourceRelation", "withClause")
     expressions.read_within(reader, [value for key, value in fields.items() if key not in done])
 
 
@@ -158,7 +158,9 @@ def _read_select(reader: Reader, fields: Node) -> None:
         block.rows = rows if len(rows) <= _MAX_ROWS else ()
         block.more_columns += tuple(f"column{n}" for n in range(1, len(rows[0]) + 1))
     _conjuncts(reader, fields.get("whereClause"), block.items, filterable)
-    _read_grouping(reader, fields)
+    if not fields.keys() <= _CARRIED:
+        _read_grouping(reader, fields)
+    block.merges_rows |= fields["limitOption"] == "LIMIT_OPTION_WITH_TIES"
     if not hybrid_call:
         block.order = expressions.read_sort_keys(reader, fields.get("sortClause", ()))
     block.limit = expressions.read_optional(reader, fields.get("limitCount"))
@@ -175,9 +177,7 @@ def _read_select(reader: Reader, fields: Node) -> None:
 
 def _read_grouping(reader: Reader, fields: Node) -> None:
     block, group = reader.block, fields.get("groupClause", [])
-    block.merges_rows |= any(key in fields for key in _MERGING) or (
-        fields["limitOption"] == "LIMIT_OPTION_WITH_TIES"
-    )
+    block.merges_rows |= not fields.keys().isdisjoint(_MERGING)
     distinct = [each for each in fields.get("distinctClause", ()) if each]
     block.distinct = expressions.read_expressions(reader, distinct)
     block.group_keys = expressions.read_expressions(reader, list(_grouped(group)))
@@ -357,7 +357,7 @@ def _anded(condition: Node) -> Iterator[Node]:
 
 
 def _select(reader: Reader, fields: Node, hybrid_call: Node | None) -> Select | None:
-    """None if the block has a clause that `Select` cannot carry."""
+    """The block as a `Select`, or None if it has a clause that Milvus could not answer."""
     block, obstacle, span = reader.block, _obstacle(reader, fields), None
     if obstacle or (span := spans.select_span(reader, fields)) is None:
         search = reader.index(hybrid_call) if hybrid_call else _options_token(reader, fields)

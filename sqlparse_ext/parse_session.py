@@ -1,5 +1,6 @@
 """Commands that concern the session: settings, transactions, cursors, prepared statements."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from pglast.stream import maybe_double_quote_name
@@ -7,8 +8,7 @@ from pglast.stream import maybe_double_quote_name
 from sqlparse_ext import statements as st
 from sqlparse_ext.expressions import Constant
 from sqlparse_ext.parse_expressions import read_expression, read_expressions
-from sqlparse_ext.reader import Reader
-from sqlparse_ext.source import Node
+from sqlparse_ext.reader import Node, Reader
 from sqlparse_ext.spans import argument_spans
 
 _FETCH_ALL = 2**63 - 1
@@ -27,7 +27,7 @@ _TWO_PHASE = {
 }
 
 
-def read_set(reader: Reader, fields: Node) -> st.Command:
+def _set(reader: Reader, fields: Node) -> st.Command:
     kind, name, local = fields["kind"], fields.get("name", "").lower(), "is_local" in fields
     if kind == "VAR_RESET_ALL":
         return st.ResetAll()
@@ -66,7 +66,7 @@ def _modes(nodes: list[Node]) -> tuple[tuple[str, str], ...] | None:
     return tuple(modes.items()) if len(modes) == len(nodes) else None
 
 
-def read_transaction(reader: Reader, fields: Node) -> st.Command:
+def _transaction(reader: Reader, fields: Node) -> st.Command:
     kind = fields["kind"].removeprefix("TRANS_STMT_")
     if kind in _TWO_PHASE:
         return st.Unsupported(_TWO_PHASE[kind])
@@ -79,29 +79,13 @@ def read_transaction(reader: Reader, fields: Node) -> st.Command:
     return st.Begin(modes, "BEGIN" if kind == "BEGIN" else "START TRANSACTION")
 
 
-def read_show(reader: Reader, fields: Node) -> st.Command:
-    return st.Show(fields["name"].lower())
-
-
-def read_discard(reader: Reader, fields: Node) -> st.Command:
-    return st.Discard(fields["target"].removeprefix("DISCARD_"))
-
-
-def read_unlisten(reader: Reader, fields: Node) -> st.Command:
-    return st.Unlisten()
-
-
-def read_execute(reader: Reader, fields: Node) -> st.Command:
+def _execute(reader: Reader, fields: Node) -> st.Command:
     arguments = read_expressions(reader, fields.get("params", []))
     opener = reader.tokens.partner.get(reader.tokens.index_at(reader.statement.end - 1))
     return st.Execute(fields["name"], arguments, argument_spans(reader, opener) if opener else ())
 
 
-def read_deallocate(reader: Reader, fields: Node) -> st.Command:
-    return st.Deallocate(fields.get("name"))
-
-
-def read_fetch(reader: Reader, fields: Node) -> st.Command:
+def _fetch(reader: Reader, fields: Node) -> st.Command:
     count = fields.get("howMany", 0)
     return st.Fetch(
         name=fields["portalname"],
@@ -111,5 +95,14 @@ def read_fetch(reader: Reader, fields: Node) -> st.Command:
     )
 
 
-def read_close(reader: Reader, fields: Node) -> st.Command:
-    return st.Close(fields.get("portalname"))
+READERS: dict[str, Callable[[Reader, Node], st.Command]] = {
+    "ClosePortalStmt": lambda _, fields: st.Close(fields.get("portalname")),
+    "DeallocateStmt": lambda _, fields: st.Deallocate(fields.get("name")),
+    "DiscardStmt": lambda _, fields: st.Discard(fields["target"].removeprefix("DISCARD_")),
+    "ExecuteStmt": _execute,
+    "FetchStmt": _fetch,
+    "TransactionStmt": _transaction,
+    "UnlistenStmt": lambda _, fields: st.Unlisten(),
+    "VariableSetStmt": _set,
+    "VariableShowStmt": lambda _, fields: st.Show(fields["name"].lower()),
+}

@@ -11,8 +11,7 @@ from sqlparse_ext.dml import Change
 from sqlparse_ext.errors import INVALID_CURSOR_DEFINITION, SYNTAX_ERROR, ParseError, too_deep
 from sqlparse_ext.parse_expressions import read_type
 from sqlparse_ext.parse_query import read_blocks
-from sqlparse_ext.reader import Reader, scalar_text, unwrap
-from sqlparse_ext.source import Node
+from sqlparse_ext.reader import Node, Reader, scalar_text, unwrap
 from sqlparse_ext.statements import (
     Command,
     CreateTemporary,
@@ -66,7 +65,7 @@ def parse(sql: str, *, any_depth: bool = False) -> tuple[Statement, ...]:
 
 def _statement_span(reader: Reader, raw: Node) -> Span:
     tokens, location = reader.tokens, raw.get("stmt_location", 0)
-    first, stop = tokens.index_at(reader.source.position(location)), len(tokens.items) - 1
+    first, stop = tokens.index_at(reader.source.position(location)), len(tokens) - 1
     if "stmt_len" in raw:
         stop = tokens.index_at(reader.source.position(location + raw["stmt_len"]))
     return reader.span(first, stop)
@@ -81,8 +80,8 @@ def _statement(reader: Reader, node: Node, span: Span) -> Statement:
         command = _WRAPPERS[kind](reader, fields, inner)
     else:
         read_blocks(reader, fields)
-        read = _temporary if _creates_temporary(kind, fields) else _READERS.get(kind, _unsupported)
-        command = read(reader, fields)
+        read = _READERS.get(kind, _unsupported)
+        command = CreateTemporary() if _creates_temporary(kind, fields) else read(reader, fields)
     # EXECUTE binds the parameters of a PREPARE.
     parameters = [] if kind == "PrepareStmt" else _within(reader.extensions.parameters, span)
     return Statement(
@@ -103,6 +102,8 @@ def _statement(reader: Reader, node: Node, span: Span) -> Statement:
 
 
 def _within(found: list[tuple[Span, _T]], span: Span) -> list[tuple[Span, _T]]:
+    if not found:
+        return []
     first, stop = (bisect_left(found, at, key=lambda each: each[0].start) for at in span)
     return found[first:stop]
 
@@ -112,14 +113,6 @@ def _creates_temporary(kind: str, fields: Node) -> bool:
     for key in _CREATED.get(kind, ()):
         made = made.get(key, {})
     return bool(made.get("relpersistence") == "t" or made.get("schemaname") == "pg_temp")
-
-
-def _temporary(reader: Reader, fields: Node) -> Command:
-    return CreateTemporary()
-
-
-def _query(reader: Reader, fields: Node) -> Command:
-    return Query(reader.block.select)
 
 
 def _inner_span(reader: Reader, fields: Node) -> Span:
@@ -179,7 +172,7 @@ def _unsupported(reader: Reader, fields: Node) -> Command:
         return Unsupported("WITH before a statement that changes data")
     if verb not in ("CREATE", "ALTER", "DROP"):
         return Unsupported(verb)
-    keys = (token.key for token in tokens.items[first + 1 : first + 8])
+    keys = (token.key for token in tokens[first + 1 : first + 8])
     words = [key for key in keys if not _MODIFIERS.fullmatch(key)]
     length = len(list(takewhile(_FIRST_WORDS.fullmatch, words))) + 1
     return Unsupported(" ".join([verb, *islice(words, length)]).upper())
@@ -195,14 +188,6 @@ _WRAPPERS: dict[str, Callable[[Reader, Node, Statement], Command]] = {
 _READERS: dict[str, Callable[[Reader, Node], Command]] = {
     **parse_dml.READERS,
     **parse_ddl.READERS,
-    "ClosePortalStmt": parse_session.read_close,
-    "DeallocateStmt": parse_session.read_deallocate,
-    "DiscardStmt": parse_session.read_discard,
-    "ExecuteStmt": parse_session.read_execute,
-    "FetchStmt": parse_session.read_fetch,
-    "SelectStmt": _query,
-    "TransactionStmt": parse_session.read_transaction,
-    "UnlistenStmt": parse_session.read_unlisten,
-    "VariableSetStmt": parse_session.read_set,
-    "VariableShowStmt": parse_session.read_show,
+    **parse_session.READERS,
+    "SelectStmt": lambda reader, _: Query(reader.block.select),
 }

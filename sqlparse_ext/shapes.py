@@ -68,7 +68,7 @@ def cut(sql: str) -> Cut | None:
 def liftable(text: Cut, select: Select) -> tuple[int, ...]:
     """The places where a parameter means just what the literal does."""
     tokens = Tokens("".join(text.pieces))
-    starts, ends = {each.start for each in tokens.items}, {each.end for each in tokens.items}
+    starts, ends = {each.start for each in tokens}, {each.end for each in tokens}
     compared = {each.position for each in _compared(select.where)}
     for branch in select.hybrid.branches if select.hybrid else ():
         compared |= {each.position for each in _compared(branch.where)}
@@ -86,7 +86,7 @@ def liftable(text: Cut, select: Select) -> tuple[int, ...]:
 
 
 def _value(literal: str) -> tuple[str, str]:
-    """A string takes its type from where it stands. Any other literal has one of its own."""
+    """A literal's value and type. A string's is unknown, and comes from where it stands."""
     if literal[0] == "'":
         text = literal[1:-1]
         return text.replace("''", "'") if "'" in text else text, "unknown"  # a vector is long

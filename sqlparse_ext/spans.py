@@ -4,8 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 
 from sqlparse_ext.lexer import Tokens
-from sqlparse_ext.reader import Reader, walk
-from sqlparse_ext.source import Node
+from sqlparse_ext.reader import Node, Reader, walk
 from sqlparse_ext.statements import Span
 
 _SET_OPERATORS = frozenset({"union", "intersect", "except"})
@@ -39,12 +38,14 @@ def target_span(reader: Reader, fields: Node) -> Span:
 def select_span(reader: Reader, fields: Node) -> Span | None:
     """The text of any SELECT. None if it starts or ends with a SELECT of nothing, from nothing."""
     tokens = reader.tokens
-    first, last = _keyword(reader, fields, "larg"), _keyword(reader, fields, "rarg")
+    first = _keyword(reader, fields, "larg")
+    last = _keyword(reader, fields, "rarg") if "rarg" in fields else first
     if first is None or last is None:
         return None
     if "withClause" in fields:
         first = reader.index(fields["withClause"])
-    last = max(last, *(_some_token(reader, fields.get(clause)) or 0 for clause in _TRAILING))
+    for clause in fields.keys() & _TRAILING:
+        last = max(last, _some_token(reader, fields[clause]) or 0)
     stop = first
     while stop <= last or not _ends(tokens, stop, _AFTER_SELECT):
         if tokens[stop].key == ")":
@@ -131,7 +132,7 @@ def _extent(reader: Reader, node: Node) -> tuple[int, int]:
 
 
 def _continues_operand(tokens: Tokens, index: int) -> bool:
-    """As the rest of a dotted name, a type or a call, none of which has a place in the tree."""
+    """Whether a token goes on with a dotted name, a type or a call."""
     token = tokens[index]
     if token.key in (".", "(", "[", "precision", "varying") or token.kind == "numbers":
         return True
@@ -167,7 +168,7 @@ def _split_at_and(tokens: Tokens, first: int, stop: int) -> Iterator[tuple[int, 
 
 
 def _continues_target(tokens: Tokens, index: int) -> bool:
-    """As in `timestamp WITH time zone` and `COLLATION FOR (a)`."""
+    """Whether a keyword is within an expression: `timestamp WITH time zone`, `COLLATION FOR`."""
     key = tokens[index].key
     if key == "with":
         return tokens[index + 1].key in ("time", "unique")
@@ -202,5 +203,7 @@ def _some_token(reader: Reader, clause: Node | list[Node] | None) -> int | None:
     """A token within a clause, as near to the top of its tree as there is one."""
     if clause is None:
         return None
-    nodes = walk(clause[0] if isinstance(clause, list) else clause)
-    return next((reader.index(node) for node in nodes if node.get("location", -1) >= 0), None)
+    for node in walk(clause[0] if isinstance(clause, list) else clause):
+        if node.get("location", -1) >= 0:
+            return reader.index(node)
+    return None

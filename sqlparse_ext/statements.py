@@ -8,8 +8,11 @@ only PostgreSQL understands: the tables that each reads, and the names that it u
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import astuple
 
 from sqlparse_ext.expressions import Column, Expression, Name, Operation, Star, TypeName
 
@@ -24,8 +27,7 @@ class Span(NamedTuple):
 _NOWHERE = Span(0, 0)
 
 
-@dataclass(frozen=True, slots=True)
-class Command:
+class Command(Struct, frozen=True):
     """What a statement asks for. Each kind of statement is a subclass."""
 
 
@@ -44,8 +46,7 @@ class StringLiteral(NamedTuple):
     type: str | None  # if it is cast
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
-class Statement:
+class Statement(Struct, frozen=True, eq=False):
     command: Command
     text: str  # as the user wrote it, without the semicolon
     position: int
@@ -79,20 +80,18 @@ class Statement:
     def __reduce__(self) -> tuple[Any, ...]:
         # Blocks are pickled empty and filled from here, as a long chain of WITH queries
         # would otherwise overflow the stack.
-        own = [getattr(self, each.name) for each in fields(self)]
-        return _restore, (own, [vars(each) for each in self.blocks])
+        return _restore, (astuple(self), [vars(each) for each in self.blocks])
 
 
-def _restore(own: list[Any], contents: list[dict[str, Any]]) -> Statement:
+def _restore(own: tuple[Any, ...], contents: list[dict[str, Any]]) -> Statement:
     statement = Statement(*own)
     for block, content in zip(statement.blocks, contents, strict=True):
         vars(block).update(content)
     return statement
 
 
-@dataclass(frozen=True, slots=True)
-class Unsupported(Command):
-    """Valid PostgreSQL that has no typed form here."""
+class Unsupported(Command, frozen=True):
+    """A valid statement of PostgreSQL that the proxy cannot run."""
 
     description: str  # "CREATE FUNCTION"
 
@@ -100,8 +99,7 @@ class Unsupported(Command):
 # Queries
 
 
-@dataclass(frozen=True, slots=True)
-class Table:
+class Table(Struct, frozen=True):
     qualifiers: tuple[Name, ...]  # [database,] schema
     name: Name
     alias: Name | None
@@ -110,29 +108,25 @@ class Table:
     span: Span = _NOWHERE  # with its alias and partitions
 
 
-@dataclass(frozen=True, slots=True)
-class Target:
+class Target(Struct, frozen=True):
     expression: Expression
     alias: str | None
     span: Span = _NOWHERE  # with its alias
     name: str | None = None  # of its column, as PostgreSQL makes it up if need be; None for a *
 
 
-@dataclass(frozen=True, slots=True)
-class SortKey:
+class SortKey(Struct, frozen=True):
     expression: Expression
     descending: bool
     nulls_first: bool | None
 
 
-@dataclass(frozen=True, slots=True)
-class Option:
+class Option(Struct, frozen=True):
     name: Name
     value: Expression  # a bare word reads as a string
 
 
-@dataclass(frozen=True, slots=True)
-class Branch:
+class Branch(Struct, frozen=True):
     distance: Expression  # field operator query
     where: Expression | None
     limit: Expression | None
@@ -141,14 +135,12 @@ class Branch:
     where_span: Span | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Hybrid:
+class Hybrid(Struct, frozen=True):
     branches: tuple[Branch, ...]
     position: int
 
 
-@dataclass(frozen=True, slots=True)
-class Select:
+class Select(Struct, frozen=True):
     """A SELECT over at most one table, with no clause but these."""
 
     targets: tuple[Target, ...]
@@ -164,8 +156,7 @@ class Select:
     where_span: Span | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Query(Command):
+class Query(Command, frozen=True):
     """Any SELECT, VALUES or TABLE."""
 
     select: Select | None  # None if it has a join, GROUP BY, a CTE, ...
@@ -195,8 +186,7 @@ class Item:
         return not (self.hidden or self.merges_all or name in self.merged)
 
 
-@dataclass(frozen=True, slots=True)
-class Conjunct:
+class Conjunct(Struct, frozen=True):
     """One of the conditions that AND joins in a WHERE or an ON."""
 
     expression: Expression
@@ -290,34 +280,29 @@ class Block:
         return Block, (None,)  # its statement fills it
 
 
-@dataclass(frozen=True, slots=True)
-class CreateTemporary(Command):
-    """Makes a temporary table or sequence."""
+class CreateTemporary(Command, frozen=True):
+    """CREATE of a temporary table or sequence, which the companion runs."""
 
 
-@dataclass(frozen=True, slots=True)
-class CopyOption:
+class CopyOption(Struct, frozen=True):
     name: str
     value: str | tuple[str, ...] | None  # a tuple of columns, or "*" for all
     position: int
 
 
-@dataclass(frozen=True, slots=True)
-class CopyTo(Command):
+class CopyTo(Command, frozen=True):
     source: Statement | Table  # a query, or a table
     columns: Span | None  # of the table
     options: tuple[CopyOption, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class ExplainOption:
+class ExplainOption(Struct, frozen=True):
     name: str
     value: str | None  # a word, a string or a number, as text
     position: int
 
 
-@dataclass(frozen=True, slots=True)
-class Explain(Command):
+class Explain(Command, frozen=True):
     query: Statement
     options: tuple[ExplainOption, ...]
 
@@ -325,8 +310,7 @@ class Explain(Command):
 # The session
 
 
-@dataclass(frozen=True, slots=True)
-class Set(Command):
+class Set(Command, frozen=True):
     """SET and RESET. SET TIME ZONE, SET TRANSACTION and the like read as their settings."""
 
     assignments: tuple[tuple[str, tuple[str, ...] | None], ...]  # no values: back to the default
@@ -334,65 +318,54 @@ class Set(Command):
     tag: Literal["SET", "RESET"]
 
 
-@dataclass(frozen=True, slots=True)
-class ResetAll(Command):
+class ResetAll(Command, frozen=True):
     pass
 
 
-@dataclass(frozen=True, slots=True)
-class Show(Command):
+class Show(Command, frozen=True):
     name: str  # "all" for SHOW ALL
 
 
-@dataclass(frozen=True, slots=True)
-class Begin(Command):
+class Begin(Command, frozen=True):
     settings: tuple[tuple[str, str], ...]  # ("transaction_read_only", "on")
     tag: Literal["BEGIN", "START TRANSACTION"]
 
 
-@dataclass(frozen=True, slots=True)
-class End(Command):
+class End(Command, frozen=True):
     commit: bool
     chain: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Savepoint(Command):
+class Savepoint(Command, frozen=True):
     action: Literal["define", "release", "rollback"]
     name: str
 
 
-@dataclass(frozen=True, slots=True)
-class Discard(Command):
+class Discard(Command, frozen=True):
     target: Literal["ALL", "PLANS", "SEQUENCES", "TEMP"]
 
 
-@dataclass(frozen=True, slots=True)
-class Unlisten(Command):
+class Unlisten(Command, frozen=True):
     pass
 
 
-@dataclass(frozen=True, slots=True)
-class Prepare(Command):
+class Prepare(Command, frozen=True):
     name: str
     types: tuple[TypeName, ...]
     statement: Statement
 
 
-@dataclass(frozen=True, slots=True)
-class Execute(Command):
+class Execute(Command, frozen=True):
     name: str
     arguments: tuple[Expression, ...]
-    spans: tuple[Span, ...] = field(default=(), compare=False)  # of the arguments
+    spans: tuple[Span, ...] = ()  # of the arguments
 
 
-@dataclass(frozen=True, slots=True)
-class Deallocate(Command):
+class Deallocate(Command, frozen=True):
     name: str | None  # None for ALL
 
 
-@dataclass(frozen=True, slots=True)
-class Declare(Command):
+class Declare(Command, frozen=True):
     name: str
     statement: Statement
     hold: bool
@@ -400,14 +373,12 @@ class Declare(Command):
     scroll: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Fetch(Command):
+class Fetch(Command, frozen=True):
     name: str
     direction: Literal["forward", "backward", "absolute", "relative"]
     count: int | None  # None for ALL
     move: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Close(Command):
+class Close(Command, frozen=True):
     name: str | None  # None for ALL

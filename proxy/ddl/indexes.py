@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 
+from msgspec import structs
+
 from proxy.catalog.layout import UnknownMetadata
 from proxy.catalog.schema import Collection, Field
 from proxy.ddl.plan.indexes import default_index, index_name, plan_index
@@ -105,8 +107,8 @@ async def _drop(context: Context, written: Table, found: list[tuple[Collection, 
                 return old.having(replace(field, index=default_index(old.name, field)))
         raise SqlError(State.UNDEFINED_OBJECT, f'index "{name}" does not exist')
 
-    own_name = replace(written.name, text=table.name, quoted=True)
-    current = await find_current(context, replace(written, name=own_name))
+    own_name = structs.replace(written.name, text=table.name, quoted=True)
+    current = await find_current(context, structs.replace(written, name=own_name))
     context.write_buffer.hold(Alter(context, current or table, change))
 
 

@@ -12,6 +12,8 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
+from msgspec import structs
+
 from proxy.catalog.schema import DYNAMIC_FIELD, Field, identifier
 from proxy.companion import column_names
 from proxy.dml.column_checks import Conversion, assignment, each_value, input_type
@@ -365,7 +367,7 @@ class Returning:
 
 def _operand(column: Column, destination: Destination, in_conflict: bool) -> Operand:
     excluded = in_conflict and [each.text for each in column.qualifiers] == ["excluded"]
-    field = destination.scope.field(replace(column, qualifiers=()) if excluded else column)
+    field = destination.scope.field(structs.replace(column, qualifiers=()) if excluded else column)
     if in_conflict and not column.qualifiers:
         message = f'column reference "{column.name.text}" is ambiguous'
         raise SqlError(State.AMBIGUOUS_COLUMN, message, position=column.position)

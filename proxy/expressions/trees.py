@@ -1,8 +1,10 @@
 """Walks over expressions."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import asdict, astuple
 
 from sqlparse_ext.expressions import (
     Column,
@@ -25,9 +27,8 @@ def parts(node: object, kind: type[_T]) -> Iterator[_T]:
     elif isinstance(node, tuple):
         for each in node:
             yield from parts(each, kind)
-    elif is_dataclass(node) and not isinstance(node, Constant | Subquery):
-        for field in fields(node):
-            yield from parts(getattr(node, field.name), kind)
+    elif isinstance(node, Struct) and not isinstance(node, Constant | Subquery):
+        yield from parts(astuple(node), kind)
 
 
 def substitute(node: Any, kind: type[_T], change: Callable[[_T], object]) -> Any:
@@ -35,10 +36,9 @@ def substitute(node: Any, kind: type[_T], change: Callable[[_T], object]) -> Any
         return change(node)
     if type(node) is tuple:
         return tuple(substitute(each, kind, change) for each in node)
-    if not is_dataclass(node) or isinstance(node, Constant | Subquery | type):
+    if not isinstance(node, Struct) or isinstance(node, Constant | Subquery):
         return node
-    changed = {f.name: substitute(getattr(node, f.name), kind, change) for f in fields(node)}
-    return replace(node, **changed)
+    return type(node)(*substitute(astuple(node), kind, change))
 
 
 def named_target(key: Expression, block: Select | Block) -> Expression:
@@ -60,7 +60,6 @@ def shape(node: object) -> object:
         return tuple(map(shape, node))
     if isinstance(node, Opaque | Subquery):  # there may be more to these than their fields
         return type(node), node.position
-    if not is_dataclass(node):
+    if not isinstance(node, Struct):
         return node
-    kept = [each.name for each in fields(node) if each.name != "position"]
-    return type(node), *(shape(getattr(node, name)) for name in kept)
+    return type(node), *(shape(each) for name, each in asdict(node).items() if name != "position")

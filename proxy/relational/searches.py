@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from msgspec import structs
+
 from proxy.catalog.metrics import METRICS, Metric
 from proxy.catalog.schema import identifier
 from proxy.catalog.scope import Scope
@@ -157,7 +159,7 @@ def _plan_part_calls(block: Block, select: Select, names: Names) -> Iterator[Par
 
 
 def _is_vector(distance: Expression, scope: Scope) -> bool:
-    found = [scope.find(replace(each, qualifiers=())) for each in parts(distance, Column)]
+    found = [scope.find(structs.replace(each, qualifiers=())) for each in parts(distance, Column)]
     return any(each and each.storage.is_vector for each in found)
 
 

@@ -7,8 +7,10 @@ in doubt. Each such part becomes one more parameter of the statement.
 
 from bisect import bisect_left
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
-from dataclasses import fields, is_dataclass, replace
 from typing import Any, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 from proxy.errors import SqlError
 from proxy.expressions import plan_typed
@@ -127,8 +129,6 @@ def with_values(node: Any, numbers: Numbers) -> Any:
         return Parameter(number, node.position)
     if numbers and type(node) is tuple:
         return tuple(with_values(each, numbers) for each in node)
-    if not numbers or not is_dataclass(node) or isinstance(node, Constant | type):
+    if not numbers or not isinstance(node, Struct) or isinstance(node, Constant):
         return node
-    return replace(
-        node, **{f.name: with_values(getattr(node, f.name), numbers) for f in fields(node)}
-    )
+    return type(node)(*(with_values(each, numbers) for each in astuple(node)))

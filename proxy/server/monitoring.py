@@ -110,7 +110,7 @@ def without_values(sql: str) -> str:
 
 
 def _masked(tokens: Tokens) -> Iterator[str]:
-    for index, token in enumerate(tokens.items):
+    for index, token in enumerate(tokens):
         if token.kind == "bracket" or token.key == "{":  # a list or a map that was cut off
             yield " ..."
             return

@@ -1,8 +1,7 @@
 """Short ways to parse, and a compact notation for typed expressions."""
 
-import dataclasses
-
 import pytest
+from msgspec import Struct
 
 from sqlparse_ext import ParseError, parse
 from sqlparse_ext import expressions as ex
@@ -35,9 +34,9 @@ def sketch(node):
             return ".".join(map(sketch, (*node.qualifiers, node.name)))
         case tuple():
             return f"[{', '.join(map(sketch, node))}]"
-    if not dataclasses.is_dataclass(node):
+    if not isinstance(node, Struct):
         return str(node)
-    names = [f.name for f in dataclasses.fields(node) if f.name not in _PLACES]
+    names = [name for name in node.__struct_fields__ if name not in _PLACES]
     if isinstance(node, Target):
         names.remove("name")
     return f"{type(node).__name__}({', '.join(sketch(getattr(node, name)) for name in names)})"
