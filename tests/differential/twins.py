@@ -1,7 +1,7 @@
 """Runs a statement on pgmilvus and on PostgreSQL, and judges our answer.
 
 The answers must be equal: columns with their types and modifiers, rows byte for byte, the tag or
-the SQLSTATE, the transaction's status, and after a write the tables. PostgreSQL leaves three
+the SQLSTATE, the transaction's status, and after a write the tables. PostgreSQL leaves four
 things open, and there an answer is right if PostgreSQL could have given it:
 
 1. Without ORDER BY, rows come in any order, and LIMIT takes any of them.
@@ -9,6 +9,7 @@ things open, and there an answer is right if PostgreSQL could have given it:
    passes WHERE, in any order. So a statement may fail with any error that one of them raises.
 3. An expression need not be evaluated where its value does not matter. So a statement that fails
    in PostgreSQL may succeed, if the answer is the same whatever stands in for the failures.
+4. A type's modifier is as PostgreSQL gives it before it folds constants, or after.
 
 Two refusals that the docs state are accepted, only where they apply: see `_is_refusal_due`.
 """
@@ -96,6 +97,8 @@ class Twins:
         theirs = self._answer(ORACLE, statement)
         if _agree(statement, ours, theirs):
             verdict = "the same error" if ours.error else "the same answer"
+        elif ours.columns and _agree(statement, ours, self._described(statement, theirs)):
+            verdict = "the modifiers from before constants are folded"
         elif ours.error and self._is_refusal_due(statement, ours):
             verdict = "a stated refusal"
         elif ours.error and ours.error in self._possible_errors(statement):
@@ -184,12 +187,15 @@ class Twins:
                 choices.append([(operand, _instead(operand, rows, value)) for value in values])
         return map(dict, itertools.product(*choices))
 
+    def _described(self, statement, answer):
+        """The answer, with the columns that the oracle tells of before it plans the statement."""
+        return replace(answer, columns=self._send(ORACLE, statement, describe_only=True).columns)
+
     def _needs_no_failure(self, statement, ours):
-        self.must(ORACLE, "ROLLBACK TO attempt")
-        columns = self._send(ORACLE, statement, describe_only=True).columns
+        variants = map(statement.swap, self._stand_ins(statement.find(*OPERANDS)))
         return all(
-            _agree(statement, ours, replace(self._try(statement.swap(changes)), columns=columns))
-            for changes in self._stand_ins(statement.find(*OPERANDS))
+            _agree(statement, ours, self._described(statement, self._try(variant)))
+            for variant in variants
         )
 
     def _possible_errors(self, statement):
