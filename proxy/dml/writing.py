@@ -231,9 +231,7 @@ class Run:
         context: Context, sent: Sequence[Argument], types: Mapping[int, PgType]
     ) -> "Run":
         given = Arguments(sent, types, context.settings.style, context.transaction.now)
-        bindings = await with_lookups(context, given, Arguments.bindings)
-        bindings.lookups = None
-        return Run(context, sent, bindings, [])
+        return Run(context, sent, await with_lookups(context, given, Arguments.bindings), [])
 
 
 _Prepared = TypeVar("_Prepared", bound=Prepared)

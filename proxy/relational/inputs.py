@@ -92,7 +92,12 @@ class Inputs:
             widened.append(wanted)
             self.edits += edits
         plans = [each.read for each in widened if each.read]
-        bound = iter(await bind_selects(self._context, plans, arguments))
+        later = [
+            list(filter(None, (each.matters, each.window, each.best and each.best[1])))
+            for each in widened
+            if each.read
+        ]
+        bound = iter(await bind_selects(self._context, plans, arguments, later=later))
         pairs = [(each, next(bound) if each.read else None) for each in widened]
         return [(each.bound(own.bindings) if own else each, own) for each, own in pairs]
 

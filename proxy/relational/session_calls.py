@@ -236,7 +236,7 @@ class EmbedCalls:
         given = Arguments(arguments, self._types, context.settings.style, context.transaction.now)
         vectors = await with_lookups(
             context,
-            given.bindings(),
+            await with_lookups(context, given, Arguments.bindings),
             lambda bindings: [each.evaluate(bindings) for each in self._values.values()],
             self._generated,
         )

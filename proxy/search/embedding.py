@@ -10,7 +10,15 @@ from proxy.catalog.schema import Field
 from proxy.companion.quoting import literal
 from proxy.embedding import together
 from proxy.errors import SqlError
-from proxy.expressions.bindings import Arguments, Bindings, Lookups, NeedsLookups, Purpose, Value
+from proxy.expressions.bindings import (
+    Arguments,
+    Bindings,
+    Late,
+    Lookups,
+    NeedsLookups,
+    Purpose,
+    Value,
+)
 from proxy.search.distance import Distance
 from proxy.search.select import BoundSelect, SelectPlan
 from proxy.session.context import Context
@@ -33,7 +41,8 @@ async def with_lookups(
     `beside` are generated columns that the vectors may be compared with.
     """
     try:
-        return await run_in_thread_if_large(size, evaluate, given)
+        fresh = given if given.lookups is None else replace(given, lookups=None)
+        return await run_in_thread_if_large(size, evaluate, fresh)
     except NeedsLookups:
         lookups = Lookups()
     given = replace(given, lookups=lookups)
@@ -49,13 +58,26 @@ async def with_lookups(
 
 
 async def bind_selects(
-    context: Context, plans: Sequence[SelectPlan], arguments: Arguments, length: int = 0
+    context: Context,
+    plans: Sequence[SelectPlan],
+    arguments: Arguments,
+    length: int = 0,
+    later: Sequence[Sequence[Late[object]]] = (),
 ) -> list[BoundSelect]:
-    """The way to bind a plan, on any route. `length` is that of the statement's text."""
+    """The way to bind a plan, on any route. `length` is that of the statement's text.
+
+    `later` has, for each plan, what else will be evaluated with its bindings.
+    """
     size = length + sum([len(data) for data, _ in arguments.sent if data])
-    return await with_lookups(
-        context, arguments, lambda given: [_bind(each, given) for each in plans], size=size
-    )
+
+    def bind(given: Arguments) -> list[BoundSelect]:
+        bound = [_bind(each, given) for each in plans]
+        for own, values in zip(bound, later, strict=False):
+            for evaluate in values:
+                evaluate(own.bindings)
+        return bound
+
+    return await with_lookups(context, arguments, bind, size=size)
 
 
 def _bind(plan: SelectPlan, arguments: Arguments) -> BoundSelect:

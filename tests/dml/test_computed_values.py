@@ -36,6 +36,7 @@ def test_case_is_changed_as_in_postgresql(agree):
         agree("SELECT lower(%s), upper(%s), lower(upper(%s))", [word] * 3)
     assert agree("SELECT id FROM {t} WHERE s = lower('MÜLLER')")[2] == ["(0,)"]
     agree("SELECT id, lower(s), upper(s), initcap(s) FROM {t}")
+    agree("SELECT sum(id) FROM {t} WHERE lower('É') = 'é' AND upper(%s) <> 'É'", ["ü"])
     agree("SELECT id FROM {t} WHERE s = upper(%s)", ["müller"])
     agree("INSERT INTO {t} (id, s) VALUES (20, upper('é') || lower('É'))")
     agree("UPDATE {t} SET s = upper(s) WHERE id > 1 RETURNING s")
@@ -117,6 +118,8 @@ def test_a_hybrid_search_takes_constants_that_the_companion_computes(db, name):
     search = f"SELECT id FROM {name} WHERE {{}} ORDER BY HYBRID ({branches}) LIMIT 5"
     search += " WITH (reranker = 'rrf')"
     assert rows(db, search.format("s = lower(%s)"), ["É"]) == [(1,), (3,)]
+    nearest = f"SELECT id FROM {name} WHERE lower('É') = %s ORDER BY v <#> '[1,2]' LIMIT 9"
+    assert [len(rows(db, nearest, [each])) for each in ("é", "É", None)] == [3, 0, 0]
     assert rows(db, search.format("id > 10 / 4.0")) == [(3,)]
 
 
