@@ -16,5 +16,11 @@ class Capabilities:
     truncates: bool
     own_keys: bool  # takes keys from the client for an auto_id field, and keeps them in an upsert
     nonfinite: bool  # takes NaN and infinity in a scalar field
+    json_null: bool  # has `is null` on a JSON path
     empty_json: bool  # tells [], {} and {"a": null} from a missing key
     json_mismatch: bool  # a test of a JSON value of another type is false, and not unknown
+
+    @property
+    def sees_containers(self) -> bool:
+        """Whether its filters find every JSON array and object, and nothing else with them."""
+        return self.json_null and self.empty_json and self.json_mismatch

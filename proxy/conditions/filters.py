@@ -111,7 +111,13 @@ class OneOf:
 
 @dataclass(frozen=True, slots=True)
 class IsNull:
-    subject: Subject  # a Path is null where it is missing, or holds JSON's null
+    """A path is null where it is missing, or holds JSON's null.
+
+    Some releases take more paths for null. So that test only ever puts rows in doubt, and its
+    negation is paired with a doubt about the "hidden" rows of `Holds`.
+    """
+
+    subject: Subject
     negated: bool
 
 
@@ -279,9 +285,7 @@ def doubted(rows: Filter, capabilities: Capabilities) -> Filter:
 
     def simplified(each: Filter) -> Filter:
         is_hidden = isinstance(each, Holds) and each.what == "hidden"
-        return (
-            NEVER if is_hidden and capabilities.empty_json and capabilities.json_mismatch else each
-        )
+        return NEVER if is_hidden and capabilities.sees_containers else each
 
     some = rewrite(any_of(*(each.doubted for each in doubts(rows))), simplified)
     alone = isinstance(rows.filter if isinstance(rows, Recheck) else rows, Doubt)

@@ -43,7 +43,7 @@ from proxy.conditions.filters import (
     is_null,
     one_of,
 )
-from proxy.errors import SqlError
+from proxy.errors import NotNative, SqlError
 from proxy.expressions.coercion import INTEGERS
 
 Bounds = tuple[Filter, Filter]  # the rows that surely pass, and those in doubt
@@ -146,8 +146,9 @@ class JsonTexts(_Json):
         sure, doubted = like_bounds(subject, pattern, negated)
         if negated or pattern[:1] in _STARTS_OTHER_JSON:
             doubted = any_of(doubted, _no_string(subject))
-        bounds = all_of(_is_string(subject), sure) if negated else sure, doubted
-        return self._judged(subject, bounds, lambda text: judge_like(text, pattern, negated))
+        return self._judged(
+            subject, (sure, doubted), lambda text: judge_like(text, pattern, negated)
+        )
 
 
 class JsonNumbers(_Json):
@@ -239,7 +240,7 @@ class JsonValues(_Json):
         return [value]
 
     def among(self, subject: Path, values: Iterable[str], negated: bool) -> Filter:
-        return super().among(subject, [[_decode(each)] for each in values], negated)
+        return super().among(subject, [[_constant(each)] for each in values], negated)
 
     def listed(self, path: Path, values: Sequence[Any], negated: bool) -> Bounds:
         values = [each for (each,) in values]
@@ -267,7 +268,7 @@ def containment(outcome: Outcome, subject: Field | Path | None, text: str | None
         return fixed(outcome, None)
     if outcome is None:
         return _is_sql_null(subject)
-    path, wanted = _as_path(subject), _decode(text)
+    path, wanted = _as_path(subject), _constant(text)
     is_scalar = not isinstance(wanted, list | dict)
 
     def judge(value: Any) -> bool:
@@ -369,6 +370,12 @@ def _along_odd_path(path: Path, rows: Filter, judge: Callable[[Any], bool | None
     # To PostgreSQL, a scalar is its own element 0.
     parents = [Path(path.field, path.keys[:depth]) for depth, each in places.items() if each == 0]
     return any_of(rows, *(ALWAYS if _is_root(each) else _is_scalar(each) for each in parents))
+
+
+def _constant(text: str) -> Any:
+    if "\ufffd" in text:
+        raise NotNative("Milvus cannot tell whether U+FFFD in JSON stands for a stored NUL")
+    return _decode(text)
 
 
 @lru_cache(maxsize=8)

@@ -35,10 +35,7 @@ def matches(where: Filter, row: Row) -> bool:
             return found is not None and any(_compare(found, "=", v) for v in values) != negated
         case filters.Like(subject, pattern, negated):
             found = _value(subject, row)
-            return (
-                found is not None
-                and (isinstance(found, str) and is_like(found, pattern)) != negated
-            )
+            return isinstance(found, str) and is_like(found, pattern) != negated
         case filters.Contains(subject, quantifier, values, negated):
             test, found = all if quantifier == "all" else any, _value(subject, row)
             return isinstance(found, list) and test(each in found for each in values) != negated

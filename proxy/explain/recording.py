@@ -162,7 +162,7 @@ def _note(step: Step, request: Read, batch: Batch, key: Any) -> None:
 
 def _check_values(prepared: Relational) -> None:
     """Subqueries that a request is made of are evaluated even without ANALYZE, if harmless."""
-    for query in prepared.values.values():
+    for query in filter(None, map(prepared.values.get, prepared.plan.milvus_parameters)):
         acts = any(each.name.startswith(_EFFECTS) for each in query.statement.calls)
         if acts or any(each.read and each.read.is_search for each in query.plan.inputs):
             raise SqlError(

@@ -34,6 +34,7 @@ def capabilities_of(version: str) -> Capabilities:
         truncates=release >= (2, 6, 11),
         own_keys="own-keys" in extensions,
         nonfinite="nonfinite" in extensions,
+        json_null=release >= (2, 5, 8),
         empty_json=release < (2, 6, 2) or "empty-json" in extensions,
         json_mismatch=release < (3, 0),
     )

@@ -130,6 +130,7 @@ class _Planner:
             if isinstance(each, Star)
             else not self._names.is_whole_row(each, item)
             for _, each in self._names.references(item)
+            if not self._is_gone(each.position)
         )
 
     def _input(self, item: Item, distances: Mapping[int, Output]) -> Input:

@@ -17,7 +17,7 @@ from proxy.conditions.filters import (
     possible,
 )
 from proxy.errors import SqlError
-from proxy.expressions.bindings import Bindings, Late, ParameterTypes
+from proxy.expressions.bindings import Bindings, Late, NeedsLookups, ParameterTypes
 from proxy.expressions.coercion import INTEGERS, STRINGS
 from proxy.expressions.trees import parts, substitute
 from proxy.pgtypes import UUID, PgType
@@ -75,7 +75,7 @@ class Pushdown:
         gates = [gate for each in chain for gate in self._gates[each]]
         windows = list(filter(None, map(self._window, chain)))
         return lambda bindings: (
-            all(_possible(each, bindings) != NEVER for each in gates)
+            all(_is_open(each, bindings) for each in gates)
             and all(each(bindings).limit != 0 for each in windows)
         )
 
@@ -140,7 +140,7 @@ class Pushdown:
                 self._gates[block].append(condition)
         elif not condition.obstacle or isinstance(expression, Logical | Not):
             self.conditions[item].append(condition)
-        if not condition.is_exact:
+        if item and not condition.is_exact:
             self._inexact[block].append(condition)
         elif item and conjunct.span:
             special = (
@@ -234,6 +234,14 @@ def _key(listed: Expression, kind: PgType) -> int | str | None:
         case Constant(ConstantKind.STRING, text) if kind in STRINGS:
             return text
     return None
+
+
+def _is_open(gate: Condition, bindings: Bindings) -> bool:
+    """Whether a condition without columns may hold."""
+    try:
+        return _possible(gate, bindings) != NEVER
+    except NeedsLookups:  # PostgreSQL evaluates it in any case
+        return True
 
 
 def _possible(condition: Condition, bindings: Bindings) -> Filter:

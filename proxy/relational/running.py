@@ -48,7 +48,12 @@ class Relational(Prepared):
         self.statement, self.origin = self.bound.statement, self.bound.origin
         self.parameter_oids = tuple(oid or TEXT.oid for oid in self.oids)
         replaced = [*self.plan.pushed, *self.plan.removed]
-        self._evaluated = {n for s, n in self.statement.parameters if not covers(replaced, s.start)}
+        # PostgreSQL also gets those that only a recheck uses, so that a bad value always fails.
+        self._evaluated = {
+            number
+            for span, number in self.statement.parameters
+            if number not in self.plan.milvus_parameters or not covers(replaced, span.start)
+        }
 
     async def is_current(self, context: Context) -> bool:
         if context.temporaries.version is not self.temporaries:

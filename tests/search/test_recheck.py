@@ -41,6 +41,7 @@ FORMS = [
     f"SELECT id FROM d ORDER BY HYBRID ({NEAR} WHERE {{0}} LIMIT 99, {WORDS} WHERE {{0}} LIMIT 99) "
     + FUSED,
     f"SELECT id, score FROM d WHERE {{0}} ORDER BY {WORDS} LIMIT 99",
+    f"SELECT id, count(*) OVER () FROM d WHERE {{0}} {HYBRID}",
     f"SELECT id FROM (SELECT id, score FROM d WHERE {{0}} ORDER BY {NEAR} LIMIT 99) hits",
     "UPDATE d SET n = n WHERE {0} RETURNING id",
     "DELETE FROM d WHERE {0} RETURNING id",
@@ -68,6 +69,8 @@ WITH_COMPANION = [
     "n NOT IN (SELECT team FROM grants WHERE who = 'ann')",
     "EXISTS (SELECT FROM grants g WHERE g.team = d.n AND who = 'bob')",
     "id = (SELECT max(team) FROM grants)",
+    "n BETWEEN length('a') AND length('abc') OR name LIKE reverse('%rell')",
+    "lower('É') = 'é' AND n = ANY (array_fill(1, '{2}'))",
     "CASE WHEN d IS NOT NULL THEN n < 2 END",
 ]
 
@@ -141,12 +144,44 @@ def json_predicates():
     yield from ["(m->>'a')::int > 2", "(m->>'a')::bool", "m->>'a' IS NULL", "m->>'a' LIKE '_%9%'"]
 
 
-def test_json_of_every_type_and_spelling(db, oracle):
+def compare_json(db, oracle, predicates):
     chance = random.Random(5)
-    for predicate in json_predicates():
+    for predicate in predicates:
         condition = chance.choice(["{}", "{}", "NOT ({})", "({}) IS NOT TRUE"]).format(predicate)
         sql = FORMS[0].format(condition)
         assert answer(db, sql) == answer(oracle, sql), condition
+
+
+def test_json_of_every_type_and_spelling(db, oracle):
+    compare_json(db, oracle, json_predicates())
+
+
+@pytest.mark.parametrize("version", ["v2.5.0", "v2.6.2", "v3.0.0"])
+def test_json_on_releases_whose_filters_see_less(oracle, relay, monkeypatch, version):
+    monkeypatch.setattr("tests.support.relay.VERSION", version)
+    relay.clear()
+    with start_proxy(relay.uri, milvus_consistency="Strong") as other, other.connect() as db:
+        compare_json(db, oracle, list(json_predicates())[::4])
+    assert any("] is " in each.expr for each in scans(relay)) == (version != "v2.5.0")
+
+
+def test_the_row_budget_bounds_the_rows_in_doubt(milvus_uri, oracle):
+    with start_proxy(milvus_uri, companion_row_budget=10) as tight, tight.connect() as db:
+        for condition in "name ~ 'c'", "(m->>'year')::int > 0":
+            assert answer(db, FORMS[2].format(condition)) == "54000"
+            narrowed = f"{condition} AND n = 2"
+            assert answer(db, FORMS[2].format(narrowed)) == answer(
+                oracle, FORMS[0].format(narrowed)
+            )
+
+
+def test_a_bad_parameter_fails_though_no_row_is_in_doubt(db, oracle):
+    assert answer(db, FORMS[2].format("n = 0.5 AND n + 2 = %s"), ["1.0"]) == "22P02"
+
+
+def test_a_search_for_null_is_filtered_too(db, oracle):
+    sql = "SELECT id FROM d WHERE n % 5 = 4 ORDER BY v <-> (SELECT v FROM d WHERE false) LIMIT 99"
+    assert answer(db, sql) == answer(oracle, "SELECT id FROM d WHERE n = 4")
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -174,17 +209,20 @@ def test_a_condition_sees_temporary_tables_views_and_with_queries(db, oracle):
     search = f"SELECT id FROM d WHERE EXISTS (SELECT FROM {{}} x WHERE x.team = n) {HYBRID}"
     bobs = "SELECT team FROM grants WHERE who = 'bob'"
     db.execute(f"CREATE TEMP TABLE mine AS {bobs}")
+    db.execute("CREATE VIEW texts AS SELECT id, n, body FROM d")
     db.execute(f"CREATE VIEW bobs AS {bobs}")
     db.execute(f"CREATE VIEW found AS {search.format('bobs')}")
     try:
         assert answer(db, search.format("mine")) == expected
+        mixed = "SELECT id FROM texts WHERE n % 9 = 4 AND (text_match(body, 'w') OR id % 2 = 0)"
+        assert answer(db, mixed) == expected
         assert answer(db, "SELECT id FROM found") == expected
         chained = f"WITH a AS ({bobs}), b AS (TABLE a), hits AS ({search.format('b')}) TABLE hits"
         assert answer(db, chained) == expected
         with db.transaction(), db.cursor("paged") as cursor:
             assert sorted(key for (key,) in cursor.execute(search.format("mine"))) == expected
     finally:
-        db.execute("DROP VIEW found, bobs")
+        db.execute("DROP VIEW found, bobs, texts")
 
 
 def test_a_transaction_has_its_own_rows_rechecked(db, oracle):
@@ -235,6 +273,7 @@ def test_rows_are_filtered_before_they_are_ranked_in_one_call(relayed, relay):
         "m #>> '{a,x}' = 'y'",
         "name = left('cafes', 4)",
         "n IN (SELECT team FROM grants)",
+        "n BETWEEN length('a') AND length('abc')",
         "NOT n = (SELECT min(team) FROM grants)",
     ],
 )

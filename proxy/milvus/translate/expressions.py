@@ -80,6 +80,8 @@ class _Writer:
                 return self._path_one_of(path, values, negated)
             case OneOf(Field() as field, values, negated):
                 return self._one_of(field, values, negated)
+            case IsNull(Path() as path, negated) if not self._capabilities.json_null:
+                return f"({_is_scalar(write_name(path))})" if negated else self._every_row()
             case IsNull(subject, negated):
                 return f"{write_name(subject)} is {'not null' if negated else 'null'}"
             case CompareFields():
@@ -101,8 +103,7 @@ class _Writer:
 
     def _group(self, group: AllOf | AnyOf, depth: int) -> str:
         if group is NEVER:
-            name, some = write_name(self._key), '""' if self._key.storage is Storage.VARCHAR else 0
-            return f"({name} < {some} and {name} > {some})"
+            return "({0} < {1} and {0} > {1})".format(*self._some_key())
         if depth > MAX_DEPTH:
             raise SqlError(
                 State.STATEMENT_TOO_COMPLEX,
@@ -112,6 +113,12 @@ class _Writer:
         parts = [self.write(each, depth + 1) for each in group.filters]
         word = "and" if isinstance(group, AllOf) else "or"
         return _joined(word, parts) if depth else f" {word} ".join(parts)
+
+    def _every_row(self) -> str:
+        return "({0} < {1} or {0} >= {1})".format(*self._some_key())
+
+    def _some_key(self) -> tuple[str, str]:
+        return write_name(self._key), '""' if self._key.storage is Storage.VARCHAR else "0"
 
     def _value(self, value: Any) -> str:
         if not self._capabilities.filter_templates or isinstance(value, datetime):
@@ -174,19 +181,18 @@ class _Writer:
             if unequal := [self._test(path, "<>", each) for each in alike]:
                 others = [test for other in kinds if other != kind for test in kinds[other]]
                 tests.append(_joined("or", [_joined("and", unequal), *others]))
-        return _present(path, _joined("and", tests))
+        return _joined("and", [self.write(IsNull(path, negated=True)), *tests])
 
     def _holds(self, test: Holds) -> str:
         name, able = write_name(test.path), self._capabilities
         if test.what == "nothing":
-            return f"{name} is null" if able.empty_json else self.write(NEVER)
-        if not able.json_mismatch:
-            return f"({name} is null or {name} is not null)"
+            return f"{name} is null" if able.json_null and able.empty_json else self.write(NEVER)
+        if not (able.json_null and able.json_mismatch):
+            return self._every_row()
         hidden = [] if able.empty_json else [f"{name} is null"]
         if test.what == "hidden":
             return hidden[0] if hidden else self.write(NEVER)
-        scalar = " or ".join(each for tests in _kinds(name).values() for each in tests)
-        return _joined("or", [_negation(test.path, scalar), *hidden])
+        return _joined("or", [_negation(test.path, _is_scalar(name)), *hidden])
 
     def _like(self, like: Like) -> str:
         name = write_name(like.subject)
@@ -195,6 +201,8 @@ class _Writer:
             for operator, text in rewrite_like(like.pattern)
         ]
         text = _joined("and", tests)
+        if like.negated and isinstance(like.subject, Path):
+            return f'({name} >= "" and (not ({text})))'
         return _negation(like.subject, text) if like.negated else text
 
     def _match(self, match: TextMatch) -> str:
@@ -231,6 +239,10 @@ def _kinds(name: str) -> dict[str, list[str]]:
         "number": [f"{name} < 0", f"{name} >= 0"],
         "boolean": [f"{name} == true", f"{name} == false"],
     }
+
+
+def _is_scalar(name: str) -> str:
+    return " or ".join(each for tests in _kinds(name).values() for each in tests)
 
 
 def _can_be_listed(value: Scalar) -> bool:
