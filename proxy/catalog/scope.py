@@ -96,7 +96,7 @@ class Binding(NamedTuple):
 
 
 def resolve(column: Column, levels: Sequence[Sequence[Relation]]) -> Binding | None:
-    """None if nothing has the name, or if only PostgreSQL can tell what does."""
+    """What a name means. None if nothing has it, or if only PostgreSQL can tell what does."""
     name, is_unsure = column.name, False
     row: Sequence[Relation] = ()
     keyed: Sequence[Relation] = ()

@@ -18,7 +18,6 @@ from proxy.engine.collection import Collection, timestamp
 from proxy.engine.schema import PROPERTY, SPARSE, Field, Index, Schema, check_name, new_schema
 
 Reply = dict[str, Any]
-Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 # After the plus come the two things that it takes and a server refuses: keys for an auto_id field,
 # and NaN or infinity in a scalar field.
@@ -30,14 +29,6 @@ _DENSE_INDEXES = (
 )
 _SCALAR_INDEXES = ("INVERTED", "BITMAP", "STL_SORT", "TRIE", "NGRAM", "RTREE")
 
-HANDLERS: dict[str, Callable[[Database, Message], Any]] = {}
-
-
-def handler(function: Handler) -> Handler:
-    """Have `create_index` answer CreateIndex."""
-    HANDLERS[function.__name__.title().replace("_", "")] = function
-    return function
-
 
 def _collection(database: Database, request: Message) -> Collection:
     return database.collection(request.collection_name)
@@ -46,27 +37,22 @@ def _collection(database: Database, request: Message) -> Collection:
 # The server
 
 
-@handler
 def connect(database: Database, request: Message) -> Reply:
     return {"server_info": {"build_tags": RELEASE, "deploy_mode": "STANDALONE"}}
 
 
-@handler
 def get_version(database: Database, request: Message) -> Reply:
     return {"version": RELEASE}
 
 
-@handler
 def check_health(database: Database, request: Message) -> Reply:
     return {"isHealthy": not is_stuck()}
 
 
-@handler
 def alloc_timestamp(database: Database, request: Message) -> Reply:
     return {"timestamp": timestamp()}
 
 
-@handler
 def run_analyzer(database: Database, request: Message) -> Reply:
     settings = request.analyzer_params
     if request.collection_name:
@@ -81,27 +67,22 @@ def run_analyzer(database: Database, request: Message) -> Reply:
 # Databases
 
 
-@handler
 def create_database(database: Database, request: Message) -> None:
     database.catalog.create(request.db_name, as_dict(request.properties))
 
 
-@handler
 def drop_database(database: Database, request: Message) -> None:
     database.catalog.drop(request.db_name)
 
 
-@handler
 def list_databases(database: Database, request: Message) -> Reply:
     return {"db_names": database.catalog.names}
 
 
-@handler
 def describe_database(database: Database, request: Message) -> Reply:
     return {"db_name": database.name, "properties": as_pairs(database.properties)}
 
 
-@handler
 def alter_database(database: Database, request: Message) -> None:
     database.set_properties(as_dict(request.properties), list(request.delete_keys))
 
@@ -120,7 +101,6 @@ def _properties(pairs: Message) -> dict[str, str]:
     return properties
 
 
-@handler
 def create_collection(database: Database, request: Message) -> None:
     message = types.CollectionSchema.FromString(request.schema)
     if message.struct_array_fields:
@@ -129,17 +109,14 @@ def create_collection(database: Database, request: Message) -> None:
     database.create(request.collection_name, new_schema(message), _properties(request.properties))
 
 
-@handler
 def drop_collection(database: Database, request: Message) -> None:
     database.drop(request.collection_name)
 
 
-@handler
 def has_collection(database: Database, request: Message) -> Reply:
     return {"value": database.find(request.collection_name) is not None}
 
 
-@handler
 def show_collections(database: Database, request: Message) -> Reply:
     if not request.collection_names:
         return {"collection_names": database.names}
@@ -147,7 +124,6 @@ def show_collections(database: Database, request: Message) -> Reply:
     return {"collection_names": request.collection_names, "inMemory_percentages": loaded}
 
 
-@handler
 def describe_collection(database: Database, request: Message) -> Reply:
     found, schema = _collection(database, request), types.CollectionSchema()
     schema.CopyFrom(found.schema.message)
@@ -165,7 +141,6 @@ def describe_collection(database: Database, request: Message) -> Reply:
     }
 
 
-@handler
 def alter_collection(database: Database, request: Message) -> None:
     found = _collection(database, request)
     with found.changing():
@@ -173,7 +148,6 @@ def alter_collection(database: Database, request: Message) -> None:
         found.set_properties(kept | _properties(request.properties))
 
 
-@handler
 def add_collection_field(database: Database, request: Message) -> None:
     field = types.FieldSchema.FromString(request.schema)
     if not field.nullable or field.is_primary_key or field.is_partition_key:
@@ -181,24 +155,20 @@ def add_collection_field(database: Database, request: Message) -> None:
     _collection(database, request).add_field(field)
 
 
-@handler
 def rename_collection(database: Database, request: Message) -> None:
     if request.newDBName not in ("", database.name):
         raise unsupported("moving a collection to another database")
     database.rename(request.oldName, request.newName)
 
 
-@handler
 def truncate_collection(database: Database, request: Message) -> None:
     _collection(database, request).truncate()
 
 
-@handler
 def load_collection(database: Database, request: Message) -> None:
     _collection(database, request).set_loaded(loaded=True)
 
 
-@handler
 def release_collection(database: Database, request: Message) -> None:
     _collection(database, request).set_loaded(loaded=False)
 
@@ -207,24 +177,20 @@ def _is_loaded(found: Collection, request: Message) -> bool:
     return found.record.loaded and found.released_partitions.isdisjoint(request.partition_names)
 
 
-@handler
 def get_load_state(database: Database, request: Message) -> Reply:
     loaded = _is_loaded(_collection(database, request), request)
     return {"state": common_pb2.LoadStateLoaded if loaded else common_pb2.LoadStateNotLoad}
 
 
-@handler
 def get_loading_progress(database: Database, request: Message) -> Reply:
     _collection(database, request).searched(request.partition_names)
     return {"progress": 100, "refresh_progress": 100}
 
 
-@handler
 def get_collection_statistics(database: Database, request: Message) -> Reply:
     return {"stats": as_pairs({"row_count": _collection(database, request).snapshot().size})}
 
 
-@handler
 def flush(database: Database, request: Message) -> Reply:
     names = request.collection_names
     for name in names:
@@ -235,18 +201,15 @@ def flush(database: Database, request: Message) -> Reply:
     }
 
 
-@handler
 def get_flush_state(database: Database, request: Message) -> Reply:
     return {"flushed": True}  # Flush answers only when it is done
 
 
-@handler
 def manual_compaction(database: Database, request: Message) -> Reply:
     _collection(database, request).compact()
     return {"compactionID": timestamp()}
 
 
-@handler
 def get_compaction_state(database: Database, request: Message) -> Reply:
     return {"state": common_pb2.Completed}  # ManualCompaction answers only when it is done
 
@@ -261,7 +224,6 @@ def _with_own_partitions(database: Database, request: Message) -> Collection:
     return found
 
 
-@handler
 def create_partition(database: Database, request: Message) -> None:
     name = request.partition_name
     check_name(f"_{name}".replace("-", "_") if name else "", "partition")
@@ -270,7 +232,6 @@ def create_partition(database: Database, request: Message) -> None:
     _with_own_partitions(database, request).add_partition(name)
 
 
-@handler
 def drop_partition(database: Database, request: Message) -> None:
     if request.partition_name == lite.DEFAULT_PARTITION:
         raise Refusal("default partition cannot be deleted")
@@ -280,17 +241,14 @@ def drop_partition(database: Database, request: Message) -> None:
     found.drop_partition(name)
 
 
-@handler
 def has_partition(database: Database, request: Message) -> Reply:
     return {"value": request.partition_name in _collection(database, request).partitions}
 
 
-@handler
 def show_partitions(database: Database, request: Message) -> Reply:
     return {"partition_names": _collection(database, request).partitions}
 
 
-@handler
 def load_partitions(database: Database, request: Message) -> None:
     found = _with_own_partitions(database, request)
     with found.changing():
@@ -301,7 +259,6 @@ def load_partitions(database: Database, request: Message) -> None:
         found.released_partitions = released - set(request.partition_names)
 
 
-@handler
 def release_partitions(database: Database, request: Message) -> None:
     found = _with_own_partitions(database, request)
     with found.changing():
@@ -310,7 +267,6 @@ def release_partitions(database: Database, request: Message) -> None:
         found.released_partitions = found.released_partitions | set(request.partition_names)
 
 
-@handler
 def get_partition_statistics(database: Database, request: Message) -> Reply:
     found, name = _collection(database, request), request.partition_name
     found.check_partition(name)
@@ -355,7 +311,6 @@ def _checked_index(schema: Schema, field: Field, params: dict[str, str]) -> Inde
     return Index(field.name, params)
 
 
-@handler
 def create_index(database: Database, request: Message) -> None:
     found = _collection(database, request)
     with found.changing():
@@ -379,7 +334,6 @@ def _named_indexes(found: Collection, request: Message) -> dict[str, Index]:
     }
 
 
-@handler
 def drop_index(database: Database, request: Message) -> None:
     found = _collection(database, request)
     with found.changing():
@@ -392,7 +346,6 @@ def drop_index(database: Database, request: Message) -> None:
             found.set_indexes({k: v for k, v in found.record.indexes.items() if k != name})
 
 
-@handler
 def describe_index(database: Database, request: Message) -> Reply:
     found = _collection(database, request)
     if not (named := _named_indexes(found, request)):
@@ -412,28 +365,23 @@ def describe_index(database: Database, request: Message) -> Reply:
 # Aliases
 
 
-@handler
 def create_alias(database: Database, request: Message) -> None:
     database.set_alias(request.alias, request.collection_name, exists=False)
 
 
-@handler
 def alter_alias(database: Database, request: Message) -> None:
     database.set_alias(request.alias, request.collection_name, exists=True)
 
 
-@handler
 def drop_alias(database: Database, request: Message) -> None:
     database.drop_alias(request.alias)
 
 
-@handler
 def describe_alias(database: Database, request: Message) -> Reply:
     target = database.target(request.alias)
     return {"db_name": database.name, "alias": request.alias, "collection": target}
 
 
-@handler
 def list_aliases(database: Database, request: Message) -> Reply:
     name = request.collection_name and _collection(database, request).name
     return {"db_name": database.name, "collection_name": name, "aliases": database.aliases(name)}

@@ -10,7 +10,6 @@ from proxy.engine.calls import Message, Refusal, as_dict, is_on, unsupported, wh
 from proxy.engine.catalog import Database
 from proxy.engine.collection import NOTHING_FOUND, Collection
 from proxy.engine.columns import Outputs
-from proxy.engine.definitions import handler
 from proxy.engine.filters import Filter
 from proxy.engine.segments import ROW_BITS, Part, Snapshot
 
@@ -32,7 +31,6 @@ def snapshot_for(found: Collection, request: Message, *, paged: bool) -> tuple[S
     return (current, 0) if earlier is None else (earlier, version)
 
 
-@handler
 def query(database: Database, request: Message) -> Message:
     found, options = database.collection(request.collection_name), as_dict(request.query_params)
     refuse_later_options(options)

@@ -26,7 +26,7 @@ from proxy.engine.calls import (
 from proxy.engine.catalog import Database
 from proxy.engine.collection import Collection
 from proxy.engine.columns import Outputs, encode, fill_keys, floats_of, sparse_column
-from proxy.engine.definitions import handler, metrics_of
+from proxy.engine.definitions import metrics_of
 from proxy.engine.filters import Filter, json_column
 from proxy.engine.query import refuse_later_options, snapshot_for
 from proxy.engine.schema import DYNAMIC, SPARSE, Field, Schema
@@ -296,7 +296,6 @@ def _reranker(request: Message, options: dict[str, str]) -> tuple[list[str], dic
     return list(functions[0].input_field_names), params
 
 
-@handler
 def search(database: Database, request: Message) -> Message:
     found = database.collection(request.collection_name)
     partitions, options = found.searched(request.partition_names), as_dict(request.search_params)
@@ -330,7 +329,6 @@ def _by_group(snapshot: Snapshot, hits: Hits, grouping: _Grouping, offset: int) 
     return hits.take(np.array([n for each in [*groups.values()][offset:] for n in each], np.int64))
 
 
-@handler
 def hybrid_search(database: Database, request: Message) -> Message:
     found, options = database.collection(request.collection_name), as_dict(request.rank_params)
     refuse_later_options(options)

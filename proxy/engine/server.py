@@ -1,5 +1,6 @@
 """The gRPC server: it finds a call's handler and database, and words its outcome as Milvus does."""
 
+import inspect
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,12 +10,18 @@ import grpc
 from google.protobuf.message import DecodeError
 from pymilvus.grpc_gen import common_pb2, milvus_pb2
 
-from proxy.engine import lite, query, search, writes  # noqa: F401  they add their handlers
+from proxy.engine import definitions, lite, query, search, writes
 from proxy.engine.calls import Cancelled, Code, Message, Refusal, working
-from proxy.engine.catalog import Catalog
-from proxy.engine.definitions import HANDLERS
+from proxy.engine.catalog import Catalog, Database
 
 _SERVICE = milvus_pb2.DESCRIPTOR.services_by_name["MilvusService"]
+# A function is the handler of the call that it is named after: `create_index` answers CreateIndex.
+HANDLERS: dict[str, Callable[[Database, Message], Any]] = {
+    call: function
+    for module in (definitions, query, search, writes)
+    for name, function in inspect.getmembers(module, inspect.isfunction)
+    if name[0] != "_" and (call := name.title().replace("_", "")) in _SERVICE.methods_by_name
+}
 _THREADS = 16
 _MAX_MESSAGE_BYTES = 256 << 20
 _IN_NO_DATABASE = ("CreateDatabase", "DropDatabase", "ListDatabases", "GetVersion", "CheckHealth")

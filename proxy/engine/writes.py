@@ -18,7 +18,7 @@ from proxy.engine.calls import Code, Message, Refusal, unsupported
 from proxy.engine.catalog import Database
 from proxy.engine.collection import Collection, timestamp
 from proxy.engine.columns import decode, fill_keys, members
-from proxy.engine.definitions import Reply, handler
+from proxy.engine.definitions import Reply
 from proxy.engine.filters import Filter
 from proxy.engine.query import matching
 from proxy.engine.schema import DYNAMIC, PARTITION, Field, Schema
@@ -28,7 +28,6 @@ from proxy.engine.storage import dense_column, filled
 Columns = dict[str, Any]
 
 
-@handler
 def insert(database: Database, request: Message) -> Message:
     found = database.collection(request.collection_name)
     reply = _put(found, found.schema, request, _given(found, request))
@@ -36,7 +35,6 @@ def insert(database: Database, request: Message) -> Message:
     return reply
 
 
-@handler
 def upsert(database: Database, request: Message) -> Message:
     if request.field_ops or request.HasField("write_condition"):
         raise unsupported("operations or conditions in an upsert")
@@ -53,7 +51,6 @@ def upsert(database: Database, request: Message) -> Message:
     return reply
 
 
-@handler
 def delete(database: Database, request: Message) -> Reply:
     found = database.collection(request.collection_name)
     if not request.expr.strip():

@@ -13,7 +13,6 @@ from proxy.milvus.translate.schemas import collection_of, indexes_of
 from proxy.milvus.transport import Fault, MilvusError, Transport
 
 LIFETIME_SECONDS = 1.0
-TIMEOUT_SECONDS = 60.0
 _MISSING = (Fault.NO_COLLECTION, Fault.NO_DATABASE, Fault.INVALID)  # INVALID: an impossible name
 
 _Key = tuple[str, str]
@@ -27,29 +26,28 @@ class _Entry:
 
 
 class _Turns(asyncio.Lock):
-    """Of those who need one description. An outage that one of them meets fails all who wait."""
+    """The lock for fetching one description. An outage under it fails all who wait."""
 
     outage: MilvusError | None = None
 
 
 class Catalog:
     def __init__(self, transport: Transport) -> None:
-        self._transport = transport
+        self.transport = transport
         self._entries: dict[_Key, _Entry] = {}
         self._locks: WeakValueDictionary[_Key, _Turns] = WeakValueDictionary()
         self._refreshes: set[asyncio.Task[None]] = set()
         self._forgotten = 0
 
     async def databases(self) -> list[str]:
-        request = milvus_pb.ListDatabasesRequest()
-        reply = await self._transport.ask("ListDatabases", request, timeout=TIMEOUT_SECONDS)
-        return list(reply.db_names)
+        return list((await self.transport.look_up("ListDatabases")).db_names)
 
-    async def names(self, database: str) -> list[str]:
-        collections = await self._ask("ShowCollections", database)
+    async def collection_names(self, database: str) -> list[str]:
+        """The names of a database's collections and aliases."""
+        collections = await self.transport.look_up("ShowCollections", database)
         names = list(collections.collection_names)
         try:
-            names += (await self._ask("ListAliases", database)).aliases
+            names += (await self.transport.look_up("ListAliases", database)).aliases
         except MilvusError as error:
             if error.fault is not Fault.FORBIDDEN:  # a privilege of its own, which readers may lack
                 raise
@@ -60,6 +58,7 @@ class Catalog:
         return list(reply.partition_names)
 
     async def collection(self, database: str, name: str) -> Collection | None:
+        """A description up to a second old. It is the same object until the collection changes."""
         entry, now = self._entries.get((database, name)), time.monotonic()
         if entry is None or now >= entry.expires_at:
             return await self._refresh(database, name)
@@ -93,6 +92,7 @@ class Catalog:
         for task in self._refreshes:
             task.cancel()
         await asyncio.gather(*self._refreshes, return_exceptions=True)
+        await self.transport.close()
 
     async def _refresh(self, database: str, name: str) -> Collection | None:
         turns = self._locks.setdefault((database, name), _Turns())
@@ -137,11 +137,7 @@ class Catalog:
                 return None
             raise
         collection = collection_of(database, name, reply, indexes)
-        return (
-            replace(collection, is_shadowed=True)
-            if await self._is_shadowed(database, name)
-            else collection
-        )
+        return replace(collection, is_shadowed=await self._is_shadowed(database, name))
 
     async def _is_shadowed(self, database: str, name: str) -> bool:
         if name == name.lower():
@@ -163,8 +159,5 @@ class Catalog:
                 return {}
             raise
 
-    async def _ask(self, method: str, database: str, name: str | None = None) -> Message:
-        request = getattr(milvus_pb, f"{method}Request")(db_name=database)
-        if name is not None:
-            request.collection_name = name
-        return await self._transport.ask(method, request, database, TIMEOUT_SECONDS)
+    async def _ask(self, method: str, database: str, name: str) -> Message:
+        return await self.transport.look_up(method, database, collection_name=name)

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 class EmbeddedMilvus:
-    """It listens on a socket that only this OS user can reach or, given a port, on loopback."""
+    """The engine's process. It listens on a socket for this OS user, or on a loopback port."""
 
     def __init__(self, path: str | Path, port: int | None = None) -> None:
         if _MISTAKEN_PATH.fullmatch(str(Path(path))):

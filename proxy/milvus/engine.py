@@ -9,7 +9,7 @@ from proxy.catalog.capabilities import Capabilities
 from proxy.catalog.schema import Collection
 from proxy.conditions.filters import NEVER
 from proxy.errors import SchemaChanged, SqlError, StartupError, State, suggest
-from proxy.milvus.catalog import TIMEOUT_SECONDS, Catalog
+from proxy.milvus.catalog import Catalog
 from proxy.milvus.endpoint import Endpoint
 from proxy.milvus.protos import common_pb, milvus_pb
 from proxy.milvus.reads.hybrid import hybrid
@@ -30,7 +30,9 @@ _CONSISTENCY_LEVELS = ("Strong", "Session", "Bounded", "Eventually")
 _OUT_OF_REACH = (Fault.UNAVAILABLE, Fault.TIMED_OUT, Fault.BAD_LOGIN, Fault.OVERLOADED)
 
 
-class Engine:
+class Engine(Catalog):
+    """The catalog of a Milvus, with what its release can do and a way to read rows."""
+
     def __init__(
         self,
         endpoint: Endpoint,
@@ -39,33 +41,14 @@ class Engine:
         window: int = 16384,
     ) -> None:
         self._policy = Policy(load_on_use, _consistency_level(consistency), window)
-        self.transport = Transport(endpoint)
-        self.catalog = Catalog(self.transport)
+        super().__init__(Transport(endpoint))
         self._capabilities: Capabilities | None = None
 
     async def capabilities(self) -> Capabilities:
         if self._capabilities is None:
-            request = milvus_pb.GetVersionRequest()
-            reply = await self.transport.ask("GetVersion", request, timeout=TIMEOUT_SECONDS)
+            reply = await self.transport.look_up("GetVersion")
             self._capabilities = capabilities_of(reply.version)
         return self._capabilities
-
-    async def databases(self) -> list[str]:
-        return await self.catalog.databases()
-
-    async def collection_names(self, database: str) -> list[str]:
-        """Collections and aliases."""
-        return await self.catalog.names(database)
-
-    async def collection(self, database: str, name: str) -> Collection | None:
-        """The same object until the collection changes. It may be about a second out of date."""
-        return await self.catalog.collection(database, name)
-
-    async def partitions(self, collection: Collection) -> list[str]:
-        return await self.catalog.partitions(collection)
-
-    def forget(self, database: str, name: str) -> None:
-        self.catalog.forget(database, name)
 
     async def read(self, request: Read) -> AsyncGenerator[Batch, None]:
         """The rows, in batches that are never empty. SchemaChanged comes before any, or never."""
@@ -90,10 +73,6 @@ class Engine:
         finally:
             await batches.aclose()
 
-    async def close(self) -> None:
-        await self.catalog.close()
-        await self.transport.close()
-
     async def _first(self, batches: AsyncGenerator[Batch, None], request: Read) -> Batch | None:
         """The first batch, once it is known to answer the request that was planned."""
         source = request.source
@@ -104,7 +83,7 @@ class Engine:
             return first
         except MilvusError as error:
             if error.fault not in _OUT_OF_REACH:
-                await self.catalog.verify(source.collection)
+                await self.verify(source.collection)
                 await self._verify_partitions(source)
             raise
 

@@ -22,6 +22,10 @@ milvus_pb: Any = import_module("pymilvus_messages.milvus_pb2")
 schema_pb: Any = import_module("pymilvus_messages.schema_pb2")
 
 
+def new_request(method: str, **fields: object) -> Message:
+    return getattr(milvus_pb, f"{method}Request")(**fields)
+
+
 def as_dict(pairs: Iterable[Message]) -> dict[str, str]:
     return {pair.key: pair.value for pair in pairs}
 

@@ -11,11 +11,12 @@ from google.protobuf.message import DecodeError
 
 from proxy.errors import SqlError, State
 from proxy.milvus.endpoint import Endpoint
-from proxy.milvus.protos import Message, common_pb, milvus_pb
+from proxy.milvus.protos import Message, common_pb, milvus_pb, new_request
 from proxy.milvus.rpc import Channel, Code, RpcError
 
 MAX_REPLY_BYTES = 128 << 20
 RETRY_SECONDS = 3.0
+TIMEOUT_SECONDS = 60.0  # of a question about what Milvus holds
 
 _SERVICE = milvus_pb.DESCRIPTOR.services_by_name["MilvusService"]
 
@@ -90,7 +91,7 @@ def _status_fault(status: Message) -> Fault:
 
 
 class Transport:
-    """One channel, opened on first use. Cancelling a caller ends its call."""
+    """Sends calls over one channel, opened on first use. Cancelling a caller ends its call."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
@@ -101,11 +102,7 @@ class Transport:
         self.before_closing: list[Callable[[], Awaitable[None]]] = []
 
     async def call(
-        self,
-        method: str,
-        request: Message,
-        database: str = "",
-        timeout: float | None = None,
+        self, method: str, request: Message, database: str = "", timeout: float | None = None
     ) -> Message:
         """Send a request exactly once."""
         path, decode = _method(method)
@@ -128,11 +125,7 @@ class Transport:
         return reply
 
     async def ask(
-        self,
-        method: str,
-        request: Message,
-        database: str = "",
-        timeout: float | None = None,
+        self, method: str, request: Message, database: str = "", timeout: float | None = None
     ) -> Message:
         """Send a request that is safe to repeat, riding out a brief outage."""
         give_up = None
@@ -144,6 +137,11 @@ class Transport:
                 if error.fault is not Fault.UNAVAILABLE or time.monotonic() >= give_up:
                     raise
             await asyncio.sleep(0.1)
+
+    async def look_up(self, method: str, database: str = "", **fields: object) -> Message:
+        """Ask about what Milvus holds, with a request that has these fields."""
+        request = new_request(method, **fields, **({"db_name": database} if database else {}))
+        return await self.ask(method, request, database, TIMEOUT_SECONDS)
 
     async def close(self) -> None:
         while self.before_closing:

@@ -18,7 +18,7 @@ def bits_to_int(bits: Bits) -> int:
     return int.from_bytes(bits.data) >> (-bits.length % 8)
 
 
-def _read(text: str, _: Style) -> Bits:
+def _read_bits(text: str, _: Style) -> Bits:
     match = _BITS.fullmatch(text)
     if not match:
         raise invalid_text("bit", text)
@@ -27,20 +27,22 @@ def _read(text: str, _: Style) -> Bits:
     return int_to_bits(int(match[1] or "0", 2), len(match[1] or ""))
 
 
-def _write(bits: Bits, _: Style) -> bytes:
+def _write_bits(bits: Bits, _: Style) -> bytes:
     return f"{bits_to_int(bits):0{bits.length}b}"[: bits.length].encode()
 
 
-def _receive(data: bytes) -> Bits:
+def _receive_bits(data: bytes) -> Bits:
     (length,) = unpack(">I", data[:4], "bit")
     if len(data) != 4 + (length + 7) // 8:
         raise invalid_binary("bit")
     return int_to_bits(bits_to_int(Bits(length, data[4:])), length)  # clears the padding
 
 
-def _send(bits: Bits) -> bytes:
+def _send_bits(bits: Bits) -> bytes:
     return struct.pack(">I", bits.length) + bits.data
 
 
-BIT = PgType(1560, "bit", "bit", -1, _read, _write, _receive, _send)
-VARBIT = PgType(1562, "varbit", "bit varying", -1, _read, _write, _receive, _send)
+BIT = PgType(1560, "bit", "bit", -1, _read_bits, _write_bits, _receive_bits, _send_bits)
+VARBIT = PgType(
+    1562, "varbit", "bit varying", -1, _read_bits, _write_bits, _receive_bits, _send_bits
+)

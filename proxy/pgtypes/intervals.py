@@ -13,7 +13,7 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 _SECOND = 1_000_000
 _MINUTE = 60 * _SECOND
 _HOUR = 60 * _MINUTE
-_DAY = 24 * _HOUR
+_DAY_LENGTH = 24 * _HOUR
 _UNITS = {
     name: Interval(*size)
     for names, size in {
@@ -102,17 +102,17 @@ def _add_up(fields: Iterator[tuple[Fraction, str]]) -> Interval:
         in_days = amount * unit.days + (in_months - int(in_months)) * 30
         months += int(in_months)
         days += int(in_days)
-        spill = amount * unit.microseconds + (in_days - int(in_days)) * _DAY
+        spill = amount * unit.microseconds + (in_days - int(in_days)) * _DAY_LENGTH
         microseconds += int(spill) + round(spill - int(spill))
     return Interval(months, days, microseconds)
 
 
-def _read(text: str, _: Style) -> Interval:
+def _read_interval(text: str, _: Style) -> Interval:
     try:
         if len(text) > _MAX_LENGTH:
             raise ValueError
         value = _add_up(_fields(text))
-        _send(value)
+        _send_interval(value)
     except ValueError:
         message = f"invalid input syntax for type interval: {quoted(text)}"
         raise SqlError(State.INVALID_DATETIME_FORMAT, message) from None
@@ -123,7 +123,7 @@ def _read(text: str, _: Style) -> Interval:
     return value
 
 
-def _write(value: Interval, _: Style) -> bytes:
+def _write_interval(value: Interval, _: Style) -> bytes:
     years = int(value.months / 12)
     parts = []
     plus = ""  # a positive field shows its sign after a negative one
@@ -139,20 +139,29 @@ def _write(value: Interval, _: Style) -> bytes:
     return " ".join(parts).encode()
 
 
-def _receive(data: bytes) -> Interval:
+def _receive_interval(data: bytes) -> Interval:
     microseconds, days, months = unpack(">qii", data, "interval")
     return Interval(months, days, microseconds)
 
 
-def _send(value: Interval) -> bytes:
+def _send_interval(value: Interval) -> bytes:
     return struct.pack(">qii", value.microseconds, value.days, value.months)
 
 
-INTERVAL = PgType(1186, "interval", "interval", 16, _read, _write, _receive, _send)
+INTERVAL = PgType(
+    1186,
+    "interval",
+    "interval",
+    16,
+    _read_interval,
+    _write_interval,
+    _receive_interval,
+    _send_interval,
+)
 
 
 def microseconds(time: datetime | Interval) -> int:
-    """As Milvus counts a timestamp. A month is 30 days, as when PostgreSQL compares intervals."""
+    """A time since 1970, or an interval, in microseconds. A month is 30 days, as in PostgreSQL."""
     if isinstance(time, datetime):
         return (time - _EPOCH) // timedelta(microseconds=1)
-    return (time.months * 30 + time.days) * _DAY + time.microseconds
+    return (time.months * 30 + time.days) * _DAY_LENGTH + time.microseconds

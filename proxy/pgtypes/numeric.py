@@ -31,20 +31,20 @@ def read_numeric(text: str, _: Style | None = None) -> Decimal:
     if not match:
         raise invalid_text("numeric", text)
     if len((match["exponent"] or "").lstrip("+-0")) > 9:
-        raise _overflow()
+        raise _numeric_overflow()
     value = Decimal(match[0])
     if value.is_finite():
-        _check_size(value.adjusted(), _scale(value), len(text))
+        _check_numeric_size(value.adjusted(), _scale(value), len(text))
     return value
 
 
-def _check_size(exponent: int, scale: int, digits_given: int) -> None:
+def _check_numeric_size(exponent: int, scale: int, digits_given: int) -> None:
     implied_zeros = max(exponent, scale) - digits_given
     if exponent >= _MAX_WHOLE_DIGITS or scale > _MAX_SCALE or implied_zeros > _MAX_IMPLIED_ZEROS:
-        raise _overflow()
+        raise _numeric_overflow()
 
 
-def _overflow() -> SqlError:
+def _numeric_overflow() -> SqlError:
     return SqlError(State.NUMERIC_VALUE_OUT_OF_RANGE, "value overflows numeric format")
 
 
@@ -52,24 +52,24 @@ def numeric_text(value: Decimal) -> str:
     return format(value if value else value.copy_abs(), "f")
 
 
-def _write(value: Decimal, _: Style) -> bytes:
+def _write_numeric(value: Decimal, _: Style) -> bytes:
     return numeric_text(value).encode()
 
 
-def _receive(data: bytes) -> Decimal:
+def _receive_numeric(data: bytes) -> Decimal:
     count, weight, sign, scale = unpack(">HhHH", data[:8], "numeric")
     groups = unpack(f">{count}H", data[8:], "numeric")
     if sign in _SPECIAL_VALUES:
         return _SPECIAL_VALUES[sign]
     if sign not in (0, _NEGATIVE) or scale > _MAX_SCALE or max(groups, default=0) > 9999:
         raise invalid_binary("numeric")
-    _check_size(4 * weight, scale, 4 * count)
+    _check_numeric_size(4 * weight, scale, 4 * count)
     digits = "".join(f"{group:04}" for group in groups)
     value = Decimal(f"{'-' if sign else ''}0{digits}e{4 * (weight + 1 - count)}")
     return round_numeric(value, scale, ROUND_DOWN)
 
 
-def _send(value: Decimal) -> bytes:
+def _send_numeric(value: Decimal) -> bytes:
     if not value.is_finite():
         scale = 0 if value.is_nan() else 32  # meaningless, but what PostgreSQL sends
         return struct.pack(">HhHH", 0, 0, _SPECIAL_SIGNS[str(value)], scale)
@@ -82,4 +82,6 @@ def _send(value: Decimal) -> bytes:
     return struct.pack(f">HhHH{len(groups)}H", len(groups), weight, sign, _scale(value), *groups)
 
 
-NUMERIC = PgType(1700, "numeric", "numeric", -1, read_numeric, _write, _receive, _send)
+NUMERIC = PgType(
+    1700, "numeric", "numeric", -1, read_numeric, _write_numeric, _receive_numeric, _send_numeric
+)

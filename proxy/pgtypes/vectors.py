@@ -64,7 +64,7 @@ def pack_vector(numbers: Sequence[Any], name: str) -> bytes:
 
 
 def _check_packed(value: bytes, name: str) -> None:
-    """Only a number whose top byte is near full can be infinite or NaN, and few are."""
+    """Refuse NaN and infinity. Only a number whose top byte is nearly full can be either."""
     width = _WIDTHS[name]
     if value[width - 1 :: width].translate(None, _FINITE_TOPS):
         check_finite(vector_array(value, name), name)

@@ -1,16 +1,37 @@
 """What clients send, under the names of PostgreSQL's manual."""
 
-from dataclasses import dataclass, field
-from typing import Self
+from collections.abc import Callable
+from typing import ClassVar, Self
+
+from msgspec import Struct
 
 from proxy.wire.reader import BodyReader
 
 
-@dataclass(slots=True)
-class Message:
+def _formats(body: BodyReader) -> tuple[bool, ...]:
+    codes = body.take(2 * body.uint16())
+    if codes[::2].strip(b"\0") or codes.strip(b"\0\1"):
+        raise body.invalid("a format is neither text nor binary")
+    return tuple(map(bool, codes[1::2]))
+
+
+def _oids(body: BodyReader) -> tuple[int, ...]:
+    return tuple([body.uint32() for _ in range(body.uint16())])
+
+
+def _is_portal(body: BodyReader) -> bool:
+    kind = body.take(1)
+    if kind not in (b"S", b"P"):
+        raise body.invalid("it names neither a statement nor a portal")
+    return kind == b"P"
+
+
+class Message(Struct):
+    layout: ClassVar[tuple[Callable[[BodyReader], object], ...]] = ()  # reads each field in turn
+
     @classmethod
     def read(cls, body: BodyReader) -> Self:
-        return cls()
+        return cls(*[read(body) for read in cls.layout])
 
 
 class SSLRequest(Message):
@@ -21,99 +42,65 @@ class GSSENCRequest(Message):
     pass
 
 
-@dataclass(slots=True)
 class CancelRequest(Message):
     pid: int
-    key: bytes = field(repr=False)
-
-    @classmethod
-    def read(cls, body: BodyReader) -> Self:
-        return cls(body.int32(), body.rest())
+    key: bytes
+    layout = BodyReader.int32, BodyReader.rest
+    __repr__ = object.__repr__  # the key is a secret
 
 
-@dataclass(slots=True)
 class StartupMessage(Message):
     minor_version: int
     parameters: dict[str, str]
 
 
-@dataclass(slots=True)
 class PasswordMessage(Message):
     """Any answer to a request for authentication. The login knows which it asked for."""
 
-    data: bytes = field(repr=False)
-
-    @classmethod
-    def read(cls, body: BodyReader) -> Self:
-        return cls(body.rest())
+    data: bytes
+    layout = (BodyReader.rest,)
+    __repr__ = object.__repr__  # the data is a secret
 
 
-@dataclass(slots=True)
 class SimpleQuery(Message):
     sql: str
-
-    @classmethod
-    def read(cls, body: BodyReader) -> Self:
-        return cls(body.string())
+    layout = (BodyReader.string,)
 
 
-@dataclass(slots=True)
 class Parse(Message):
     name: str
     sql: str
     parameter_oids: tuple[int, ...]
-
-    @classmethod
-    def read(cls, body: BodyReader) -> Self:
-        name, sql = body.string(), body.string()
-        return cls(name, sql, tuple([body.uint32() for _ in range(body.uint16())]))
+    layout = BodyReader.string, BodyReader.string, _oids
 
 
-@dataclass(slots=True)
 class Bind(Message):
-    """A list of formats may be empty (all text), hold one for all, or one for each."""
+    """Arguments for a statement. A list of formats has none (all text), one for all, or all."""
 
     portal: str
     statement: str
     binary_arguments: tuple[bool, ...]
     arguments: list[bytes | None]
     binary_results: tuple[bool, ...]
-
-    @classmethod
-    def read(cls, body: BodyReader) -> Self:
-        portal, statement, binary = body.string(), body.string(), _formats(body)
-        return cls(portal, statement, binary, body.values(), _formats(body))
+    layout = BodyReader.string, BodyReader.string, _formats, BodyReader.values, _formats
 
 
-@dataclass(slots=True)
-class _Addressed(Message):
+class Describe(Message):
     is_portal: bool
     name: str
-
-    @classmethod
-    def read(cls, body: BodyReader) -> Self:
-        kind = body.take(1)
-        if kind not in (b"S", b"P"):
-            raise body.invalid("it names neither a statement nor a portal")
-        return cls(kind == b"P", body.string())
+    layout = _is_portal, BodyReader.string
 
 
-class Describe(_Addressed):
-    pass
+class Close(Message):
+    is_portal: bool
+    name: str
+    layout = _is_portal, BodyReader.string
 
 
-class Close(_Addressed):
-    pass
-
-
-@dataclass(slots=True)
 class Execute(Message):
     portal: str
     max_rows: int  # 0 for all
-
-    @classmethod
-    def read(cls, body: BodyReader) -> Self:
-        return cls(body.string(), max(body.int32(), 0))
+    layout = BodyReader.string, lambda body: max(body.int32(), 0)
 
 
 class Flush(Message):
@@ -128,39 +115,20 @@ class Terminate(Message):
     pass
 
 
-@dataclass(slots=True)
 class FunctionCall(Message):
     body: bytes
-
-    @classmethod
-    def read(cls, body: BodyReader) -> Self:
-        return cls(body.rest())
+    layout = (BodyReader.rest,)
 
 
-@dataclass(slots=True)
 class CopyData(Message):
     data: bytes
-
-    @classmethod
-    def read(cls, body: BodyReader) -> Self:
-        return cls(body.rest())
+    layout = (BodyReader.rest,)
 
 
 class CopyDone(Message):
     pass
 
 
-@dataclass(slots=True)
 class CopyFail(Message):
     reason: str
-
-    @classmethod
-    def read(cls, body: BodyReader) -> Self:
-        return cls(body.string())
-
-
-def _formats(body: BodyReader) -> tuple[bool, ...]:
-    codes = body.take(2 * body.uint16())
-    if codes[::2].strip(b"\0") or codes.strip(b"\0\1"):
-        raise body.invalid("a format is neither text nor binary")
-    return tuple(map(bool, codes[1::2]))
+    layout = (BodyReader.string,)

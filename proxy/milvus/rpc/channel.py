@@ -42,7 +42,7 @@ class Channel:
             self._connections.pop().abort("the connection was closed")
 
     async def _connection(self) -> Connection:
-        """One that can take a call at once."""
+        """A connection that can take a call at once."""
         while True:
             newest = self._connections[-1] if self._connections else None
             if newest is None or newest.ended or newest.is_closed:
@@ -55,7 +55,7 @@ class Channel:
                 return newest
 
     async def _connect(self) -> str | None:
-        """One attempt for all who wait. Gives the reason if it fails."""
+        """Try once to connect, for all who wait. Returns the reason if that fails."""
         connection = None
         try:
             async with asyncio.timeout(CONNECT_SECONDS):

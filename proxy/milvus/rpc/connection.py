@@ -161,7 +161,7 @@ class Connection(asyncio.Protocol):
         self._output.clear()
 
     def _send(self, stream: int, call: _Call) -> None:
-        """As much of the request as the server's windows allow."""
+        """Send as much of the request as the server's windows allow."""
         while unsent := call.unsent:
             size = min(len(unsent), FRAME_BYTES, self._window, self._stream_window - call.sent)
             if size <= 0:

@@ -49,7 +49,7 @@ def unpadded(payload: memoryview) -> memoryview:
 
 
 def header_block(headers: Mapping[str, str]) -> bytes:
-    """It uses no table, so it is good for any number of calls on any connection."""
+    """Headers in HPACK. They use no table, so any call on any connection can send them."""
     encoder = hpack.Encoder()
     encoder.header_table_size = 0
     return encoder.encode(map(hpack.NeverIndexedHeaderTuple, headers, headers.values()), False)

@@ -59,7 +59,10 @@ def _fill_sparse(vectors: Message, values: Sequence[Any]) -> None:
     sparse.SetInParent()
     for value in values:
         vector = SPARSEVEC.input(value, Style()) if isinstance(value, str) else value
-        entries = list(zip(vector.indices, vector.values, strict=True))
-        sparse.contents.append(np.array(entries, SPARSE_ENTRY).tobytes())
-        sparse.dim = max(sparse.dim, entries[-1][0] + 1 if entries else 0)
+        sparse.contents.append(sparse_bytes(vector))
+        sparse.dim = max(sparse.dim, vector.indices[-1] + 1 if vector.indices else 0)
     vectors.dim = sparse.dim
+
+
+def sparse_bytes(vector: Sparse) -> bytes:
+    return np.array(list(zip(vector.indices, vector.values, strict=True)), SPARSE_ENTRY).tobytes()

@@ -19,7 +19,7 @@ from proxy.milvus import freshness
 from proxy.milvus.protos import Message, add_pairs, common_pb, field_head, milvus_pb, schema_pb
 from proxy.milvus.requests import Branch, Grouping, Hybrid, Source
 from proxy.milvus.rerankers import FunctionReranker, Reranker
-from proxy.milvus.translate.columns import SPARSE_ENTRY, stored_name
+from proxy.milvus.translate.columns import sparse_bytes, stored_name
 from proxy.milvus.translate.expressions import render
 from proxy.milvus.translate.schemas import DATA_TYPES
 from proxy.pgtypes import Bits, Sparse
@@ -42,8 +42,7 @@ def _placeholder(branch: Branch) -> tuple[str, bytes]:
     if isinstance(query, Bits):
         return "BinaryVector", query.data
     if isinstance(query, Sparse):
-        entries = list(zip(query.indices, query.values, strict=True))
-        return "SparseFloatVector", np.array(entries, SPARSE_ENTRY).tobytes()
+        return "SparseFloatVector", sparse_bytes(query)
     if (narrowing := field.storage.row.narrowing) is None:
         return "FloatVector", query
     kind = schema_pb.DataType.Name(DATA_TYPES[field.storage])

@@ -7,9 +7,8 @@ from typing import Any
 from proxy.catalog import layout, views
 from proxy.catalog.schema import Collection, Index, Storage
 from proxy.errors import SqlError, State
-from proxy.milvus.catalog import TIMEOUT_SECONDS
 from proxy.milvus.engine import Engine
-from proxy.milvus.protos import Message, as_dict, common_pb, milvus_pb
+from proxy.milvus.protos import Message, as_dict, common_pb, milvus_pb, new_request
 from proxy.milvus.translate.expressions import write_literal, write_name
 from proxy.milvus.translate.schemas import (
     all_fields,
@@ -119,7 +118,7 @@ class Admin:
         await self._do("CreatePartition", collection_name=table, partition_name=name)
 
     async def drop_partition(self, table: str, name: str) -> None:
-        """Milvus drops no partition that is loaded."""
+        """Release a partition and drop it. Milvus drops none that is loaded."""
         await self._do("ReleasePartitions", collection_name=table, partition_names=[name])
         await self._do("DropPartition", collection_name=table, partition_name=name)
 
@@ -142,7 +141,7 @@ class Admin:
         await self._send("CreateDatabase", request, inside=False)
 
     async def drop_database(self) -> None:
-        """Milvus drops only an empty one."""
+        """Drop the database with all that is in it. Milvus itself drops only an empty one."""
         for table in (await self._ask("ShowCollections")).collection_names:
             for alias in await self.aliases(table):
                 await self.drop_alias(alias)
@@ -156,7 +155,7 @@ class Admin:
     async def _replace_index(
         self, table: str, column: str, old: Index | None, new: Index | None
     ) -> None:
-        """After a failure or a cancellation, put back what was there."""
+        """Give a column another index. After a failure or a cancellation, put the old one back."""
         loaded = await self._load_state(table) != common_pb.LoadStateNotLoad
         try:
             await self._set_index(table, column, new)
@@ -217,14 +216,10 @@ class Admin:
         return int((await self._ask("GetLoadState", collection_name=table)).state)
 
     async def _ask(self, method: str, **fields: Any) -> Message:
-        request = self._request(method, fields)
-        return await self._engine.transport.ask(method, request, self._database, TIMEOUT_SECONDS)
+        return await self._engine.transport.look_up(method, self._database, **fields)
 
     async def _do(self, method: str, **fields: Any) -> Message:
-        return await self._send(method, self._request(method, fields))
-
-    def _request(self, method: str, fields: dict[str, Any]) -> Message:
-        return getattr(milvus_pb, f"{method}Request")(db_name=self._database, **fields)
+        return await self._send(method, new_request(method, db_name=self._database, **fields))
 
     async def _send(self, method: str, request: Message, *, inside: bool = True) -> Message:
         database = self._database if inside else ""

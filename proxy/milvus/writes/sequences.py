@@ -20,7 +20,7 @@ from functools import partial
 
 from proxy.catalog.schema import Collection, Field
 from proxy.errors import SqlError, State
-from proxy.milvus.catalog import TIMEOUT_SECONDS
+from proxy.milvus.transport import TIMEOUT_SECONDS
 from proxy.milvus.engine import Engine
 from proxy.milvus.protos import add_pairs, as_dict, milvus_pb
 
@@ -68,31 +68,31 @@ class Sequences:
         self._ranges: dict[str, _Range] = {}  # by lineage
 
     async def draw(self, engine: Engine, table: Collection, field: Field, count: int) -> list[int]:
-        """`table` must be the catalog's current one: its claims say which range is its own."""
+        """The next values. `table` must be current, as its claims say which range is its own."""
         lineages = map(_lineage, _claims(table.properties, field.name))
-        held = next(filter(None, map(self._ranges.get, lineages)), None)
+        own = next(filter(None, map(self._ranges.get, lineages)), None)
         values: list[int] = []
-        if held:
-            values += range(held.used + 1, min(held.used + count, held.last) + 1)
-            held.used, held.table = held.used + len(values), table
+        if own:
+            values += range(own.used + 1, min(own.used + count, own.last) + 1)
+            own.used, own.table = own.used + len(values), table
         if missing := count - len(values):
-            width = min(2 * held.width, WIDEST_RANGE) if held else FIRST_RANGE
+            width = min(2 * own.width, WIDEST_RANGE) if own else FIRST_RANGE
             floor = AUTO_ID_FLOOR if field.auto_id else 0
-            held = await _reserve(engine, table, field.name, missing + width, floor)
-            values += range(held.used + 1, held.used + missing + 1)
-            held.used, held.width = held.used + missing, width
+            own = await _reserve(engine, table, field.name, missing + width, floor)
+            values += range(own.used + 1, own.used + missing + 1)
+            own.used, own.width = own.used + missing, width
             if not self._ranges:
                 engine.transport.before_closing.append(partial(self._give_back, engine))
-            self._ranges[_lineage(held.claim)] = held
+            self._ranges[_lineage(own.claim)] = own
         return values
 
     async def _give_back(self, engine: Engine) -> None:
         """Shorten our claims to what was used, so that a clean restart leaves no gap."""
-        unused = {held.claim: held for held in self._ranges.values()}
+        unused = {own.claim: own for own in self._ranges.values()}
         with suppress(TimeoutError, SqlError):
             async with asyncio.timeout(_PARTING_SECONDS):
-                for held in self._ranges.values():
-                    await _shorten(engine, held.table, unused)
+                for own in self._ranges.values():
+                    await _shorten(engine, own.table, unused)
                 # The tables of the rest are gone, or have been renamed.
                 for database, table in {e.table.database: e.table for e in unused.values()}.items():
                     for name in await engine.collection_names(database):
@@ -150,17 +150,15 @@ async def _reserve(
 
 
 async def _properties(engine: Engine, table: Collection) -> dict[str, str]:
-    request = milvus_pb.DescribeCollectionRequest(collection_name=table.real_name)
-    reply = await engine.transport.ask(
-        "DescribeCollection", request, table.database, TIMEOUT_SECONDS
-    )
+    database, name = table.database, table.real_name
+    reply = await engine.transport.look_up("DescribeCollection", database, collection_name=name)
     return as_dict(reply.properties)
 
 
 async def _alter(
     engine: Engine, table: Collection, claims: Mapping[str, int], stale: Sequence[str] = ()
 ) -> None:
-    """Safe to repeat, unlike other changes: each claim has a name of its own."""
+    """Write claims and delete stale ones. That is safe to repeat, as each has its own name."""
     request = milvus_pb.AlterCollectionRequest(collection_name=table.real_name, delete_keys=stale)
     add_pairs(request.properties, **{name: f"{FORMAT}:{last}" for name, last in claims.items()})
     try:

@@ -11,7 +11,7 @@ from proxy.config import MilvusConfig
 from proxy.errors import SqlError, State
 from proxy.milvus import freshness
 from proxy.milvus.engine import Engine
-from proxy.milvus.protos import Message, common_pb, milvus_pb
+from proxy.milvus.protos import Message, common_pb, milvus_pb, new_request
 from proxy.milvus.reads.reader import CollectionReader, Policy
 from proxy.milvus.reads.scans import fetch
 from proxy.milvus.requests import Source
@@ -91,7 +91,8 @@ class Writer:
         return self._partitions
 
     async def _put(self, method: str, rows: Records, partition: str) -> None:
-        request = getattr(milvus_pb, f"{method}Request")(
+        request = new_request(
+            method,
             collection_name=self.table.name,
             partition_name="" if partition == DEFAULT_PARTITION else partition,
             num_rows=rows.size,
@@ -126,7 +127,7 @@ class Writer:
             freshness.record_write(table, reply.timestamp)
 
     async def _may_lag(self) -> bool:
-        """A guarantee timestamp would only weaken the reads of a Strong collection."""
+        """Whether reads may miss a write unless they name its timestamp. Strong ones never do."""
         table = self.table
         if self._config.consistency:
             return self._config.consistency != "Strong"
