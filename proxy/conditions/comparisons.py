@@ -40,7 +40,7 @@ from proxy.conditions.matching import is_like
 from proxy.errors import NotNative, SqlError, State
 from proxy.expressions.arithmetic import in_range, midnight
 from proxy.pgtypes import Interval
-from proxy.pgtypes.intervals import microseconds
+from proxy.pgtypes.datetimes import microseconds
 
 Outcome = bool | None
 

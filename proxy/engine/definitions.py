@@ -4,8 +4,7 @@ Each is a function named after its call. It returns the fields of its reply, if 
 """
 
 import json
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from pymilvus.grpc_gen import common_pb2
 from pymilvus.grpc_gen import schema_pb2 as types

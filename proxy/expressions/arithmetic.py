@@ -15,8 +15,8 @@ from proxy import pgtypes as pg
 from proxy.errors import SqlError, State
 from proxy.expressions.coercion import FLOATS, INTEGERS
 from proxy.pgtypes import Interval, PgType, Style
-from proxy.pgtypes.integers import fit_integer
-from proxy.pgtypes.timezones import from_local
+from proxy.pgtypes.datetimes import from_local
+from proxy.pgtypes.numbers import fit_integer
 
 _EXACT = Context(MAX_PREC, ROUND_HALF_UP, MIN_EMIN, MAX_EMAX, traps=[])
 _MAX_WHOLE_DIGITS = 131_072

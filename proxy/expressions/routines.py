@@ -36,7 +36,7 @@ from proxy.pgtypes import (
     VECTOR,
     PgType,
 )
-from proxy.pgtypes.intervals import microseconds
+from proxy.pgtypes.datetimes import microseconds
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 from proxy.catalog.schema import Collection, Index
 from proxy.errors import SchemaChanged, SqlError
-from proxy.milvus.protos import Message, milvus_pb
+from proxy.milvus.protos import Message
 from proxy.milvus.translate.schemas import collection_of, indexes_of
 from proxy.milvus.transport import Fault, MilvusError, Transport
 

@@ -6,12 +6,11 @@ from itertools import chain
 from typing import Any
 
 from proxy.catalog.capabilities import Capabilities
-from proxy.catalog.schema import Collection
 from proxy.conditions.filters import NEVER
 from proxy.errors import SchemaChanged, SqlError, StartupError, State, suggest
 from proxy.milvus.catalog import Catalog
 from proxy.milvus.endpoint import Endpoint
-from proxy.milvus.protos import common_pb, milvus_pb
+from proxy.milvus.protos import common_pb
 from proxy.milvus.reads.hybrid import hybrid
 from proxy.milvus.reads.ranking import nearest
 from proxy.milvus.reads.reader import CollectionReader, Policy

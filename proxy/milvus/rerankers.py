@@ -27,7 +27,7 @@ from proxy.expressions.options import (
     number,
 )
 from proxy.pgtypes import INTERVAL, TEXT, TIMESTAMPTZ
-from proxy.pgtypes.intervals import microseconds
+from proxy.pgtypes.datetimes import microseconds
 from sqlparse_ext.expressions import Name
 
 Place = tuple[int, float] | None  # a row's rank and score in a branch, if it is a candidate

@@ -10,8 +10,7 @@ import numpy as np
 
 from proxy.errors import SqlError, State
 from proxy.pgtypes.base import SPACE, PgType, Style, invalid_binary, quoted, unpack
-from proxy.pgtypes.floats import FLOAT4, FLOAT8
-from proxy.pgtypes.integers import INT2, INT4, INT8
+from proxy.pgtypes.numbers import FLOAT4, FLOAT8, INT2, INT4, INT8
 
 NUMBER_CODES = {INT2: "h", INT4: "i", INT8: "q", FLOAT4: "f", FLOAT8: "d"}  # struct's and numpy's
 _CELLS = {

@@ -1,12 +1,69 @@
-"""date, timestamp and timestamptz: written as ISO, and read in the order of DateStyle too."""
+"""Time zones, dates, timestamps and intervals.
+
+Dates are written as ISO, and read in the order of DateStyle too. Intervals are written in
+IntervalStyle postgres.
+"""
 
 import re
 import struct
+from collections.abc import Iterator
 from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
+from fractions import Fraction
+from importlib.resources import files
+from zoneinfo import ZoneInfo
 
 from proxy.errors import SqlError, State
-from proxy.pgtypes.base import SPACE, PgType, Style, quoted, unpack
-from proxy.pgtypes.timezones import from_local, in_zone, offset_of, out_of_years, parse_timezone
+from proxy.pgtypes.base import SPACE, Interval, PgType, Style, quoted, unpack
+
+_NAMES = {name.lower(): name for name in files("tzdata").joinpath("zones").read_text().split()}
+_HOURS = re.compile(r"[+-]?[0-9]{1,2}(?:\.[0-9]{1,9})?")
+_POSIX = re.compile(
+    r"(?:[A-Za-z]*|<[^<>]*>)([+-]?)([0-9]{1,2})(?::([0-5]?[0-9])(?::([0-5]?[0-9]))?)?"
+)
+
+
+def offset_of(sign: str, hours: str, minutes: str | None, seconds: str | None) -> timedelta:
+    offset = timedelta(hours=int(hours), minutes=int(minutes or 0), seconds=int(seconds or 0))
+    return -offset if sign == "-" else offset
+
+
+def parse_timezone(name: str) -> tzinfo:
+    """A value of TimeZone. Bare hours count east of Greenwich; POSIX forms (GMT-02:00) west."""
+    if known := _NAMES.get(name.lower()):
+        return UTC if known == "UTC" else ZoneInfo(known)
+    offset = None
+    if _HOURS.fullmatch(name):
+        offset = timedelta(seconds=int(float(name) * 3600))
+    elif match := _POSIX.fullmatch(name):
+        offset = -offset_of(*match.groups())
+    if offset is None or abs(offset) >= timedelta(days=1):
+        raise SqlError(
+            State.INVALID_PARAMETER_VALUE,
+            f"time zone {quoted(name)} not recognized",
+            hint="Use an IANA name such as Europe/Paris, or a fixed offset.",
+        )
+    return timezone(offset)
+
+
+def out_of_years() -> SqlError:
+    return SqlError(
+        State.DATETIME_FIELD_OVERFLOW,
+        "date/time value out of range",
+        hint="Years from 1 to 9999 AD are supported; infinity is not.",
+    )
+
+
+def in_zone(moment: datetime, zone: tzinfo) -> datetime:
+    try:
+        return moment.astimezone(zone)
+    except OverflowError:
+        raise out_of_years() from None
+
+
+def from_local(local: datetime, zone: tzinfo) -> datetime:
+    """The instant of a wall-clock time. Around a change of clocks PostgreSQL takes the later."""
+    return max(in_zone(local.replace(tzinfo=zone, fold=fold), UTC) for fold in (0, 1))
+
 
 EPOCH = datetime(2000, 1, 1)
 MICROSECOND = timedelta(microseconds=1)
@@ -211,3 +268,161 @@ TIMESTAMPTZ = PgType(
     _send_timestamptz,
 )
 MOMENTS = (DATE, TIMESTAMP, TIMESTAMPTZ)  # each converts implicitly to those after it
+
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_SECOND = 1_000_000
+_MINUTE = 60 * _SECOND
+_HOUR = 60 * _MINUTE
+_DAY_LENGTH = 24 * _HOUR
+_UNITS = {
+    name: Interval(*size)
+    for names, size in {
+        "millennium millennia mil mils": (12_000, 0, 0),
+        "century centuries cent c": (1200, 0, 0),
+        "decade decades dec decs": (120, 0, 0),
+        "year years yr yrs y": (12, 0, 0),
+        "month months mon mons": (1, 0, 0),
+        "week weeks w": (0, 7, 0),
+        "day days d": (0, 1, 0),
+        "hour hours hr hrs h": (0, 0, _HOUR),
+        "minute minutes min mins m": (0, 0, _MINUTE),
+        "second seconds sec secs s": (0, 0, _SECOND),
+        "millisecond milliseconds msec msecs ms": (0, 0, 1000),
+        "microsecond microseconds usec usecs us": (0, 0, 1),
+    }.items()
+    for name in names.split()
+}
+_MAX_LENGTH = 256
+_NUMBER = r"(?:\d++\.?\d*+|\.\d++)"
+_FIELD = re.compile(
+    rf"""[\s,]*+ (?P<sign>[+-]?) \s*+
+         (?: (?P<hour>\d+) : (?P<minute>\d+) (?: : (?P<second>{_NUMBER}) )?
+           | (?P<year>\d+) - (?P<month>\d+) (?!\S)
+           | (?P<amount>{_NUMBER}) (?!-) \s*+ (?P<unit>[a-z]*+) ) (?![.:])""",
+    re.VERBOSE | re.ASCII,
+)
+_ISO = re.compile(
+    "P(?=.)(?:{0}Y)?(?:{0}M)?(?:{0}W)?(?:{0}D)?(?:T(?:{0}H)?(?:{0}M)?(?:{0}S)?)?".format(
+        f"(-?{_NUMBER})"
+    ),
+    re.ASCII,
+)
+_ISO_UNITS = ("year", "month", "week", "day", "hour", "minute", "second")
+
+
+def _fields(text: str) -> Iterator[tuple[Fraction, str]]:
+    """The amounts and units that the text lists."""
+    if iso := _ISO.fullmatch(text):
+        yield from (
+            (Fraction(n), unit) for n, unit in zip(iso.groups(), _ISO_UNITS, strict=True) if n
+        )
+        return
+    text = text.strip(SPACE).lower().removeprefix("@")
+    direction = -1 if text.endswith(" ago") else 1
+    text = text.removesuffix(" ago").rstrip(SPACE)
+    while True:
+        match = _FIELD.match(text)
+        if not match:
+            raise ValueError
+        sign = -direction if match["sign"] == "-" else direction
+        text = text[match.end() :]
+        if match["amount"]:
+            unit = match["unit"] or _implied_unit(text)
+            yield sign * Fraction(match["amount"]), unit
+        for unit, limit in ("year", 0), ("month", 12), ("hour", 0), ("minute", 60), ("second", 61):
+            if match[unit] or (match["hour"] and unit == "second"):
+                amount = Fraction(match[unit] or 0)
+                if limit and amount >= limit:
+                    raise OverflowError
+                yield sign * amount, unit
+        if not text:
+            return
+
+
+def _implied_unit(rest: str) -> str:
+    """A bare number counts seconds at the end, and days before a time."""
+    if not rest:
+        return "second"
+    following = _FIELD.match(rest)
+    if following and following["hour"]:
+        return "day"
+    raise ValueError
+
+
+def _add_up(fields: Iterator[tuple[Fraction, str]]) -> Interval:
+    """Fractions spill into smaller units, but those of years stop at months."""
+    months = days = microseconds = 0
+    seen = set()
+    for amount, name in fields:
+        unit = _UNITS.get(name)
+        if unit is None or unit in seen:
+            raise ValueError
+        seen.add(unit)
+        in_months = round(amount * unit.months) if unit.months > 1 else amount * unit.months
+        in_days = amount * unit.days + (in_months - int(in_months)) * 30
+        months += int(in_months)
+        days += int(in_days)
+        spill = amount * unit.microseconds + (in_days - int(in_days)) * _DAY_LENGTH
+        microseconds += int(spill) + round(spill - int(spill))
+    return Interval(months, days, microseconds)
+
+
+def _read_interval(text: str, _: Style) -> Interval:
+    try:
+        if len(text) > _MAX_LENGTH:
+            raise ValueError
+        value = _add_up(_fields(text))
+        _send_interval(value)
+    except ValueError:
+        message = f"invalid input syntax for type interval: {quoted(text)}"
+        raise SqlError(State.INVALID_DATETIME_FORMAT, message) from None
+    except (OverflowError, struct.error):
+        raise SqlError(
+            State.INTERVAL_FIELD_OVERFLOW, f"interval field value out of range: {quoted(text)}"
+        ) from None
+    return value
+
+
+def _write_interval(value: Interval, _: Style) -> bytes:
+    years = int(value.months / 12)
+    parts = []
+    plus = ""  # a positive field shows its sign after a negative one
+    for amount, unit in (years, "year"), (value.months - years * 12, "mon"), (value.days, "day"):
+        if amount:
+            parts.append(f"{plus if amount > 0 else ''}{amount} {unit}{'' if amount == 1 else 's'}")
+            plus = "+" if amount < 0 else ""
+    if value.microseconds or not parts:
+        hours, rest = divmod(abs(value.microseconds), _HOUR)
+        fraction = f".{rest % _SECOND:06}".rstrip("0").rstrip(".")
+        sign = "-" if value.microseconds < 0 else plus
+        parts.append(f"{sign}{hours:02}:{rest // _MINUTE:02}:{rest // _SECOND % 60:02}{fraction}")
+    return " ".join(parts).encode()
+
+
+def _receive_interval(data: bytes) -> Interval:
+    microseconds, days, months = unpack(">qii", data, "interval")
+    return Interval(months, days, microseconds)
+
+
+def _send_interval(value: Interval) -> bytes:
+    return struct.pack(">qii", value.microseconds, value.days, value.months)
+
+
+INTERVAL = PgType(
+    1186,
+    "interval",
+    "interval",
+    16,
+    _read_interval,
+    _write_interval,
+    _receive_interval,
+    _send_interval,
+)
+
+
+def microseconds(time: datetime | Interval) -> int:
+    """A time since 1970, or an interval, in microseconds. A month is 30 days, as in PostgreSQL."""
+    if isinstance(time, datetime):
+        return (time - _EPOCH) // timedelta(microseconds=1)
+    return (time.months * 30 + time.days) * _DAY_LENGTH + time.microseconds

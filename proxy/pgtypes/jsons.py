@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from proxy.errors import SqlError, State
 from proxy.pgtypes.base import PgType, Style, invalid_binary, invalid_text
-from proxy.pgtypes.numeric import numeric_text, read_numeric
+from proxy.pgtypes.numbers import numeric_text, read_numeric
 from proxy.pgtypes.strings import NUL_SHOWN, TEXT, decode_text, encode_text
 
 _CONSTANTS = {None: "null", True: "true", False: "false"}

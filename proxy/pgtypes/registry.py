@@ -3,16 +3,11 @@
 from proxy.errors import SqlError, State
 from proxy.pgtypes.arrays import array_type
 from proxy.pgtypes.base import PgType
-from proxy.pgtypes.bits import BIT, VARBIT
-from proxy.pgtypes.datetimes import DATE, TIMESTAMP, TIMESTAMPTZ
-from proxy.pgtypes.floats import FLOAT4, FLOAT8
-from proxy.pgtypes.integers import BOOL, INT2, INT4, INT8, OID
-from proxy.pgtypes.intervals import INTERVAL
+from proxy.pgtypes.datetimes import DATE, INTERVAL, TIMESTAMP, TIMESTAMPTZ
 from proxy.pgtypes.jsons import JSON, JSONB
-from proxy.pgtypes.numeric import NUMERIC
-from proxy.pgtypes.sparse import SPARSEVEC
+from proxy.pgtypes.numbers import BOOL, FLOAT4, FLOAT8, INT2, INT4, INT8, NUMERIC, OID
 from proxy.pgtypes.strings import BPCHAR, BYTEA, NAME, TEXT, UNKNOWN, UUID, VARCHAR
-from proxy.pgtypes.vectors import HALFVEC, VECTOR
+from proxy.pgtypes.vectors import BIT, HALFVEC, SPARSEVEC, VARBIT, VECTOR
 
 _ARRAY_OIDS = {
     BOOL: 1000,

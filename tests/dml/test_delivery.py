@@ -10,8 +10,7 @@ from pymilvus.grpc_gen import common_pb2, schema_pb2
 from proxy import pgtypes as pg
 from proxy.catalog.schema import Field, Storage
 from proxy.milvus.protos import schema_pb
-from proxy.milvus.translate.columns import column_of
-from proxy.milvus.translate.fields import fill_field
+from proxy.milvus.translate.columns import column_of, fill_field
 from tests.support.outcomes import copy_in, rows
 from tests.support.proxy import refused, start_proxy
 

@@ -20,9 +20,9 @@ from functools import partial
 
 from proxy.catalog.schema import Collection, Field
 from proxy.errors import SqlError, State
-from proxy.milvus.transport import TIMEOUT_SECONDS
 from proxy.milvus.engine import Engine
 from proxy.milvus.protos import add_pairs, as_dict, milvus_pb
+from proxy.milvus.transport import TIMEOUT_SECONDS
 
 PREFIX = "pgmilvus.sequence."
 FORMAT = "1"
