@@ -80,16 +80,16 @@ class MilvusConfig(Section, frozen=True):
 
     @property
     def loads_on_use(self) -> bool:
-        """A load takes memory from a server's other users, so there it has to be asked for."""
+        """Whether a read loads its collection. Not by default on a server, which is shared."""
         return self.is_embedded if self.load_on_use is None else self.load_on_use
 
 
 class CompanionConfig(Section, frozen=True):
     programs: str | None = None
-    backends: Positive = 32
-    user_backends: Positive = 24
-    memory_mb: Positive = 2048
-    temporary_mb: Positive = 4096
+    backends: Positive = 32  # over all owners; further sessions wait
+    user_backends: Positive = 24  # of those, for one user, who thus cannot shut the others out
+    memory_mb: Positive = 2048  # address space of one backend
+    temporary_mb: Positive = 4096  # one backend's sort files, and again its temporary tables
     statement_seconds: Positive = 3600
     row_budget: Positive = 5_000_000
 

@@ -26,7 +26,7 @@ from proxy.expressions.bindings import Argument
 from proxy.relational.running import is_alike
 from proxy.search.native import prepare_select
 from proxy.search.reading import WATCHER
-from proxy.session.commands import SESSION_ROUTES
+from proxy.session.commands import SESSION_COMMANDS, prepare_command
 from proxy.session.context import Context
 from proxy.session.prepared import Formats, Prepared, Result, Routes
 from proxy.session.session import Session
@@ -51,8 +51,8 @@ _OUTSIDE_TROUBLE = ("53", "57", "58")  # the classes of error that no other plan
 
 
 async def route(session: Session, statement: Statement, oids: Oids) -> Prepared:
-    if own := SESSION_ROUTES.get(type(statement.command)):
-        return await own(session, statement, statement.command, oids)
+    if type(statement.command) in SESSION_COMMANDS:
+        return await prepare_command(session, statement, oids)
     return await prepare(session.context, statement, oids)
 
 

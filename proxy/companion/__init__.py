@@ -39,9 +39,8 @@ cannot forbid a role to alter itself: that is reported as an error and undone, b
 pass on only the kinds of statement that they mean to support.
 """
 
-from proxy.companion.backend import Backend
+from proxy.companion.backend import Backend, Batch, read_rows
 from proxy.companion.companion import Companion, Space
-from proxy.companion.link import Batch, read_rows
 from proxy.companion.relations import column_names
 from proxy.companion.server import Limits, find_programs, install_command
 

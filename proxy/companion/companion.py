@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from proxy.catalog.schema import Collection
-from proxy.companion.backend import Backend
-from proxy.companion.link import lost
+from proxy.companion.backend import Backend, lost
 from proxy.companion.mirror import Mirror
 from proxy.companion.server import (
     OLDEST_VERSION,
@@ -38,7 +37,7 @@ HAVING sum((pg_stat_file('base/' || d.oid || '/' || file, true)).size) > {}
 
 @dataclass(frozen=True, slots=True)
 class Login:
-    """Backends with equal logins can stand in for each other."""
+    """What a backend was started with. Those with equal logins are interchangeable."""
 
     server: Server
     database: str
@@ -163,10 +162,10 @@ class Space(NamedTuple):
 
 
 class Companion:
-    def __init__(self, programs: Path | None = None, **limits: Any) -> None:
+    def __init__(self, programs: Path | str | None = None, **limits: Any) -> None:
         """`limits` are the fields of `Limits`. Blocks briefly, to look for the programs."""
         self._limits = Limits(**limits)
-        self._programs = find_programs(programs)
+        self._programs = find_programs(Path(programs) if programs else None)
         major, minor = version_of(self._programs) if self._programs else (OLDEST_VERSION, 0)
         self.version_settings = {
             "server_version": f"{major}.{minor}",
@@ -176,7 +175,7 @@ class Companion:
         self._mirrors: dict[str, Mirror] = {}
         self._serials = count()
         self._removals: set[asyncio.Task[None]] = set()
-        # Is given the owners when no more fit, and may `forget` one.
+        # Called with the owners when no more fit. It may `forget` one.
         self.make_room: Callable[[list[str]], None] = lambda _: None
         self._running: tuple[asyncio.Task[Folder], asyncio.Task[None]] | None = None
         self.unavailable: str | None = None

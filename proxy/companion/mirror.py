@@ -62,7 +62,8 @@ class Mirror:
             wanted = await asyncio.to_thread(relations.design, collections, self._types)
             async with self._lock:
                 present = dict(self._databases.get(database, _Database()).relations)
-            await show(admin, backend, present, wanted)
+            if script := ";".join(_changes(present, wanted)):
+                await _run_preview(admin, backend, script)
 
     async def _forget_if_lost(self) -> None:
         await self.server.wait_until_up()
@@ -187,23 +188,15 @@ def _views_of(table: Relation, present: Mapping[str, Relation]) -> list[str]:
 _SCRIPTS = "information_schema.pgmilvus_previews"
 
 
-async def show(
-    admin: Backend,
-    backend: Backend,
-    present: Mapping[str, Relation],
-    wanted: Mapping[str, Relation],
-) -> None:
+async def _run_preview(admin: Backend, backend: Backend, script: str) -> None:
     """Change the mirrors in the backend's open transaction, which has to be rolled back."""
-    if script := ";".join(_changes(present, wanted)):
-        [[pid]] = await backend.rows("SELECT pg_catalog.pg_backend_pid()")
-        forget = f"DELETE FROM {_SCRIPTS} WHERE pid = {int(str(pid))}"
-        try:
-            await admin.execute(
-                f"{forget}; INSERT INTO {_SCRIPTS} VALUES ({pid}, {literal(script)})"
-            )
-            await backend.execute("CALL pg_catalog.pgmilvus_preview()")
-        finally:
-            await admin.execute(forget)
+    [[pid]] = await backend.rows("SELECT pg_catalog.pg_backend_pid()")
+    forget = f"DELETE FROM {_SCRIPTS} WHERE pid = {int(str(pid))}"
+    try:
+        await admin.execute(f"{forget}; INSERT INTO {_SCRIPTS} VALUES ({pid}, {literal(script)})")
+        await backend.execute("CALL pg_catalog.pgmilvus_preview()")
+    finally:
+        await admin.execute(forget)
 
 
 def _changes(present: Mapping[str, Relation], wanted: Mapping[str, Relation]) -> Iterator[str]:

@@ -15,7 +15,6 @@ import time
 from asyncio.subprocess import DEVNULL, PIPE, STDOUT, Process
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -24,6 +23,7 @@ from weakref import WeakSet
 from proxy.catalog.schema import identifier
 from proxy.companion.backend import Backend
 from proxy.companion.quoting import clip, literal
+from proxy.config import CompanionConfig
 from proxy.errors import SqlError, StartupError, State
 from proxy.processes import supervise
 
@@ -142,7 +142,7 @@ class Folder:
                 self._remove_if_abandoned(other)
 
     async def guard(self) -> None:
-        """Start the janitor, who stops every server here and removes the folder."""
+        """Start the process that stops the servers and removes the folder when the proxy ends."""
         pg_ctl = self.programs / "pg_ctl"
         self._janitor = await self.spawn("/bin/sh", "-c", _JANITOR, "janitor", pg_ctl, self.path)
 
@@ -192,16 +192,10 @@ class Folder:
             os.close(descriptor)
 
 
-@dataclass(frozen=True, slots=True)
-class Limits:
-    """What users' SQL may cost. All of it is enforced where SET cannot reach."""
+class Limits(CompanionConfig, frozen=True):
+    """The companion's settings, and the limits that have none. SET can reach none of them."""
 
-    backends: int = 32  # over all owners; further sessions wait
-    user_backends: int = 24  # of those, for one user, who thus cannot shut the others out
     owners: int = 32  # each has a server of its own
-    memory_mb: int = 2048  # address space of one backend
-    temporary_mb: int = 4096  # one backend's sort files, and again its temporary tables
-    statement_seconds: float = 3600
     wait_seconds: float = 30  # for a free backend, or for a server that is starting
     idle_seconds: float = 60  # until an unused backend is closed
     check_seconds: float = 1  # between checks of time, idleness and temporary tables
@@ -252,7 +246,7 @@ class Server:
             backend.close()
 
     async def create_database(self, name: str) -> None:
-        """Copy the template, which is in pg_database only meanwhile."""
+        """Copy the template. Its row is in pg_database only meanwhile, so users never see it."""
         hide = f"DELETE FROM pg_database WHERE datname = '{_TEMPLATE}'"
         row = f"({literal(self._template_row)}::pg_database).*"
         async with self.admin() as admin:

@@ -1,54 +1,90 @@
 """Statements that define tables, indexes, views, databases, partitions and aliases."""
 
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
 from proxy.ddl import immediate, indexes, tables, views
-from proxy.ddl.immediate import prepare_vacuum
-from proxy.ddl.steps import definition
-from proxy.errors import cannot_keep
+from proxy.errors import SqlError, State, cannot_keep
+from proxy.expressions.bindings import Argument
+from proxy.pgtypes import TEXT
 from proxy.session import sequences
 from proxy.session.context import Context
-from proxy.session.prepared import Prepared, Routes
+from proxy.session.prepared import Columns, Formats, Prepared, Result, Routes, Rows
+from proxy.wire.backend import ResultColumn
 from sqlparse_ext import ddl
 from sqlparse_ext import milvus_commands as milvus
-from sqlparse_ext.ddl import CreateView, DropView, Vacuum
-from sqlparse_ext.statements import Statement
+from sqlparse_ext.statements import Command, Statement
 
-
-async def _refuse(
-    context: Context, statement: Statement, command: ddl.Refused, oids: tuple[int, ...]
-) -> Prepared:
-    raise cannot_keep(f"{command.clause} is not supported", command.position, command.hint)
-
-
-async def _maintain(
-    context: Context, statement: Statement, command: milvus.Maintain, oids: tuple[int, ...]
-) -> Prepared:
-    route = definition(f"{command.verb} TABLE", immediate.maintain)
-    return await route(context, statement, command, oids)
-
-
-ROUTES: Routes = {
-    ddl.Refused: _refuse,
-    ddl.CreateTable: definition("CREATE TABLE", tables.create),
-    ddl.DropTable: definition("DROP TABLE", tables.drop),
-    ddl.Truncate: definition("TRUNCATE TABLE", tables.truncate),
-    ddl.RenameTable: definition("ALTER TABLE", tables.rename),
-    ddl.AddColumn: definition("ALTER TABLE", tables.add_column),
-    ddl.Comment: definition("COMMENT", tables.comment),
-    ddl.CreateIndex: definition("CREATE INDEX", indexes.create),
-    ddl.DropIndex: definition("DROP INDEX", indexes.drop),
-    ddl.Reindex: definition("REINDEX", indexes.reindex),
-    ddl.RestartSequence: definition("ALTER SEQUENCE", sequences.restart),
-    CreateView: definition("CREATE VIEW", views.create_view),
-    DropView: definition("DROP VIEW", views.drop_view),
-    Vacuum: prepare_vacuum,
-    ddl.CreateExtension: definition("CREATE EXTENSION", immediate.create_extension),
-    ddl.CreateDatabase: definition("CREATE DATABASE", immediate.create_database),
-    ddl.DropDatabase: definition("DROP DATABASE", immediate.drop_database),
-    milvus.CreatePartition: definition("CREATE PARTITION", immediate.create_partition),
-    milvus.DropPartition: definition("DROP PARTITION", immediate.drop_partition),
-    milvus.CreateAlias: definition("CREATE ALIAS", immediate.create_alias),
-    milvus.DropAlias: definition("DROP ALIAS", immediate.drop_alias),
-    milvus.Maintain: _maintain,
-    milvus.ShowCreateTable: immediate.show_create_table,
-    milvus.ShowPartitions: immediate.show_partitions,
+# The command tag of each statement that changes something, and the function that runs it.
+_DEFINITIONS: dict[type[Command], tuple[str, Callable[[Context, Any], Awaitable[None]]]] = {
+    ddl.CreateTable: ("CREATE TABLE", tables.create),
+    ddl.DropTable: ("DROP TABLE", tables.drop),
+    ddl.Truncate: ("TRUNCATE TABLE", tables.truncate),
+    ddl.RenameTable: ("ALTER TABLE", tables.rename),
+    ddl.AddColumn: ("ALTER TABLE", tables.add_column),
+    ddl.Comment: ("COMMENT", tables.comment),
+    ddl.CreateIndex: ("CREATE INDEX", indexes.create),
+    ddl.DropIndex: ("DROP INDEX", indexes.drop),
+    ddl.Reindex: ("REINDEX", indexes.reindex),
+    ddl.RestartSequence: ("ALTER SEQUENCE", sequences.restart),
+    ddl.CreateView: ("CREATE VIEW", views.create_view),
+    ddl.DropView: ("DROP VIEW", views.drop_view),
+    ddl.CreateExtension: ("CREATE EXTENSION", immediate.create_extension),
+    ddl.CreateDatabase: ("CREATE DATABASE", immediate.create_database),
+    ddl.DropDatabase: ("DROP DATABASE", immediate.drop_database),
+    milvus.CreatePartition: ("CREATE PARTITION", immediate.create_partition),
+    milvus.DropPartition: ("DROP PARTITION", immediate.drop_partition),
+    milvus.CreateAlias: ("CREATE ALIAS", immediate.create_alias),
+    milvus.DropAlias: ("DROP ALIAS", immediate.drop_alias),
+    milvus.Maintain: ("{0.verb} TABLE", immediate.maintain),
 }
+
+
+@dataclass(eq=False)
+class _Utility(Prepared):
+    """A prepared statement of this package. It is planned when it runs, as tables may change."""
+
+    command: Command
+    parameter_oids: tuple[int, ...] = ()
+    columns: Columns | None = None
+
+    async def run(
+        self, context: Context, arguments: Sequence[Argument], formats: Formats
+    ) -> Result:
+        match command := self.command:
+            case milvus.ShowCreateTable() | milvus.ShowPartitions():
+                lines = await immediate.show(context, command)
+                return Rows(context, self.columns or (), [TEXT], [lines], tag="SHOW")
+            case ddl.Vacuum():
+                await immediate.vacuum(context, command)
+                return Result(command.verb)
+        context.require_writable(_tag(command))
+        await _DEFINITIONS[type(command)][1](context, command)
+        return Result(_tag(command))
+
+
+def _tag(command: Command) -> str:
+    return _DEFINITIONS[type(command)][0].format(command)
+
+
+async def _prepare(
+    context: Context, statement: Statement, command: Command, oids: tuple[int, ...]
+) -> Prepared:
+    match command:
+        case ddl.Refused():
+            raise cannot_keep(f"{command.clause} is not supported", command.position, command.hint)
+        case ddl.Vacuum():
+            return _Utility(command)
+        case milvus.ShowCreateTable():
+            return _Utility(command, (), (ResultColumn("create_table", TEXT.oid),))
+        case milvus.ShowPartitions():
+            return _Utility(command, (), (ResultColumn("partition", TEXT.oid),))
+    if statement.parameter_count:
+        message = f"{_tag(command)} takes no parameters"
+        raise SqlError(State.UNDEFINED_PARAMETER, message, position=statement.position)
+    return _Utility(command, oids)
+
+
+_OTHERS = ddl.Refused, ddl.Vacuum, milvus.ShowCreateTable, milvus.ShowPartitions
+ROUTES: Routes = dict.fromkeys([*_DEFINITIONS, *_OTHERS], _prepare)

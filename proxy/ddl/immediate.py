@@ -1,33 +1,19 @@
 """What does not wait for COMMIT: databases, partitions, aliases, loading, VACUUM and SHOW."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-
 from proxy.catalog.schema import Collection
+from proxy.ddl import steps
 from proxy.ddl.plan.columns import checked_name
 from proxy.ddl.plan.script import script
-from proxy.ddl.steps import (
-    administering,
-    duplicate_table,
-    find_current,
-    skip_or_raise,
-    stored,
-    with_held_changes,
-)
-from proxy.ddl.tables import require_table, require_unread
+from proxy.ddl.steps import administering, duplicate_table, find_current, skip_or_raise, stored
+from proxy.ddl.tables import refuse_if_used, require_table
 from proxy.errors import SqlError, State, cannot_keep, suggest
-from proxy.expressions.bindings import Argument
 from proxy.milvus.writes.admin import Admin
 from proxy.milvus.writes.rows import DEFAULT_PARTITION
-from proxy.pgtypes import TEXT
 from proxy.session.context import Context, refuse_in_block
-from proxy.session.prepared import Formats, Prepared, Result, Route, Rows
 from proxy.session.tables import find_collection, may_be_catalog, require_collection
-from proxy.wire.backend import ResultColumn
 from sqlparse_ext import milvus_commands as milvus
 from sqlparse_ext.ddl import CreateDatabase, CreateExtension, DropDatabase, Vacuum
-from sqlparse_ext.milvus_commands import ShowCreateTable, ShowPartitions
-from sqlparse_ext.statements import Statement, Table
+from sqlparse_ext.statements import Table
 
 _DEFAULT_DATABASE = "default"
 _MAINTENANCE = {"LOAD": Admin.load, "RELEASE": Admin.release, "FLUSH": Admin.flush}
@@ -36,9 +22,8 @@ _MAINTENANCE = {"LOAD": Admin.load, "RELEASE": Admin.release, "FLUSH": Admin.flu
 async def maintain(context: Context, command: milvus.Maintain) -> None:
     """LOAD, FLUSH and RELEASE. The first two change no answer, so a block may have them."""
     name = (await require_collection(context, command.table)).real_name
-    if command.verb == "RELEASE" or any(
-        name in step.touches for step in context.write_buffer.steps
-    ):
+    is_changed = any(name in step.touches for step in context.write_buffer.steps)
+    if command.verb == "RELEASE" or is_changed:
         refuse_in_block(context, f"{command.verb} TABLE")
     async with context.lock_table(name), administering(context) as admin:
         await _MAINTENANCE[command.verb](admin, name)
@@ -108,7 +93,7 @@ async def drop_alias(context: Context, command: milvus.DropAlias) -> None:
         message = f'"{name}" is not an alias'
         raise SqlError(State.WRONG_OBJECT_TYPE, message, position=position, hint=hint)
     else:
-        await require_unread(context, "drop", {alias.name: "alias"}, "Drop the views first.")
+        await refuse_if_used(context, "drop", {alias.name: "alias"}, "Drop the views first.")
         async with administering(context, alias.name) as admin:
             await admin.drop_alias(alias.name)
 
@@ -153,63 +138,20 @@ async def _clear_sessions(context: Context, database: str, force: bool) -> None:
         await peers.signal(context.user, pid, terminate=True)
 
 
-@dataclass
-class _Vacuuming(Prepared):
-    command: Vacuum
-
-    async def run(
-        self, context: Context, arguments: Sequence[Argument], formats: Formats
-    ) -> Result:
-        for table in self.command.tables:
-            if not (may_be_catalog(context, table) or await find_collection(context, table)):
-                await require_collection(context, table)
-        return Result(self.command.verb)
+async def vacuum(context: Context, command: Vacuum) -> None:
+    """VACUUM and ANALYZE only check that their tables exist."""
+    for table in command.tables:
+        if not (may_be_catalog(context, table) or await find_collection(context, table)):
+            await require_collection(context, table)
 
 
-async def prepare_vacuum(
-    context: Context, statement: Statement, command: Vacuum, oids: tuple[int, ...]
-) -> Prepared:
-    return _Vacuuming(command)
-
-
-_Lines = Callable[[Context, Collection], Awaitable[list[str]]]
-
-
-class _Show(Prepared):
-    def __init__(self, title: str, lines: _Lines, table: Table) -> None:
-        self.columns = self._columns = (ResultColumn(title, TEXT.oid),)
-        self._lines, self._table = lines, table
-
-    async def run(
-        self, context: Context, arguments: Sequence[Argument], formats: Formats
-    ) -> Result:
-        context.engine.forget(context.database, self._table.name.text)
-        found = await require_collection(context, self._table)
-        lines = await self._lines(context, with_held_changes(context, found))
-        return Rows(context, self._columns, [TEXT], [lines], tag="SHOW")
-
-
-def _show(title: str, lines: _Lines) -> Route:
-    async def prepare(
-        context: Context,
-        statement: Statement,
-        command: ShowCreateTable | ShowPartitions,
-        oids: tuple[int, ...],
-    ) -> Prepared:
-        return _Show(title, lines, command.table)
-
-    return prepare
-
-
-async def _script(context: Context, table: Collection) -> list[str]:
-    return [script(table)]
-
-
-async def _partitions(context: Context, table: Collection) -> list[str]:
+async def show(
+    context: Context, command: milvus.ShowCreateTable | milvus.ShowPartitions
+) -> list[str]:
+    context.engine.forget(context.database, command.table.name.text)
+    table = steps.with_pending_ddl(context, await require_collection(context, command.table))
+    if isinstance(command, milvus.ShowCreateTable):
+        return [script(table)]
     if table.name in context.write_buffer.tables:
         refuse_in_block(context, "SHOW PARTITIONS for a table that is being defined")
     return sorted(await context.engine.partitions(table))
-
-
-show_create_table = _show("create_table", _script)
-show_partitions = _show("partition", _partitions)

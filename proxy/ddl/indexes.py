@@ -1,6 +1,5 @@
 """CREATE INDEX and DROP INDEX."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -9,16 +8,10 @@ from msgspec import structs
 
 from proxy.catalog.layout import UnknownMetadata
 from proxy.catalog.schema import Collection, Field
+from proxy.ddl import steps
 from proxy.ddl.plan.indexes import default_index, index_name, plan_index
 from proxy.ddl.plan.tables import table_column
-from proxy.ddl.steps import (
-    Alter,
-    duplicate_table,
-    find_current,
-    is_in_public,
-    skip_or_raise,
-    with_held_changes,
-)
+from proxy.ddl.steps import Alter, duplicate_table, skip_or_raise, with_pending_ddl
 from proxy.ddl.tables import require_table
 from proxy.errors import SqlError, State, suggest
 from proxy.session.context import Context, refuse_in_block
@@ -37,7 +30,8 @@ async def create(context: Context, command: CreateIndex) -> None:
     if command.name in taken:
         skip_or_raise(context, command.if_not_exists, duplicate_table(str(command.name)))
         return
-    names = _names(table, table_column(table, command.column))
+    stem = f"{table.name}_{table_column(table, command.column).name}_idx"
+    names = (f"{stem}{number or ''}" for number in count())
     name = command.name or next(each for each in names if each not in taken)
 
     def change(old: Collection) -> Collection:
@@ -45,7 +39,7 @@ async def create(context: Context, command: CreateIndex) -> None:
         return old.having(replace(column, index=plan_index(command, name, column)))
 
     context.write_buffer.hold(Alter(context, table, change))
-    index = table_column(with_held_changes(context, table), command.column).index
+    index = table_column(with_pending_ddl(context, table), command.column).index
     if index and index.stands_for:
         context.notice(
             f"this Milvus has no {index.stands_for.method} index for the column, "
@@ -58,7 +52,7 @@ async def drop(context: Context, command: DropIndex) -> None:
         refuse_in_block(context, "DROP INDEX CONCURRENTLY")
     indexes = await _indexes(context)
     for written in command.indexes:
-        if written.name.text in indexes and is_in_public(context, written):
+        if written.name.text in indexes and steps.is_in_public(context, written):
             await _drop(context, written, indexes[written.name.text])
             continue
         message, hint = f'index "{written.name.text}" does not exist', None
@@ -108,7 +102,7 @@ async def _drop(context: Context, written: Table, found: list[tuple[Collection, 
         raise SqlError(State.UNDEFINED_OBJECT, f'index "{name}" does not exist')
 
     own_name = structs.replace(written.name, text=table.name, quoted=True)
-    current = await find_current(context, structs.replace(written, name=own_name))
+    current = await steps.find_current(context, structs.replace(written, name=own_name))
     context.write_buffer.hold(Alter(context, current or table, change))
 
 
@@ -119,13 +113,8 @@ async def _indexes(context: Context) -> _Indexes:
         with suppress(UnknownMetadata):
             table = await context.collection(name)
             if table and table.name == table.real_name:
-                table = with_held_changes(context, table)
+                table = with_pending_ddl(context, table)
                 for field in table.fields:
                     if found := index_name(table, field):
                         indexes.setdefault(found, []).append((table, field))
     return indexes
-
-
-def _names(table: Collection, column: Field) -> Iterator[str]:
-    for number in count():
-        yield f"{table.name}_{column.name}_idx{number or ''}"

@@ -6,56 +6,23 @@ checked against Milvus before the first is applied.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from secrets import token_hex
-from typing import Any
 
 from proxy.catalog.schema import Collection
 from proxy.catalog.scope import SCHEMA
 from proxy.errors import SqlError, State
-from proxy.expressions.bindings import Argument
 from proxy.milvus.writes.admin import Admin
 from proxy.session.context import Context
-from proxy.session.prepared import Formats, Prepared, Result, Route
 from proxy.session.tables import as_table, is_on_path
 from proxy.session.write_buffer import Step
-from sqlparse_ext.statements import Statement, Table
+from sqlparse_ext.statements import Table
 
 NOTICE_SECONDS = 2.0
 
-Action = Callable[[Context, Any], Awaitable[None]]
 Change = Callable[[Collection], Collection]
-
-
-@dataclass
-class _Definition(Prepared):
-    """A prepared DDL statement. It is planned when it runs, as tables may change until then."""
-
-    verb: str
-    action: Action
-    command: object
-    parameter_oids: tuple[int, ...]
-
-    async def run(
-        self, context: Context, arguments: Sequence[Argument], formats: Formats
-    ) -> Result:
-        context.require_writable(self.verb)
-        await self.action(context, self.command)
-        return Result(self.verb)
-
-
-def definition(verb: str, action: Action) -> Route:
-    async def prepare(
-        context: Context, statement: Statement, command: object, oids: tuple[int, ...]
-    ) -> Prepared:
-        if statement.parameter_count:
-            message = f"{verb} takes no parameters"
-            raise SqlError(State.UNDEFINED_PARAMETER, message, position=statement.position)
-        return _Definition(verb, action, command, oids)
-
-    return prepare
 
 
 def skip_or_raise(context: Context, skip: bool, error: SqlError) -> None:
@@ -69,7 +36,7 @@ def skip_or_raise(context: Context, skip: bool, error: SqlError) -> None:
 async def administering(
     context: Context, *tables: str, database: str | None = None
 ) -> AsyncIterator[Admin]:
-    """An `Admin` whose progress the client is told, and whose changes all sessions then see."""
+    """An `Admin` that reports its progress in notices. Afterwards all sessions reread schemas."""
     admin = Admin(context.engine, database or context.database)
     reporter = asyncio.create_task(_report(context, admin))
     try:
@@ -136,10 +103,11 @@ async def find_relation(context: Context, table: Table) -> Collection | None:
         return None
     context.engine.forget(context.database, table.name.text)
     found = await context.collection(table.name.text)
-    return found and with_held_changes(context, found)
+    return found and with_pending_ddl(context, found)
 
 
-def with_held_changes(context: Context, table: Collection) -> Collection:
+def with_pending_ddl(context: Context, table: Collection) -> Collection:
+    """The table as this transaction's uncommitted DDL will leave it."""
     for step in reversed(context.write_buffer.steps):
         if isinstance(step, Definition) and (left := step.leaves.get(table.name)):
             return left
@@ -156,7 +124,7 @@ class Definition(Step):
         self.leaves = self.defines = leaves
         self.touches = frozenset(leaves)
         # What an earlier step defines cannot be checked against Milvus.
-        self._held = {
+        self._pending = {
             name
             for step in context.write_buffer.steps
             if isinstance(step, Definition)
@@ -183,11 +151,11 @@ class Definition(Step):
         return table
 
     async def _check_present(self, name: str) -> None:
-        if name not in self._held:
+        if name not in self._pending:
             await self._require(name)
 
     async def _check_absent(self, name: str) -> None:
-        if name not in self._held and await stored(self._context, name):
+        if name not in self._pending and await stored(self._context, name):
             raise duplicate_table(name)
 
 
@@ -202,7 +170,7 @@ class Create(Definition):
     async def check(self) -> None:
         name, steps = self._table.name, self._context.write_buffer.steps
         others = [step for step in steps if step is not self]
-        if self._if_not_exists and name not in self._held and await stored(self._context, name):
+        if self._if_not_exists and name not in self._pending and await stored(self._context, name):
             # Another session was first. That is fine, unless we have counted on an empty table.
             self._needed = any(name in step.touches for step in others)
         if not self._needed:
@@ -273,7 +241,7 @@ class Rename(Definition):
 
 
 class Alter(Definition):
-    """A change to a table. It is made to the table as COMMIT finds it, which keeps others'."""
+    """A change that is made again to the table as COMMIT finds it, so that no other is lost."""
 
     def __init__(self, context: Context, table: Collection, change: Change) -> None:
         changed = change(table)
@@ -284,7 +252,7 @@ class Alter(Definition):
             self.defines = {}  # reads go on, and must be planned for what Milvus has
 
     async def check(self) -> None:
-        if self._name not in self._held:
+        if self._name not in self._pending:
             self._change(await self._require(self._name))
 
     async def _apply(self, admin: Admin) -> None:

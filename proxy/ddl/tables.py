@@ -15,8 +15,8 @@ from proxy.ddl.steps import Drop, duplicate_table, find_current, find_relation, 
 from proxy.errors import SqlError, State, suggest
 from proxy.expressions.bindings import Bindings
 from proxy.milvus.writes.admin import Admin
-from proxy.session.commit import serialization_error
 from proxy.session.context import Context
+from proxy.session.write_log import serialization_error
 from sqlparse_ext import ddl
 from sqlparse_ext.statements import Table
 
@@ -69,20 +69,19 @@ async def drop(context: Context, command: ddl.DropTable) -> None:
             )
         context.write_buffer.hold(steps.Drop(context, name, aliases))
         gone += [name, *aliases]
-    await drop_readers(context, dict.fromkeys(gone, "table"), command.cascade)
+    await drop_dependents(context, dict.fromkeys(gone, "table"), command.cascade)
 
 
 async def truncate(context: Context, command: ddl.Truncate) -> None:
-    for table in filter(
-        None, [await _lock_for_ddl(context, each, False) for each in command.tables]
-    ):
+    found = [await _lock_for_ddl(context, each, False) for each in command.tables]
+    for table in filter(None, found):
         context.write_buffer.hold(steps.Empty(context, table, command.restart_identity))
 
 
 async def rename(context: Context, command: ddl.RenameTable) -> None:
     if table := await _lock_for_ddl(context, command.table, command.if_exists):
         hint = "Drop the views first. A view that reads an alias lets its table be renamed."
-        await require_unread(context, "rename", {table.name: "table"}, hint)
+        await refuse_if_used(context, "rename", {table.name: "table"}, hint)
         name = checked_name(command.name, "table")
         context.engine.forget(context.database, name)
         if await context.collection(name):
@@ -123,23 +122,16 @@ async def require_table(context: Context, table: Table, noun: str = "relation") 
     return found
 
 
-async def find_table(
-    context: Context, table: Table, if_exists: bool, noun: str = "relation"
-) -> Collection | None:
-    try:
-        return await require_table(context, table, noun)
-    except SqlError as error:
-        skip_or_raise(context, if_exists and error.sqlstate == State.UNDEFINED_TABLE, error)
-        return None
-
-
 async def _lock_for_ddl(
     context: Context, written: Table, if_exists: bool, noun: str = "relation"
 ) -> Collection | None:
     """Find a table, and keep other writers off it until the transaction ends."""
     coordinator = context.services.coordinator
     definitions = coordinator.definitions
-    if (table := await find_table(context, written, if_exists, noun)) is None:
+    try:
+        table = await require_table(context, written, noun)
+    except SqlError as error:
+        skip_or_raise(context, if_exists and error.sqlstate == State.UNDEFINED_TABLE, error)
         return None
     if await context.locks.keep_writers_out(table.name):
         copied_at = context.write_buffer.sources.get(table.name)
@@ -164,11 +156,11 @@ def _bindings(context: Context) -> Bindings:
     return Bindings((), context.settings.style, context.transaction.now)
 
 
-async def drop_readers(context: Context, kinds: dict[str, str], cascade: bool) -> None:
+async def drop_dependents(context: Context, kinds: dict[str, str], cascade: bool) -> None:
     """Drop the views that read these relations, or refuse. `kinds` has each relation's noun."""
     if not cascade:
-        await require_unread(context, "drop", kinds, USE_CASCADE)
-    elif readers := await _readers(context, kinds):
+        await refuse_if_used(context, "drop", kinds, USE_CASCADE)
+    elif readers := await _dependents(context, kinds):
         lines = [f"drop cascades to view {name}" for name in readers]
         notice = SqlError(State.SUCCESSFUL_COMPLETION, lines[0])
         if len(lines) > 1:
@@ -179,8 +171,8 @@ async def drop_readers(context: Context, kinds: dict[str, str], cascade: bool) -
             context.write_buffer.hold(Drop(context, name, []))
 
 
-async def require_unread(context: Context, verb: str, kinds: dict[str, str], hint: str) -> None:
-    if readers := await _readers(context, kinds):
+async def refuse_if_used(context: Context, verb: str, kinds: dict[str, str], hint: str) -> None:
+    if readers := await _dependents(context, kinds):
         needed = next(iter(readers.values()))
         lines = (
             f"view {name} depends on {kinds.get(read, 'view')} {read}"
@@ -194,7 +186,7 @@ async def require_unread(context: Context, verb: str, kinds: dict[str, str], hin
         )
 
 
-async def _readers(context: Context, names: dict[str, str]) -> dict[str, str]:
+async def _dependents(context: Context, names: dict[str, str]) -> dict[str, str]:
     """The views that depend on these relations, directly or not, each with what it reads."""
     views = await _all_views(context) if names else {}
     readers: dict[str, str] = {}

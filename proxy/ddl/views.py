@@ -17,7 +17,7 @@ from proxy.companion.quoting import literal
 from proxy.ddl import steps
 from proxy.ddl.plan.columns import checked_name
 from proxy.ddl.steps import Definition, duplicate_table, find_relation, skip_or_raise, stored
-from proxy.ddl.tables import drop_readers
+from proxy.ddl.tables import drop_dependents
 from proxy.errors import SqlError, State
 from proxy.expressions.trees import parts
 from proxy.milvus.translate.schemas import holder
@@ -31,12 +31,7 @@ from proxy.relational.preparing import prepare, prepare_text
 from proxy.relational.text import UNCHANGED, Edit, Text, edited
 from proxy.session.context import Context
 from proxy.session.mirrors import ask
-from proxy.session.tables import (
-    find_collection,
-    is_temporary,
-    may_be_catalog,
-    not_a_view,
-)
+from proxy.session.tables import find_collection, is_temporary, may_be_catalog, not_a_view
 from sqlparse_ext.ddl import CreateView, DropView
 from sqlparse_ext.expressions import Constant
 from sqlparse_ext.statements import Option, Span, Statement, StringLiteral
@@ -57,11 +52,11 @@ class _Save(Definition):
         self._view, self._or_replace = view, or_replace
 
     async def check(self) -> None:
-        for name in self.locks - self._held:
+        for name in self.locks - self._pending:
             if not await stored(self._context, name):
                 message = f'"{name}" was dropped or renamed before this transaction committed'
                 raise SqlError(State.SERIALIZATION_FAILURE, message)
-        if self._view.name not in self._held:
+        if self._view.name not in self._pending:
             await self._is_there()
 
     async def _apply(self, admin: Admin) -> None:
@@ -124,7 +119,7 @@ async def _plan_view(context: Context, name: str, command: CreateView) -> View:
 
 
 def _qualifiers(bound: Bound) -> Iterator[Edit]:
-    """Without its table, a dynamic key could be taken for a column of a reader's query."""
+    """Edits that qualify dynamic keys, which could else be taken for an outer query's columns."""
     for _, column, binding in bound.binder.bindings():
         is_loose = binding.kind == "key" or binding.name != column.name.text
         is_bare = bound.origin.is_copy(column.position) and not column.qualifiers
@@ -205,7 +200,7 @@ async def drop_view(context: Context, command: DropView) -> None:
             doomed[found.name] = "view"
         else:
             raise not_a_view(found)
-    await drop_readers(context, doomed, command.cascade)
+    await drop_dependents(context, doomed, command.cascade)
     for name in doomed:
         context.write_buffer.hold(steps.Drop(context, name, []))
 
@@ -251,7 +246,7 @@ async def _fix_times(context: Context, statement: Statement) -> list[Edit]:
 async def _infer(
     context: Context, statement: Statement, literals: list[StringLiteral]
 ) -> dict[StringLiteral, str | None]:
-    """A parameter in a literal's place gets the type that the literal would."""
+    """The types of untyped literals, found by preparing the query with parameters for them."""
     if not literals:
         return {}
     try:
@@ -272,7 +267,7 @@ async def _infer(
 async def _type_alone(
     context: Context, statement: Statement, wanted: StringLiteral, literals: list[StringLiteral]
 ) -> str | None:
-    """GROUP BY and DISTINCT need one parameter for equal literals. Some places take none."""
+    """One literal's type, if a parameter can stand there. GROUP BY needs one for all equal ones."""
     for places in ([wanted], [each for each in literals if each.text == wanted.text]):
         try:
             return (await _types(context, statement, [places]))[0]

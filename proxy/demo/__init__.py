@@ -5,14 +5,16 @@ import shlex
 import shutil
 import signal
 import sys
+from contextlib import closing
 from importlib.resources import files
 from tempfile import TemporaryDirectory
 
 import typer
 
+from proxy.companion import backend as client
 from proxy.config import Config, MilvusConfig, ModelConfig
-from proxy.demo.client import connect, format_table
 from proxy.embedding import require_extra
+from proxy.errors import StartupError
 from proxy.server.lifecycle import Address, running, stop_requests
 
 _MODEL = "Xenova/all-MiniLM-L6-v2"
@@ -60,9 +62,7 @@ async def run_demo(port: int, *, embed: bool) -> None:
     with TemporaryDirectory(prefix="pgmilvus-demo-") as folder:
         config = Config(port=port, milvus=MilvusConfig(uri=f"{folder}/demo.db"), models=models)
         async with running(config) as address:
-            async with connect(address.host, address.port) as query:
-                await query(sample(embed=embed))
-                table = format_table(await query(search))
+            table = _format(await _run(address, sample(embed=embed), search))
             typer.echo(f"{introduction}\n{search}\n{table}\n")
             typer.echo(f"Connect with: {shlex.join(address.psql)}")
             if sys.stdin.isatty() and shutil.which("psql"):
@@ -83,3 +83,31 @@ async def _open_psql(address: Address, stop: asyncio.Event) -> None:
     await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
     if psql.returncode is None:
         psql.terminate()
+
+
+async def _run(address: Address, *queries: str) -> list[list[str]]:
+    """The header and rows of the last query. The demo has to work where psql is not installed."""
+    reader, writer = await asyncio.open_connection(address.host, address.port)
+    startup = client.startup({"user": "demo", "database": "default"})
+    table: list[list[str]] = []
+    with closing(writer):
+        for request in startup, *map(client.query, queries):
+            writer.write(request)
+            code = b""
+            while code != b"Z":
+                head = await reader.readexactly(5)
+                code, body = head[:1], await reader.readexactly(int.from_bytes(head[1:]) - 4)
+                if code == b"T":
+                    table = [[each.name for each in client.read_columns(body)]]
+                elif code == b"D":
+                    [row] = client.read_rows(head + body)
+                    table.append([(value or b"").decode() for value in row])
+                elif code == b"E":
+                    raise StartupError(f"the demo failed: {client.read_report(body)[0].message}")
+    return table
+
+
+def _format(table: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    header, *rows = (" " + " | ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+    return "\n".join([header, "+".join("-" * (width + 2) for width in widths), *rows])

@@ -31,9 +31,9 @@ from proxy.expressions.coercion import convert as cast
 from proxy.milvus.writes.rows import Records, joined
 from proxy.pgtypes import TEXT, TIMESTAMPTZ
 from proxy.search.embedding import with_lookups
-from proxy.session.commit import CALL_ROWS
 from proxy.session.context import Context
 from proxy.session.prepared import Formats, Prepared, Result
+from proxy.session.write_log import CALL_ROWS
 from sqlparse_ext.dml import Fragment, Insert, OnConflict, Selection
 from sqlparse_ext.expressions import Constant, Expression
 from sqlparse_ext.statements import Statement

@@ -13,10 +13,10 @@ from proxy.milvus.writes.rows import Records
 from proxy.relational import rechecker_of
 from proxy.search.embedding import with_lookups
 from proxy.search.reading import Reading, read
-from proxy.session.commit import serialization_error
 from proxy.session.context import Context
 from proxy.session.locks import ROW_LOCKS
 from proxy.session.prepared import Formats, Prepared, Result
+from proxy.session.write_log import serialization_error
 from proxy.threads import run_in_thread_if_large
 from sqlparse_ext.dml import Modify
 from sqlparse_ext.statements import Statement

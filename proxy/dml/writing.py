@@ -22,12 +22,11 @@ from proxy.milvus.writes.rows import Records
 from proxy.milvus.writes.writer import Writer
 from proxy.pgtypes import PgType
 from proxy.search.embedding import with_lookups
-from proxy.session.commit import CALL_ROWS, digests, duplicate_key
 from proxy.session.context import Context
 from proxy.session.prepared import Prepared
 from proxy.session.tables import require_partitioned
 from proxy.session.write_buffer import TableView
-from proxy.session.write_log import Entry, Kind
+from proxy.session.write_log import CALL_ROWS, Entry, Kind, digests, duplicate_key
 from sqlparse_ext.statements import Table
 
 # A block learns of a duplicate key at the statement, unless that would cost a call for each row.

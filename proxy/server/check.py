@@ -3,7 +3,9 @@
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 
-from proxy.companion import Space
+from msgspec.structs import asdict
+
+from proxy.companion import Companion, Space
 from proxy.config import Config
 from proxy.errors import SqlError, StartupError
 from proxy.milvus import Endpoint, Engine
@@ -11,7 +13,7 @@ from proxy.server.auth.accounts import list_databases
 from proxy.server.auth.policy import Policy, load_policy, milvus_endpoint
 from proxy.server.lifecycle import milvus_running, refuse_unchecked_passwords
 from proxy.server.monitoring import is_expected_refusal
-from proxy.server.workers.worker import make_companion, make_models
+from proxy.server.workers.worker import make_models
 
 
 async def run_checks(config: Config) -> list[tuple[bool, str]]:
@@ -54,8 +56,8 @@ async def _milvus(config: Config, policy: Policy) -> str:
             found = "it answers, and asks for a login"
         for name, user in policy.users.items():
             try:
-                if user.rights.token:
-                    await _version(milvus_endpoint(config.milvus, uri, user.rights.token))
+                if user.privileges.token:
+                    await _version(milvus_endpoint(config.milvus, uri, user.privileges.token))
             except SqlError as error:
                 error.hint = f"Check the milvus_token of user {name!r}."
                 raise
@@ -77,7 +79,7 @@ async def _models(config: Config, policy: Policy) -> str:
 
 
 async def _companion(config: Config, policy: Policy) -> str:
-    companion = make_companion(config.companion)
+    companion = Companion(**asdict(config.companion))
     companion.start()
     try:
         backend = await companion.lease(Space("", "default"))

@@ -1,11 +1,14 @@
-"""What a session answers to each message of the protocol, and how a statement is cancelled."""
+"""What a session answers to each message of the protocol, and how a statement is cancelled.
+
+A connection is one task. A cancel request or a timeout cancels that task, and `Interrupt` turns the
+cancellation into an error for the client. The loss of the socket cancels it for good.
+"""
 
 import asyncio
 import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
-from types import TracebackType
 from typing import Any
 
 from proxy import router
@@ -27,7 +30,7 @@ _log = logging.getLogger(__name__)
 
 
 class Alarm:
-    """Each statement sets it anew, but a timer is made only when the last one is too late."""
+    """A deadline that is cheap to move: a new timer is made only if the old one is due too late."""
 
     __slots__ = ("_deadline", "_ring", "_timer", "_timer_due")
 
@@ -87,12 +90,7 @@ class Interrupt:
         self._seconds = timeout if 0 < timeout < self._ceiling else self._ceiling
         self.alarm.set(time.monotonic() + self._seconds)
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         cause, self._cause, self._active = self._cause, None, False
         # If the connection was lost as well, that cancellation goes on.
         if cause and self._task.uncancel() == 0 and kind is asyncio.CancelledError:
@@ -169,7 +167,7 @@ class Dialogue:
             self._stream.terminate(State.IDLE_IN_TRANSACTION_SESSION_TIMEOUT, why)
 
     async def _query(self, message: frontend.SimpleQuery) -> None:
-        self.session.statements.discard("")
+        self.session.statements.pop("")
         with self.interrupt:
             lifted = await self._parser.lift(message.sql)
             statements = (lifted,) if lifted else await self.session.parse(message.sql)
@@ -184,7 +182,7 @@ class Dialogue:
                     tag, count = await self._run_whole(await self._portal_for(statement))
                     if statement is statements[-1] and not self._transaction.in_block:
                         await self._transaction.commit()  # so that no tag precedes its failure
-                    elif self._stream.ends_turn():
+                    elif self._stream.should_yield():
                         await self._stream.flush()
             finally:
                 self._measure(statement.text, started, count)
@@ -223,7 +221,7 @@ class Dialogue:
 
     async def _parse(self, message: frontend.Parse) -> None:
         if not message.name:
-            self.session.statements.discard("")
+            self.session.statements.pop("")
         with self.interrupt:
             statements = await self.session.parse(message.sql)
             if len(statements) > 1:
@@ -289,7 +287,7 @@ class Dialogue:
         if message.is_portal:
             await self.session.portals.discard(message.name)
         else:
-            self.session.statements.discard(message.name)
+            self.session.statements.pop(message.name)
         self._stream.send(backend.CLOSE_COMPLETE)
 
     async def _flush(self, message: frontend.Flush) -> None:

@@ -45,7 +45,7 @@ class Address:
 async def running(
     config: Config, reread: Callable[[], Config] | None = None
 ) -> AsyncIterator[Address]:
-    """With `reread`, SIGHUP reloads users and certificates."""
+    """Run the whole proxy. With `reread`, SIGHUP reloads users and certificates."""
     policy, loop = load_policy(config), asyncio.get_running_loop()
     make_models(config)  # each worker makes its own, but a mistake is to stop the start
     raise_descriptor_limit()
@@ -69,8 +69,9 @@ async def running(
         )
         if reread:
             stack.callback(asyncio.create_task(_reload(hangups, reread, setup, adopt)).cancel)
-        with endpoints.accepting():
-            yield Address(config.host, port, next(iter(policy.users), None), ops_port)
+        endpoints.accepting = True
+        stack.callback(setattr, endpoints, "accepting", False)
+        yield Address(config.host, port, next(iter(policy.users), None), ops_port)
 
 
 @asynccontextmanager
@@ -88,7 +89,7 @@ async def milvus_running(config: Config) -> AsyncIterator[str]:
 
 
 async def _refuse_stock_lite(config: Config) -> None:
-    """A Milvus that is down now is asked again by the first statement."""
+    """Refuse an unpatched Milvus Lite. If Milvus is down, the first statement checks again."""
     engine = Engine(milvus_endpoint(config.milvus, config.milvus.uri))
     try:
         await asyncio.wait_for(engine.capabilities(), _FIRST_ANSWER_SECONDS)

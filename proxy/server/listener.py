@@ -13,7 +13,7 @@ from proxy import router
 from proxy.errors import FatalError, SqlError, StartupError, State
 from proxy.server.auth.accounts import Accounts, choose_database
 from proxy.server.auth.gate import Gate, login_settings
-from proxy.server.auth.policy import Rights
+from proxy.server.auth.policy import Privileges
 from proxy.server.dialogue import Dialogue
 from proxy.server.monitoring import Meter
 from proxy.server.parsing.parser import Parser
@@ -54,7 +54,7 @@ class Listener:
             self._servers.append(await loop.create_server(self._stream, sock=each, backlog=BACKLOG))
 
     async def stop(self) -> None:
-        """Statements and transactions under way get `limits.drain_seconds` to end."""
+        """Stop accepting. Statements and transactions get `limits.drain_seconds` to end."""
         for server in self._servers:
             server.close()
         await asyncio.sleep(0)  # for the tasks of those just accepted to begin
@@ -79,9 +79,9 @@ class Listener:
 
     async def _serve(self, stream: Stream) -> None:
         self._track(stream.task)
-        held = AsyncExitStack()
+        cleanup = AsyncExitStack()
         try:
-            if dialogue := await self._admit(stream, held):
+            if dialogue := await self._admit(stream, cleanup):
                 await dialogue.run()
         except SqlError as error:
             stream.send(backend.error_response(error, "FATAL"))
@@ -92,9 +92,9 @@ class Listener:
         finally:
             stream.close()
             # In a task of its own, since the loss of the socket cancels this one.
-            self._track(asyncio.create_task(held.aclose()))
+            self._track(asyncio.create_task(cleanup.aclose()))
 
-    async def _admit(self, stream: Stream, held: AsyncExitStack) -> Dialogue | None:
+    async def _admit(self, stream: Stream, cleanup: AsyncExitStack) -> Dialogue | None:
         if len(self._arriving) >= self._limits.logins:
             # The oldest gives way, so that silent sockets keep out no login and no cancel request.
             oldest = next(iter(self._arriving))
@@ -103,7 +103,7 @@ class Listener:
         self._arriving[stream] = None
         try:
             async with asyncio.timeout(self._limits.login_seconds):
-                return await self._log_in(stream, held)
+                return await self._log_in(stream, cleanup)
         except TimeoutError:
             raise FatalError(
                 State.QUERY_CANCELED, "canceling authentication due to timeout"
@@ -111,7 +111,7 @@ class Listener:
         finally:
             self._arriving.pop(stream, None)
 
-    async def _log_in(self, stream: Stream, held: AsyncExitStack) -> Dialogue | None:
+    async def _log_in(self, stream: Stream, cleanup: AsyncExitStack) -> Dialogue | None:
         gate = self.gate
         greeting = await gate.greet(stream)
         if isinstance(greeting, frontend.CancelRequest):
@@ -120,30 +120,31 @@ class Listener:
             return None
         user = greeting.parameters["user"]
         try:
-            rights = await gate.authenticate(stream, user)
+            privileges = await gate.authenticate(stream, user)
             stream.send(backend.AUTHENTICATION_OK)
-            context = await self._context(stream, greeting.parameters, rights, held)
+            context = await self._context(stream, greeting.parameters, privileges, cleanup)
         except SqlError as error:
             self._meter.login_refused(user, stream.peer[0], error)
             raise
-        return self._begin(stream, context, held)
+        return self._begin(stream, context, cleanup)
 
     async def _context(
-        self, stream: Stream, parameters: dict[str, str], rights: Rights, held: AsyncExitStack
+        self,
+        stream: Stream,
+        parameters: dict[str, str],
+        privileges: Privileges,
+        cleanup: AsyncExitStack,
     ) -> Context:
         pid = self._registry.admit(self._limits.connections)
-        held.callback(self._registry.leave, pid)
-        account = self._accounts.acquire(rights)
-        held.callback(self._accounts.release, account)
+        cleanup.callback(self._registry.leave, pid)
+        account = self._accounts.acquire(privileges)
+        cleanup.callback(self._accounts.release, account)
         user, transaction = parameters["user"], Transaction()
         version = self._services.companion.version_settings
         settings = Settings(transaction, login_settings(parameters) | version)
-        database = await choose_database(
-            account,
-            self._services.coordinator.definitions,
-            user,
-            parameters.get("database") or user,
-        )
+        definitions = self._services.coordinator.definitions
+        wanted = parameters.get("database") or user
+        database = await choose_database(account, definitions, user, wanted)
         return Context(
             services=self._services,
             client=stream,
@@ -153,16 +154,16 @@ class Listener:
             database=database,
             transaction=transaction,
             settings=settings,
-            read_only=rights.read_only,
+            read_only=privileges.read_only,
         )
 
-    def _begin(self, stream: Stream, context: Context, held: AsyncExitStack) -> Dialogue:
+    def _begin(self, stream: Stream, context: Context, cleanup: AsyncExitStack) -> Dialogue:
         key = secrets.token_bytes(4)
         stream.send(backend.backend_key_data(context.pid, key))
         stream.decoder.logged_in()
         session = Session(context, router.route, self._parser.parse)
         dialogue = Dialogue(stream, session, self._parser, self._meter)
-        held.push_async_callback(dialogue.close)
+        cleanup.push_async_callback(dialogue.close)
         self._registry.entries[context.pid] = Entry(key, stream, dialogue, datetime.now(UTC))
         return dialogue
 
@@ -184,7 +185,7 @@ def listen(host: str, port: int, workers: int) -> list[list[socket.socket]]:
 
 
 def raise_descriptor_limit() -> None:
-    """The customary soft limit of 1,024 is below the default number of connections."""
+    """Allow more open files, as the usual 1,024 are fewer than limits.connections."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = max(soft, _DESCRIPTORS) if hard == resource.RLIM_INFINITY else hard
     with suppress(ValueError):  # macOS allows less than it says

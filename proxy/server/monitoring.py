@@ -1,4 +1,8 @@
-"""What an operator sees: log lines, and /metrics, /live and /ready on a port of their own."""
+"""What an operator sees: log lines, and /metrics, /live and /ready on a port of their own.
+
+Each worker counts in its row of shared memory, and the main process adds the rows up. Log lines
+never have the values of users' statements.
+"""
 
 import asyncio
 import json
@@ -9,18 +13,14 @@ import time
 import traceback
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from http import HTTPStatus
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
@@ -37,23 +37,8 @@ _STATEMENT_READ, _STATEMENT_SHOWN = 16_384, 1024
 _NO_VALUES = ("word", "quoted", "parameter", "operator", "punctuation", "end")
 _RUN_OF_VALUES = re.compile(r"\?(?:, ?\?){2,}")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
-BUCKETS = (
-    0.0005,
-    0.001,
-    0.0025,
-    0.005,
-    0.01,
-    0.025,
-    0.05,
-    0.1,
-    0.25,
-    0.5,
-    1,
-    2.5,
-    10,
-    60,
-    math.inf,
-)
+_MILLISECONDS = (0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 10_000, 60_000, math.inf)
+BUCKETS = tuple(each / 1000 for each in _MILLISECONDS)
 ERROR_CLASSES = (*sorted({state[:2] for state in State if state >= "03"}), "other")
 REFUSALS: dict[str, str] = {
     State.INVALID_PASSWORD: "password",
@@ -166,14 +151,14 @@ class Meter:
         _log.warning("login refused", extra={"fields": fields | {"cause": REFUSALS[kind]}})
 
 
+@dataclass
 class _Totals(Collector):
-    def __init__(self, memory: SharedMemory, milvus_up: bool) -> None:
-        self._memory = memory
-        self._milvus_up = milvus_up
+    memory: SharedMemory
+    milvus_up: bool
 
     def collect(self) -> Iterator[Metric]:
         total = self._total
-        yield GaugeMetricFamily("pgmilvus_milvus_up", "Whether Milvus answers", self._milvus_up)
+        yield GaugeMetricFamily("pgmilvus_milvus_up", "Whether Milvus answers", self.milvus_up)
         yield GaugeMetricFamily("pgmilvus_connections", "Open sessions", total(CONNECTIONS))
         yield CounterMetricFamily("pgmilvus_sessions", "Sessions begun", total(SESSIONS_BEGUN))
         yield CounterMetricFamily("pgmilvus_rows", "Rows sent to clients", total(ROWS))
@@ -195,13 +180,7 @@ class _Totals(Collector):
         return family
 
     def _total(self, cell: int) -> int:
-        return sum(self._memory.column(cell))
-
-
-def exposition(memory: SharedMemory, *, milvus_up: bool) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_Totals(memory, milvus_up))
-    return generate_latest(registry)
+        return sum(self.memory.column(cell))
 
 
 class Endpoints:
@@ -211,7 +190,7 @@ class Endpoints:
         self._memory = memory
         self._server: asyncio.Server | None = None
         self._clients: dict[asyncio.StreamWriter, None] = {}  # the oldest first
-        self._accepting = False
+        self.accepting = False  # whether the proxy takes clients
         self._probing = asyncio.Lock()
         self._milvus_up, self._probed = False, -math.inf
         self._first_look: asyncio.Task[None] | None = None
@@ -239,14 +218,6 @@ class Endpoints:
             self._first_look.cancel()
         await self._engine.close()
 
-    @contextmanager
-    def accepting(self) -> Iterator[None]:
-        self._accepting = True
-        try:
-            yield
-        finally:
-            self._accepting = False
-
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if len(self._clients) >= _MAX_CLIENTS:
             oldest = next(iter(self._clients))
@@ -267,14 +238,14 @@ class Endpoints:
         match path:
             case b"/live":
                 return HTTPStatus.OK, b"live\n"
-            case b"/ready" if not self._accepting:
+            case b"/ready" if not self.accepting:
                 return HTTPStatus.SERVICE_UNAVAILABLE, b"starting or stopping\n"
             case b"/ready" if not await self._probe():
                 return HTTPStatus.SERVICE_UNAVAILABLE, b"Milvus cannot be used\n"
             case b"/ready":
                 return HTTPStatus.OK, b"ready\n"
             case b"/metrics":
-                return HTTPStatus.OK, exposition(self._memory, milvus_up=await self._probe())
+                return HTTPStatus.OK, generate_latest(_Totals(self._memory, await self._probe()))
         return HTTPStatus.NOT_FOUND, b"there are /metrics, /live and /ready\n"
 
     async def _warn_if_unusable(self) -> None:
@@ -298,7 +269,7 @@ class Endpoints:
 
 
 def is_expected_refusal(config: Config, error: SqlError) -> bool:
-    """Where all users bring credentials for Milvus, the proxy needs none of its own."""
+    """Whether Milvus has refused a proxy that needs no login, as all users bring their own."""
     own = [u.milvus_token or u.milvus_token_file or u.milvus_token_variable for u in config.users]
     has_password = config.password or config.password_file
     needs_none = config.login == "milvus" or (bool(own) and all(own) and not has_password)

@@ -1,4 +1,7 @@
-"""The connections that are logged in, and the calls by which workers ask each other about them."""
+"""The connections that are logged in, and the calls by which workers ask each other about them.
+
+Messages between the proxy's processes are pickled. Only they can reach those pipes and sockets.
+"""
 
 import asyncio
 import pickle
@@ -32,7 +35,7 @@ def frame(value: object) -> bytes:
 
 
 async def read_frame(reader: asyncio.StreamReader) -> Any:
-    """Raises EOFError."""
+    """The next message. Raises EOFError."""
     return pickle.loads(await reader.readexactly(int.from_bytes(await reader.readexactly(8))))
 
 
@@ -88,7 +91,7 @@ class Entry:
 
 
 class Registry:
-    """A pid, divided by the number of workers, leaves the number of the worker that has it."""
+    """This worker's connections. A pid modulo the number of workers is the worker that has it."""
 
     def __init__(self, memory: SharedMemory, addresses: list[Path]) -> None:
         self.entries: dict[int, Entry] = {}
@@ -96,7 +99,7 @@ class Registry:
         self._addresses = addresses
 
     def admit(self, limit: int) -> int:
-        """Take a place, and give its pid."""
+        """Count a new connection against the limit, and give it a pid."""
         memory = self._memory
         memory.own[CONNECTIONS] += 1  # first, so that two workers cannot both take the last place
         if sum(memory.column(CONNECTIONS)) > limit:
@@ -120,16 +123,13 @@ class Registry:
         await self._ask(pid, "_cancel", pid, key)
 
     async def activity(self, user: str) -> list[Activity]:
-        """Others' connections show only if they have the same rights: they name databases."""
+        """The connections that share an account with the user. Others would reveal databases."""
         contexts = [entry.context for entry in self.entries.values()]
-        request = "_activity", user, {each.account.name for each in contexts if each.user == user}
-        lists = await asyncio.gather(*[self._ask(n, *request) for n in range(self._memory.workers)])
-        return [activity for each in lists for activity in each or ()]
+        accounts = {each.account.name for each in contexts if each.user == user}
+        return await self._ask_all("_activity", user, accounts)
 
     async def occupants(self, database: str) -> list[int]:
-        workers = range(self._memory.workers)
-        lists = await asyncio.gather(*[self._ask(n, "_occupants", database) for n in workers])
-        return [pid for each in lists for pid in each or ()]
+        return await self._ask_all("_occupants", database)
 
     async def signal(self, user: str, pid: int, *, terminate: bool) -> bool:
         owner = await self._ask(pid, "_signal", user, pid, terminate)
@@ -146,6 +146,10 @@ class Registry:
             return self.answer(method, *arguments)
         return await call(self._addresses[worker], method, *arguments)
 
+    async def _ask_all(self, method: str, *arguments: object) -> list[Any]:
+        calls = [self._ask(n, method, *arguments) for n in range(self._memory.workers)]
+        return [item for answer in await asyncio.gather(*calls) for item in answer or ()]
+
     def _cancel(self, pid: int, key: bytes) -> None:
         if (entry := self.entries.get(pid)) and secrets.compare_digest(entry.key, key):
             entry.dialogue.interrupt.cancel()
@@ -158,7 +162,7 @@ class Registry:
         return [pid for pid, entry in self.entries.items() if entry.context.database == database]
 
     def _signal(self, user: str, pid: int, terminate: bool) -> str | None:
-        """Whose connection it is. Only the user's own is touched."""
+        """Cancel or end a connection if it is the user's, and say whose it is."""
         if (entry := self.entries.get(pid)) is None:
             return None
         owner = entry.context.user

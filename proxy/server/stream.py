@@ -33,7 +33,7 @@ class Tls:
         return (cipher[0], self._ssl.version() or "", cipher[2]) if cipher else None
 
     def decrypt(self, data: bytes) -> bytes:
-        """Also carries the handshake on: see `owed`. Raises SSLError."""
+        """The plain text. Handshake replies are left for `pending`. Raises SSLError."""
         plain = []
         for start in range(0, len(data), _RECORD):
             self._incoming.write(data[start : start + _RECORD])
@@ -53,20 +53,20 @@ class Tls:
             records.append(self._outgoing.read())
         return b"".join(records)
 
-    def owed(self) -> bytes:
+    def pending(self) -> bytes:
         """What TLS itself has to send."""
         return self._outgoing.read()
 
     def goodbye(self) -> bytes:
         with suppress(ssl.SSLError):
             self._ssl.unwrap()
-        return self.owed()
+        return self.pending()
 
 
 _SHUTDOWN = "terminating connection due to administrator command"
 _READ_AHEAD = 256 * 1024
 _WRITE_BATCH = 64 * 1024
-_MESSAGES_PER_TURN = 32
+_MESSAGES_PER_YIELD = 32
 
 
 class Stream(asyncio.Protocol):
@@ -114,11 +114,11 @@ class Stream(asyncio.Protocol):
         try:
             data = tls.decrypt(data)
         except ssl.SSLError:
-            self.transport.write(tls.owed())
+            self.transport.write(tls.pending())
             self.transport.abort()
             return b""
-        if owed := tls.owed():
-            self.transport.write(owed)
+        if reply := tls.pending():
+            self.transport.write(reply)
         return data
 
     def pause_writing(self) -> None:
@@ -130,7 +130,7 @@ class Stream(asyncio.Protocol):
         self._writable = None
 
     async def receive(self) -> frontend.Message:
-        if self.ends_turn():
+        if self.should_yield():
             await self.flush()
         while (message := self.decoder.next_message()) is None:
             await self.readable()
@@ -151,10 +151,10 @@ class Stream(asyncio.Protocol):
         self._reading = True
         self.transport.resume_reading()
 
-    def ends_turn(self) -> bool:
-        """Whether to flush, lest an endless pipeline starve other clients or pile up answers."""
+    def should_yield(self) -> bool:
+        """Whether to flush now, so that a pipeline neither starves others nor piles up answers."""
         self._taken += 1
-        if self._taken > _MESSAGES_PER_TURN or self._queued > _WRITE_BATCH or self._writable:
+        if self._taken > _MESSAGES_PER_YIELD or self._queued > _WRITE_BATCH or self._writable:
             self._taken = 0
         return not self._taken
 

@@ -1,7 +1,11 @@
-"""Statements about the session itself. The proxy answers them without asking Milvus."""
+"""Statements about the session itself: settings, transactions, cursors and prepared statements.
+
+The proxy answers them without asking Milvus. Most give only a command tag, and are a row of
+`_ACTIONS`. PREPARE and DECLARE share their names with the protocol's statements and portals.
+"""
 
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from proxy.catalog.schema import identifier
@@ -14,71 +18,112 @@ from proxy.pgtypes import TEXT, array_of, by_name, by_oid, can_cast, cast
 from proxy.session.context import Context
 from proxy.session.mirrors import ask
 from proxy.session.prepared import Columns, Formats, Prepared, Result, Rows, Scrollable, Values
-from proxy.session.session import Parsed, Portal, Session
+from proxy.session.session import Portal, Session
 from proxy.session.settings import PARAMETERS, is_own
 from proxy.session.transaction import Status
 from proxy.wire.backend import ResultColumn
 from sqlparse_ext import statements as sql
 from sqlparse_ext.expressions import Expression, TypeName
-from sqlparse_ext.statements import Declare, Execute, Fetch, Prepare, Statement
 
 _AS_TEXT = "SELECT ({})::pg_catalog.text"
-Action = Callable[[Session, Any], Awaitable[str]]  # gives the command tag
-Route = Callable[[Session, sql.Statement, Any, tuple[int, ...]], Awaitable[Prepared]]
 
 
-class Declaring(Prepared):
-    def __init__(self, session: Session, command: Declare, query: Parsed) -> None:
-        self.parameter_oids = query.prepared.parameter_oids
-        self._session = session
-        self._command = command
-
-    async def run(
-        self, context: Context, arguments: Sequence[Argument], formats: Formats
-    ) -> Result:
-        command = self._command
-        if not (command.hold or context.transaction.in_block):
-            raise SqlError(
-                State.NO_ACTIVE_SQL_TRANSACTION,
-                "DECLARE CURSOR can only be used in transaction blocks",
-            )
-        query = await self._session.prepare(command.statement, self.parameter_oids)
-        cursor = Portal(query, arguments, (command.binary,), cursor=command)
-        cursor.listing = {
-            "name": command.name,
-            "statement": context.query,
-            "is_holdable": command.hold,
-            "is_binary": command.binary,
-            "is_scrollable": command.scroll,
-            "creation_time": context.transaction.statement_time,
-        }
-        await self._session.portals.add(command.name, cursor)
-        await self._session.start(cursor)
-        return Result("DECLARE CURSOR")
+async def prepare_command(
+    session: Session, statement: sql.Statement, oids: tuple[int, ...]
+) -> Prepared:
+    """Work out the parameters and columns of one of the `SESSION_COMMANDS`."""
+    columns = None
+    match command := statement.command:
+        case sql.Show(name=name):
+            titles = ("name", "setting", "description") if name == "all" else (_title(name),)
+            columns = tuple(ResultColumn(title, TEXT.oid) for title in titles)
+        case sql.Declare():
+            oids = (await session.prepare(command.statement, oids)).prepared.parameter_oids
+        case sql.Fetch(move=False):
+            columns = session.portals[command.name].columns
+        case sql.Prepare():
+            oids = ()  # the parameters in its text belong to the statement that it prepares
+        case sql.Execute():
+            if statement.parameter_count:
+                raise SqlError(State.UNDEFINED_PARAMETER, "EXECUTE takes values, not parameters")
+            oids, columns = (), session.statements[command.name].prepared.columns
+    return _Command(session, statement, oids, columns)
 
 
-class Fetching(Prepared):
-    def __init__(self, session: Session, command: Fetch, oids: tuple[int, ...]) -> None:
-        self.parameter_oids = oids
-        self._session = session
-        self._command = command
-        if not command.move:
-            self.columns = session.portals[command.name].columns
+@dataclass(eq=False)
+class _Command(Prepared):
+    session: Session
+    statement: sql.Statement
+    parameter_oids: tuple[int, ...]
+    columns: Columns | None
 
     async def run(
         self, context: Context, arguments: Sequence[Argument], formats: Formats
     ) -> Result:
-        command, cursor = self._command, self._session.portals[self._command.name]
-        source = await self._session.start(cursor)
-        if isinstance(source, Scrollable):
-            result = await source.step(command, formats or cursor.formats)
-        else:
-            result = await _step_forward(cursor, source, command)
-        result.formats = cursor.formats
-        return result
+        match command := self.statement.command:
+            case sql.Show():
+                values = await _show(context, command.name)
+                return Rows(context, self.columns or (), [TEXT] * len(values), values, tag="SHOW")
+            case sql.Declare():
+                return await _declare(self.session, command, self.parameter_oids, arguments)
+            case sql.Fetch():
+                return await _fetch(self.session, command, formats)
+            case sql.Execute():
+                return await _execute(self.session, self.statement, command, formats)
+        return Result(await _ACTIONS[type(command)](self.session, command))
+
+
+async def _declare(
+    session: Session, command: sql.Declare, oids: tuple[int, ...], arguments: Sequence[Argument]
+) -> Result:
+    if not command.hold:
+        _require_block(session.context, "DECLARE CURSOR")
+    query = await session.prepare(command.statement, oids)
+    cursor = Portal(query, arguments, (command.binary,), cursor=command)
+    cursor.listing = {
+        "name": command.name,
+        "statement": session.context.query,
+        "is_holdable": command.hold,
+        "is_binary": command.binary,
+        "is_scrollable": command.scroll,
+        "creation_time": session.context.transaction.statement_time,
+    }
+    await session.portals.add(command.name, cursor)
+    await session.start(cursor)
+    return Result("DECLARE CURSOR")
+
+
+async def _fetch(session: Session, command: sql.Fetch, formats: Formats) -> Result:
+    cursor = session.portals[command.name]
+    source = await session.start(cursor)
+    if isinstance(source, Scrollable):
+        result = await source.step(command, formats or cursor.formats)
+    else:
+        result = await _step_forward(cursor, source, command)
+    result.formats = cursor.formats
+    return result
+
+
+async def _step_forward(cursor: Portal, source: Result, command: sql.Fetch) -> Result:
+    count = command.count
+    if count is not None and command.direction == "absolute":
+        count -= cursor.row
+    if command.direction == "backward" or (count is not None and count <= 0):
+        raise SqlError(
+            State.OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "cursor can only scan forward",
+            hint="Declare it with SCROLL option to enable backward scan.",
+        )
+    if count and command.direction != "forward":
+        await _Page(cursor, source, count - 1).skip()
+        count = 1
+    page = _Page(cursor, source, count)
+    return Result(f"MOVE {await page.skip()}") if command.move else page
 
 
 class _Page(Result):
+    """The rows of one FETCH. A cursor pages through one result, and runs its query only once."""
+
     def __init__(self, cursor: Portal, source: Result, size: int | None) -> None:
         super().__init__("FETCH {}")
         self.columns = source.columns
@@ -103,104 +148,49 @@ class _Page(Result):
         return count
 
 
-async def prepare_declare(
-    session: Session, statement: Statement, command: Declare, oids: tuple[int, ...]
-) -> Prepared:
-    return Declaring(session, command, await session.prepare(command.statement, oids))
+async def _prepare(session: Session, command: sql.Prepare) -> str:
+    oids = [await _oid(session.context, each) for each in command.types]
+    session.statements.add(command.name, await session.prepare(command.statement, oids))
+    return "PREPARE"
 
 
-async def prepare_fetch(
-    session: Session, statement: Statement, command: Fetch, oids: tuple[int, ...]
-) -> Prepared:
-    return Fetching(session, command, oids)
-
-
-async def _step_forward(cursor: Portal, source: Result, command: Fetch) -> Result:
-    count = command.count
-    if count is not None and command.direction == "absolute":
-        count -= cursor.row
-    if command.direction == "backward" or (count is not None and count <= 0):
+async def _execute(
+    session: Session, statement: sql.Statement, command: sql.Execute, formats: Formats
+) -> Result:
+    parsed = session.statements[command.name]
+    oids = parsed.prepared.parameter_oids
+    if len(command.arguments) != len(oids):
         raise SqlError(
-            State.OBJECT_NOT_IN_PREREQUISITE_STATE,
-            "cursor can only scan forward",
-            hint="Declare it with SCROLL option to enable backward scan.",
+            State.SYNTAX_ERROR,
+            f'wrong number of parameters for prepared statement "{command.name}"',
+            detail=f"Expected {len(oids)} parameters but got {len(command.arguments)}.",
         )
-    if count and command.direction != "forward":
-        await _Page(cursor, source, count - 1).skip()
-        count = 1
-    page = _Page(cursor, source, count)
-    return Result(f"MOVE {await page.skip()}") if command.move else page
-
-
-class Preparing(Prepared):
-    def __init__(self, session: Session, command: Prepare) -> None:
-        self._session = session
-        self._command = command
-
-    async def run(
-        self, context: Context, arguments: Sequence[Argument], formats: Formats
-    ) -> Result:
-        command = self._command
-        oids = [await _oid(context, each) for each in command.types]
-        parsed = await self._session.prepare(command.statement, oids)
-        self._session.statements.add(command.name, parsed)
-        return Result("PREPARE")
-
-
-class Executing(Prepared):
-    def __init__(self, session: Session, statement: Statement, command: Execute) -> None:
-        self._statement = statement
-        self.columns = session.statements[command.name].prepared.columns
-        self._session = session
-        self._command = command
-
-    async def run(
-        self, context: Context, arguments: Sequence[Argument], formats: Formats
-    ) -> Result:
-        name, given = self._command.name, self._command.arguments
-        parsed = self._session.statements[name]
-        oids = parsed.prepared.parameter_oids
-        if len(given) != len(oids):
-            raise SqlError(
-                State.SYNTAX_ERROR,
-                f'wrong number of parameters for prepared statement "{name}"',
-                detail=f"Expected {len(oids)} parameters but got {len(given)}.",
-            )
-        values = [await self._argument(context, place, oid) for place, oid in enumerate(oids)]
+    values = []
+    for place, oid in enumerate(oids):
         try:
-            return await self._session.start(Portal(parsed, values, formats))
-        except SqlError as error:
-            error.position = None  # it is a place in the text of the PREPARE
-            raise
-
-    async def _argument(self, context: Context, place: int, oid: int) -> Argument:
-        with suppress(NotNative):
-            return _computed(context, self._command.arguments[place], oid)
-        start, end = (each - self._statement.position for each in self._command.spans[place])
-        try:
-            [query] = await self._session.parse(_AS_TEXT.format(self._statement.text[start:end]))
-            result = await self._session.start(Portal(await self._session.prepare(query)))
-            [[text]] = read_rows(b"".join(await result.fetch(0, ())))
-            await result.close()
-        except SqlError as error:
-            if error.position is not None:
-                error.position += self._statement.position + start - _AS_TEXT.index("{")
-            raise
-        return text, False
+            values.append(_computed(session.context, command.arguments[place], oid))
+        except NotNative:
+            values.append(await _selected(session, statement, command.spans[place]))
+    try:
+        return await session.start(Portal(parsed, values, formats))
+    except SqlError as error:
+        error.position = None  # it is a place in the text of the PREPARE
+        raise
 
 
-async def prepare_prepare(
-    session: Session, statement: Statement, command: Prepare, oids: tuple[int, ...]
-) -> Prepared:
-    return Preparing(session, command)
-
-
-async def prepare_execute(
-    session: Session, statement: Statement, command: Execute, oids: tuple[int, ...]
-) -> Prepared:
-    if statement.parameter_count:
-        raise SqlError(State.UNDEFINED_PARAMETER, "EXECUTE takes values, not parameters")
-    return Executing(session, statement, command)
+async def _selected(session: Session, statement: sql.Statement, span: Sequence[int]) -> Argument:
+    """An argument of EXECUTE that the proxy cannot compute, by a SELECT of its own."""
+    start, end = (each - statement.position for each in span)
+    try:
+        [query] = await session.parse(_AS_TEXT.format(statement.text[start:end]))
+        result = await session.start(Portal(await session.prepare(query)))
+        [[text]] = read_rows(b"".join(await result.fetch(0, ())))
+        await result.close()
+    except SqlError as error:
+        if error.position is not None:
+            error.position += statement.position + start - _AS_TEXT.index("{")
+        raise
+    return text, False
 
 
 async def _oid(context: Context, name: TypeName) -> int:
@@ -221,49 +211,13 @@ def _computed(context: Context, expression: Expression, oid: int) -> Argument:
     return kind.output(value, style), False
 
 
-class _Acting(Prepared):
-    def __init__(self, session: Session, command: sql.Command, oids: tuple[int, ...]) -> None:
-        self.parameter_oids = oids
-        self._session = session
-        self._command = command
-
-    async def run(
-        self, context: Context, arguments: Sequence[Argument], formats: Formats
-    ) -> Result:
-        return Result(await _ACTIONS[type(self._command)](self._session, self._command))
-
-
-class _Showing(Prepared):
-    def __init__(self, name: str, oids: tuple[int, ...]) -> None:
-        self.parameter_oids = oids
-        self._name = name
-        titles = ("name", "setting", "description") if name == "all" else (_title(name),)
-        self.columns: Columns = tuple(ResultColumn(title, TEXT.oid) for title in titles)
-
-    async def run(
-        self, context: Context, arguments: Sequence[Argument], formats: Formats
-    ) -> Result:
-        values: Values
-        if self._name == "all":
-            names = [_title(key) for key in sorted(PARAMETERS)]
-            values = [names, [context.settings[name] for name in names], [""] * len(names)]
-        elif _knows(context, self._name):
-            values = [[context.settings[self._name]]]
-        else:
-            values = [[await ask(context, f"pg_catalog.current_setting({literal(self._name)})")]]
-        return Rows(context, self.columns, [TEXT] * len(values), values, tag="SHOW")
-
-
-async def _prepare_action(
-    session: Session, statement: sql.Statement, command: sql.Command, oids: tuple[int, ...]
-) -> Prepared:
-    return _Acting(session, command, oids)
-
-
-async def _prepare_show(
-    session: Session, statement: sql.Statement, command: sql.Show, oids: tuple[int, ...]
-) -> Prepared:
-    return _Showing(command.name, oids)
+async def _show(context: Context, name: str) -> Values:
+    if name == "all":
+        names = [_title(key) for key in sorted(PARAMETERS)]
+        return [names, [context.settings[each] for each in names], [""] * len(names)]
+    if _knows(context, name):
+        return [[context.settings[name]]]
+    return [[await ask(context, f"pg_catalog.current_setting({literal(name)})")]]
 
 
 def _title(name: str) -> str:
@@ -271,6 +225,7 @@ def _title(name: str) -> str:
 
 
 def _knows(context: Context, name: str) -> bool:
+    """Whether the proxy answers for a setting, rather than the companion."""
     return is_own(name) or bool(context.services.companion.unavailable)
 
 
@@ -287,9 +242,7 @@ async def _set(session: Session, command: sql.Set) -> str:
 def _assign(context: Context, name: str, text: str | None, *, local: bool = False) -> None:
     context.settings.set(name, text, local=local)
     if name.endswith("transaction_isolation") and context.settings[name] == "repeatable read":
-        _warn(
-            context, State.WARNING, "Milvus has no snapshots: each statement sees the latest data"
-        )
+        context.warn("Milvus has no snapshots: each statement sees the latest data")
 
 
 async def _reset_all(session: Session, command: sql.ResetAll) -> str:
@@ -300,7 +253,7 @@ async def _reset_all(session: Session, command: sql.ResetAll) -> str:
 async def _begin(session: Session, command: sql.Begin) -> str:
     context = session.context
     if context.transaction.in_block:
-        _warn(context, State.ACTIVE_SQL_TRANSACTION, "there is already a transaction in progress")
+        context.warn("there is already a transaction in progress", State.ACTIVE_SQL_TRANSACTION)
     for name, text in command.settings:
         _assign(context, name, text)
     context.transaction.begin()
@@ -312,7 +265,7 @@ async def _end(session: Session, command: sql.End) -> str:
     if command.chain:
         _require_block(context, "AND CHAIN")
     elif not transaction.in_block:
-        _warn(context, State.NO_ACTIVE_SQL_TRANSACTION, "there is no transaction in progress")
+        context.warn("there is no transaction in progress", State.NO_ACTIVE_SQL_TRANSACTION)
     modes = context.settings.transaction_modes() if command.chain else {}
     commit = command.commit and transaction.status is not Status.FAILED
     await (transaction.commit() if commit else transaction.roll_back())
@@ -378,26 +331,16 @@ def _require_block(context: Context, what: str) -> None:
         )
 
 
-def _warn(context: Context, state: State, message: str) -> None:
-    context.report(SqlError(state, message))
-
-
-_ACTIONS: dict[type[sql.Command], Action] = {
+_ACTIONS: dict[type[sql.Command], Callable[[Session, Any], Awaitable[str]]] = {
     sql.Set: _set,
     sql.ResetAll: _reset_all,
     sql.Begin: _begin,
     sql.End: _end,
     sql.Savepoint: _savepoint,
     sql.Discard: _discard,
+    sql.Prepare: _prepare,
     sql.Deallocate: _deallocate,
     sql.Close: _close,
     sql.Unlisten: _unlisten,
 }
-SESSION_ROUTES: dict[type[sql.Command], Route] = {
-    **dict.fromkeys(_ACTIONS, _prepare_action),
-    sql.Show: _prepare_show,
-    sql.Declare: prepare_declare,
-    sql.Fetch: prepare_fetch,
-    sql.Prepare: prepare_prepare,
-    sql.Execute: prepare_execute,
-}
+SESSION_COMMANDS = {*_ACTIONS, sql.Show, sql.Declare, sql.Fetch, sql.Execute}

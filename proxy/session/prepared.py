@@ -16,7 +16,7 @@ Values = Sequence[Sequence[Any]]  # rows, a column at a time
 
 
 class Result:
-    """What a statement gave. This base has no rows, only a command tag."""
+    """The result of a statement. This base class has no rows, only a command tag."""
 
     columns: Columns | None = None
     formats: Formats = ()  # for a simple query, which cannot choose: a BINARY cursor's
@@ -43,7 +43,7 @@ class Scrollable(Result):
 
 
 class Prepared:
-    """A statement that can be described and run. It belongs to no one session."""
+    """A statement that can be described and run. Sessions share those in the plan cache."""
 
     parameter_oids: tuple[int, ...] = ()
     columns: Columns | None = None  # None if it returns no rows

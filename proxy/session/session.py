@@ -1,4 +1,8 @@
-"""One session's prepared statements and portals, and how they run, whichever protocol asks."""
+"""One session's prepared statements and portals, and how they run, whichever protocol asks.
+
+Parse makes a `Parsed`, Bind a `Portal`, and the portal's first Execute a `Result`. A simple query
+goes through the same three. A cursor is a portal that DECLARE has named.
+"""
 
 import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
@@ -38,7 +42,7 @@ class Portal:
     arguments: Sequence[Argument] = ()
     formats: Formats = ()
     result: Result | None = None
-    mark: int = 0
+    mark: int = 0  # the transaction's when it was opened; -1 once it has outlived that
     cursor: Declare | None = None
     listing: dict[str, object] | None = None  # a cursor's row in pg_cursors
     row: int = 0  # where FETCH has got to
@@ -57,68 +61,66 @@ class Portal:
             await self.result.close()
 
 
-class _Named(dict[str, _Item], Generic[_Item]):
-    """Counts the memory that named items hold. The unnamed one, which each query uses, is free."""
+class _Named(Generic[_Item]):
+    """Items by name, within limits. The unnamed one, which each query uses, does not count."""
 
-    __slots__ = ("_bytes", "_sizes")
+    _setting: str  # the field of `Limits` for their number
 
-    def __init__(self) -> None:
-        self._bytes = 0
-        self._sizes: dict[str, int] = {}
-
-    def put(self, name: str, item: _Item, limits: Limits, setting: str) -> None:
-        if name:
-            what, count = setting.replace("_", " "), getattr(limits, setting)
-            if len(self._sizes) >= count:
-                raise over_limit(f"{count} {what}", setting)
-            if self._bytes >= limits.prepared_bytes:  # so that any one statement fits
-                raise over_limit(f"{limits.prepared_bytes} bytes of {what}", "prepared_bytes")
-            self._sizes[name] = size = len(name) + item.size()
-            self._bytes += size
-        self[name] = item
-
-    def take(self, name: str) -> _Item | None:
-        self._bytes -= self._sizes.pop(name, 0)
-        return self.pop(name, None)
-
-
-class Statements:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._named: _Named[Parsed] = _Named()
+        self._named: dict[str, _Item] = {}
+        self._sizes: dict[str, int] = {}
+        self._bytes = 0
+
+    def _put(self, name: str, item: _Item) -> None:
+        if name:
+            limits, setting = self._limits, self._setting
+            what, count = setting.replace("_", " "), getattr(limits, setting)
+            if len(self._sizes) >= count:
+                raise _over_limit(f"{count} {what}", setting)
+            if self._bytes >= limits.prepared_bytes:  # so that any one statement fits
+                raise _over_limit(f"{limits.prepared_bytes} bytes of {what}", "prepared_bytes")
+            self._sizes[name] = size = len(name) + item.size()
+            self._bytes += size
+        self._named[name] = item
+
+    def pop(self, name: str) -> _Item | None:
+        self._bytes -= self._sizes.pop(name, 0)
+        return self._named.pop(name, None)
+
+
+class Statements(_Named[Parsed]):
+    _setting = "prepared_statements"
 
     def __getitem__(self, name: str) -> Parsed:
         if name not in self._named:
-            raise _no_statement(name)
+            which = f'prepared statement "{name}"' if name else "unnamed prepared statement"
+            raise SqlError(State.INVALID_SQL_STATEMENT_NAME, f"{which} does not exist")
         return self._named[name]
 
     def add(self, name: str, parsed: Parsed) -> None:
         if name and name in self._named:
-            raise SqlError(
-                State.DUPLICATE_PREPARED_STATEMENT, f'prepared statement "{name}" already exists'
-            )
-        self._named.put(name, parsed, self._limits, "prepared_statements")
+            message = f'prepared statement "{name}" already exists'
+            raise SqlError(State.DUPLICATE_PREPARED_STATEMENT, message)
+        self._put(name, parsed)
 
-    def remove(self, name: str) -> None:
-        if self._named.take(name) is None:
-            raise _no_statement(name)
-
-    def discard(self, name: str) -> None:
-        self._named.take(name)
+    def remove(self, name: str) -> Parsed:
+        """As `pop`, but the statement must exist."""
+        return self.pop(name) or self[name]
 
     def clear(self) -> None:
-        self._named = _Named()
+        self._named, self._sizes, self._bytes = {}, {}, 0
 
 
-class Portals(Participant):
+class Portals(_Named[Portal], Participant):
     """Portals end with their transaction, except cursors WITH HOLD whose transaction commits."""
 
     commit_order = 1
+    _setting = "portals"
 
     def __init__(self, limits: Limits, transaction: Transaction) -> None:
-        self._limits = limits
+        super().__init__(limits)
         self._transaction = transaction
-        self._named: _Named[Portal] = _Named()
 
     def __getitem__(self, name: str) -> Portal:
         if name not in self._named:
@@ -134,15 +136,15 @@ class Portals(Participant):
                 raise SqlError(State.DUPLICATE_CURSOR, f'cursor "{name}" already exists')
             await self.discard(name)
         portal.mark = self._transaction.mark
-        self._named.put(name, portal, self._limits, "portals")
+        self._put(name, portal)
         self._transaction.enlist(self)
 
     async def remove(self, name: str) -> None:
         await self[name].close()
-        self._named.take(name)
+        self.pop(name)
 
     async def discard(self, name: str) -> None:
-        if portal := self._named.take(name):
+        if portal := self.pop(name):
             await portal.close()
 
     async def clear(self) -> None:
@@ -161,12 +163,7 @@ class Portals(Participant):
             await self.discard(name)
 
 
-def _no_statement(name: str) -> SqlError:
-    which = f'prepared statement "{name}"' if name else "unnamed prepared statement"
-    return SqlError(State.INVALID_SQL_STATEMENT_NAME, f"{which} does not exist")
-
-
-def over_limit(amount: str, setting: str) -> SqlError:
+def _over_limit(amount: str, setting: str) -> SqlError:
     return SqlError(
         State.PROGRAM_LIMIT_EXCEEDED,
         f"a connection may have up to {amount}",
@@ -174,8 +171,8 @@ def over_limit(amount: str, setting: str) -> SqlError:
     )
 
 
-class _BrokenOff(Result):
-    """In place of a result whose fetch failed: to go on would skip rows, or feign their end."""
+class _Failed(Result):
+    """Replaces a result after a failed fetch, as going on would skip rows or feign their end."""
 
     def __init__(self, result: Result) -> None:
         self.columns = result.columns
@@ -236,7 +233,7 @@ class Session:
     def _check_savepoints(self, command: Savepoint) -> None:
         limit = self.context.config.limits.savepoints
         if command.action == "define" and len(self.context.transaction.savepoints) >= limit:
-            raise over_limit(f"{limit} savepoints", "savepoints")
+            raise _over_limit(f"{limit} savepoints", "savepoints")
 
     def check_not_failed(self, statement: Statement | None) -> None:
         if self.context.transaction.status is not Status.FAILED or statement is None:
@@ -252,8 +249,8 @@ class Session:
     async def fail(self) -> None:
         while self.running:
             portal = self.running.pop()
-            if portal.result and not isinstance(portal.result, _BrokenOff):
-                portal.result = _BrokenOff(portal.result)
+            if portal.result and not isinstance(portal.result, _Failed):
+                portal.result = _Failed(portal.result)
         await self.context.transaction.fail()
 
     async def close(self) -> None:
@@ -265,7 +262,7 @@ class Session:
 
 
 def check_described(parsed: Parsed, columns: Columns | None) -> None:
-    """A client reads rows by the last description that it got, however long ago that was."""
+    """Refuse rows that no longer fit the last RowDescription, by which the client reads them."""
     told = parsed.described
     if told is not None and told is not columns and _shape(told) != _shape(columns or ()):
         raise ResultTypeChanged

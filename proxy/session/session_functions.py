@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -38,25 +39,13 @@ async def _current_schema(context: Context) -> str | None:
     return next((each for each in path if each in _SCHEMAS), None)
 
 
-def _signal(*, terminate: bool) -> Callable[..., Awaitable[bool | None]]:
-    async def signal(context: Context, pid: int | None) -> bool | None:
-        if pid is None:
-            return None
-        found = await context.services.peers.signal(context.user, pid, terminate=terminate)
-        if not found:
-            context.report(
-                SqlError(State.WARNING, f"PID {pid} is not a PostgreSQL backend process")
-            )
-        return found
-
-    return signal
-
-
-def _known(answer: Callable[..., object]) -> Callable[..., Awaitable[object]]:
-    async def call(context: Context, *arguments: object) -> object:
-        return answer(context, *arguments)
-
-    return call
+async def _signal(terminate: bool, context: Context, pid: int | None) -> bool | None:
+    if pid is None:
+        return None
+    found = await context.services.peers.signal(context.user, pid, terminate=terminate)
+    if not found:
+        context.warn(f"PID {pid} is not a PostgreSQL backend process")
+    return found
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,21 +55,26 @@ class SessionFunction:
     call: Callable[..., Awaitable[object]]
 
 
+def _plain(gives: PgType, answer: Callable[..., object], *takes: PgType) -> SessionFunction:
+    async def call(context: Context, *arguments: object) -> object:
+        return answer(context, *arguments)
+
+    return SessionFunction(takes, gives, call)
+
+
 FUNCTIONS = {
-    "current_catalog": SessionFunction((), NAME, _known(lambda context: context.database)),
-    "current_database": SessionFunction((), NAME, _known(lambda context: context.database)),
+    "current_catalog": _plain(NAME, lambda context: context.database),
+    "current_database": _plain(NAME, lambda context: context.database),
     "current_schema": SessionFunction((), NAME, _current_schema),
-    "current_setting": SessionFunction(
-        (TEXT,), TEXT, _known(lambda context, key: context.settings[key])
-    ),
-    "current_user": SessionFunction((), NAME, _known(lambda context: context.user)),
-    "pg_advisory_unlock_all": SessionFunction((), _VOID, _known(lambda _: "")),  # none can be taken
-    "pg_backend_pid": SessionFunction((), INT4, _known(lambda context: context.pid)),
-    "pg_cancel_backend": SessionFunction((INT4,), BOOL, _signal(terminate=False)),
-    "pg_terminate_backend": SessionFunction((INT4,), BOOL, _signal(terminate=True)),
-    "session_user": SessionFunction((), NAME, _known(lambda context: context.user)),
+    "current_setting": _plain(TEXT, lambda context, key: context.settings[key], TEXT),
+    "current_user": _plain(NAME, lambda context: context.user),
+    "pg_advisory_unlock_all": _plain(_VOID, lambda _: ""),  # none can be taken
+    "pg_backend_pid": _plain(INT4, lambda context: context.pid),
+    "pg_cancel_backend": SessionFunction((INT4,), BOOL, partial(_signal, False)),
+    "pg_terminate_backend": SessionFunction((INT4,), BOOL, partial(_signal, True)),
+    "session_user": _plain(NAME, lambda context: context.user),
     "set_config": SessionFunction((TEXT, TEXT, BOOL), TEXT, _set_config),
-    "version": SessionFunction((), TEXT, _known(version_text)),
+    "version": _plain(TEXT, version_text),
 }
 
 
@@ -108,7 +102,7 @@ class _SessionCalls(Prepared):
 
 
 def prepare_session_functions(select: Select, oids: tuple[int, ...]) -> Prepared | None:
-    """None unless the SELECT is just a list of these calls."""
+    """The plan for a SELECT that is only a list of these calls. None for any other."""
     calls = [each.expression for each in select.targets if isinstance(each.expression, Call)]
     clauses = select.where or select.order or select.limit or select.offset or select.options
     if clauses or not calls or len(calls) < len(select.targets) or not all(map(_is_known, calls)):

@@ -85,7 +85,7 @@ class MirroredDatabase:
 
 @dataclass(eq=False)
 class Account:
-    """One set of rights in Milvus. Whatever is cached under them lives here, and only here."""
+    """One login to Milvus, with the databases it may see. All that is cached for it lives here."""
 
     name: str
     engine: Engine
@@ -107,7 +107,7 @@ class Account:
 
 
 class Client(Protocol):
-    decoder: Decoder  # holds what it has sent ahead
+    decoder: Decoder  # has the messages that it has pipelined
 
     def send(self, data: bytes) -> None:
         """Queue messages for the client."""
@@ -142,7 +142,7 @@ class SessionState:
         return self.account.engine
 
     def lock_table(self, table: str) -> AbstractAsyncContextManager[None]:
-        """Meanwhile no other session of this proxy commits to the table."""
+        """A brief lock, under which no other session of this proxy commits to the table."""
         return self.services.coordinator.exclusive(f"{self.database}/{table}")
 
     def lock_sequences(self, table: str) -> AbstractAsyncContextManager[None]:
@@ -164,6 +164,9 @@ class SessionState:
 
     def notice(self, message: str) -> None:
         self.report(SqlError(State.SUCCESSFUL_COMPLETION, message), "notice")
+
+    def warn(self, message: str, sqlstate: str = State.WARNING) -> None:
+        self.report(SqlError(sqlstate, message))
 
     def report(self, notice: SqlError, level: str = "warning") -> None:
         wanted = MESSAGE_LEVELS.index(self.settings["client_min_messages"])

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import TypeVar
 
 from proxy.catalog.schema import Collection
 from proxy.catalog.scope import SCHEMA, match_name
@@ -11,11 +10,9 @@ from proxy.errors import NotNative, SqlError, State, suggest
 from proxy.session.context import Context
 from sqlparse_ext.statements import Table
 
-_Plan = TypeVar("_Plan")
-
 
 class IsView(NotNative):
-    """Only the relational route reads a view, and nothing writes to one."""
+    """A view where a table is needed. A query then goes to the relational route."""
 
     def __init__(self, name: str, position: int) -> None:
         hint = "A view can be read, replaced by CREATE OR REPLACE VIEW, and removed by DROP VIEW."
@@ -34,7 +31,7 @@ def as_table(found: Collection, written: Table) -> Collection:
 
 
 def is_in_schema(context: Context, table: Table) -> bool:
-    """Whether its qualifiers, if it has any, are those of this database's collections."""
+    """Whether a name's qualifiers, if any, are those of this database's collections."""
     path = (SCHEMA, context.database)
     return all(match_name(q, [p]) for q, p in zip(table.qualifiers[::-1], path, strict=False))
 
@@ -70,7 +67,7 @@ async def require_collection(context: Context, table: Table) -> Collection:
 
 
 def may_be_catalog(context: Context, table: Table) -> bool:
-    """Whether PostgreSQL's own schemas are to be searched for it first."""
+    """Whether PostgreSQL's own schemas are searched for this name first."""
     if table.qualifiers:
         return table.qualifiers[-1].text.startswith(("pg_", "information_schema"))
     path = _schemas(context.settings["search_path"])
@@ -78,7 +75,7 @@ def may_be_catalog(context: Context, table: Table) -> bool:
 
 
 def is_on_path(context: Context, table: Table) -> bool:
-    """Whether a collection could be meant."""
+    """Whether a name is qualified, or search_path has the schema of the collections."""
     return bool(table.qualifiers) or SCHEMA in _schemas(context.settings["search_path"])
 
 
@@ -87,7 +84,7 @@ async def is_temporary(context: Context, table: Table) -> bool:
 
 
 async def means_temporary(context: Context, *name: str) -> bool:
-    """A temporary table hides a collection, unless search_path has pg_temp after public."""
+    """Whether a name is a temporary table's. That wins, unless pg_temp comes after public."""
     if not context.temporaries.holds(*name):
         return False
     path = _schemas(context.settings["search_path"])
@@ -102,7 +99,7 @@ def _schemas(search_path: str) -> tuple[str, ...]:
 
 
 async def has_changed(context: Context, collection: Collection) -> bool:
-    """Whether Milvus now describes it otherwise, so that an error may be our old schema's."""
+    """Whether Milvus now has another schema for the table than this cached one."""
     context.engine.forget(collection.database, collection.name)
     return await context.collection(collection.name) != collection
 

@@ -1,13 +1,14 @@
 """Transaction status and savepoints.
 
-Milvus has no transactions. Whatever must be undone (settings, cursors, held writes) enlists here
-and notes the `mark` under which it was done. Outside a block, the statements up to the next
-ReadyForQuery form one implicit transaction, as in PostgreSQL.
+Milvus has no transactions. Whatever must be undone (settings, cursors, buffered writes) enlists
+here and notes the `mark` under which it was done, which is the number of the latest savepoint.
+Outside a block, the statements up to the next ReadyForQuery form one implicit transaction.
 """
 
 import asyncio
 import time
 from collections.abc import Coroutine
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import Enum
 from operator import attrgetter
@@ -36,28 +37,18 @@ class Participant:
         raise NotImplementedError
 
     async def abandon(self, mark: int) -> None:
-        """After an error in a block: what was done under this mark or a later one is doomed."""
+        """After an error in a block, free early what was taken under this mark or a later one."""
 
 
+@dataclass(eq=False, slots=True)
 class Transaction:
-    __slots__ = (
-        "_cancelled",
-        "_participants",
-        "_received",
-        "_started",
-        "mark",
-        "savepoints",
-        "status",
-    )
-
-    def __init__(self) -> None:
-        self.status = Status.IDLE
-        self.mark = 0  # grows with each savepoint
-        self.savepoints: list[tuple[str, int]] = []
-        self._participants: list[Participant] = []
-        self._received = time.time()
-        self._started: float | None = None
-        self._cancelled = False
+    status: Status = Status.IDLE
+    mark: int = 0  # grows with each savepoint
+    savepoints: list[tuple[str, int]] = field(default_factory=list)
+    _participants: list[Participant] = field(default_factory=list)
+    _received: float = field(default_factory=time.time)
+    _started: float | None = None
+    _cancelled: bool = False  # a cancellation has been put off
 
     @property
     def in_block(self) -> bool:
@@ -96,7 +87,7 @@ class Transaction:
             self.resume_cancellation()
 
     async def finish(self, work: Coroutine[Any, Any, None]) -> None:
-        """See work to its end, whether the statement is cancelled or the client vanishes."""
+        """Run work to its end, even if the statement is cancelled or the client is lost."""
         task = asyncio.create_task(work)
         while not task.done():
             try:
@@ -109,7 +100,7 @@ class Transaction:
         self._cancelled = True
 
     def resume_cancellation(self) -> None:
-        """A statement that has been answered takes its cancellation back. Any other goes ahead."""
+        """Deliver a cancellation that was put off, unless the statement ends in a moment."""
         if self._cancelled and (task := asyncio.current_task()):
             self._cancelled = False
             task.get_loop().call_later(_ANSWER_SECONDS, _cancel_again, task)

@@ -12,7 +12,7 @@ from typing import Protocol
 import orjson
 
 from proxy.companion import Backend, Space
-from proxy.companion.link import lost
+from proxy.companion.backend import lost
 from proxy.companion.quoting import literal
 from proxy.errors import SqlError
 from proxy.session.settings import PARAMETERS, is_forwarded

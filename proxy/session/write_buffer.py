@@ -15,10 +15,9 @@ from proxy.milvus.requests import Batch, Count, Nearest, Read, Scan
 from proxy.milvus.writes import sequences
 from proxy.milvus.writes.rows import DEFAULT_PARTITION, Records, joined, stored_fields
 from proxy.milvus.writes.writer import Writer
-from proxy.session.commit import TableCommit, serialization_error
 from proxy.session.state import SessionState
 from proxy.session.transaction import Participant
-from proxy.session.write_log import Entry, Kind, Version, WriteLog
+from proxy.session.write_log import Entry, Kind, TableCommit, Version, WriteLog, serialization_error
 
 Batches = AsyncGenerator[Batch, None]
 _ENTRIES_PER_TURN = 64

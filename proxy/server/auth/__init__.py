@@ -1,1 +1,1 @@
-"""Who gets in: users, passwords, certificates, and the rights in Milvus that they lead to."""
+"""Who gets in: users, passwords, certificates, and the privileges in Milvus that they lead to."""

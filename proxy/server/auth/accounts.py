@@ -1,8 +1,7 @@
-"""One `Account` for each set of rights that is in use."""
+"""One `Account` for each Milvus token and list of databases that sessions are using."""
 
 import asyncio
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ from proxy.cache import Cache
 from proxy.catalog.schema import Collection
 from proxy.errors import FatalError, SqlError, State
 from proxy.milvus import Endpoint, Engine
-from proxy.server.auth.policy import Rights, milvus_endpoint
+from proxy.server.auth.policy import Privileges, milvus_endpoint
 from proxy.server.auth.scram import sign
 from proxy.session.shared_memory import Coordinator
 from proxy.session.state import Account, KnownDatabases, Services
@@ -22,7 +21,7 @@ _ANSWER_SECONDS = 5
 
 
 class _CoordinatedEngine(Engine):
-    """Sees at once what another account, or another worker, has redefined."""
+    """An engine that drops a cached schema as soon as any session of the proxy has run DDL."""
 
     def __init__(self, coordinator: Coordinator, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -40,12 +39,14 @@ class _CoordinatedEngine(Engine):
 
 
 async def choose_database(account: Account, definitions: int, user: str, wanted: str) -> str:
-    """`postgres` and the user's own name, which clients ask for unbidden, mean the default."""
+    """The database for a login. `postgres` and the user's name fall back to the default one."""
     choices = (wanted, _DEFAULT_DATABASE) if wanted in ("postgres", user) else (wanted,)
     names, listed_under, expires = account.known_databases
     is_current = definitions == listed_under and time.monotonic() < expires
     if not is_current or not any(each in names for each in choices):
-        names = _visible(account, await list_databases(account.engine))
+        # Milvus lists only those where a user has a grant.
+        existing = {_DEFAULT_DATABASE, *await list_databases(account.engine)}
+        names = sorted(existing if account.databases is None else existing & account.databases)
         expires = time.monotonic() + _TRUST_LIST_SECONDS
         account.known_databases = KnownDatabases(names, definitions, expires)
     for name in choices:
@@ -78,9 +79,9 @@ class Accounts:
         own = self._endpoint
         return milvus_endpoint(self._services.config.milvus, own.uri, token) if token else own
 
-    def acquire(self, rights: Rights) -> Account:
-        name = self._name(rights)
-        use = self._uses.get(name) or self._open(name, rights)
+    def acquire(self, privileges: Privileges) -> Account:
+        name = self._name(privileges)
+        use = self._uses.get(name) or self._open(name, privileges)
         use.sessions += 1
         if use.expiry:
             use.expiry.cancel()
@@ -98,21 +99,21 @@ class Accounts:
             self._close(name)
         await asyncio.gather(*self._closing)
 
-    def _name(self, rights: Rights) -> str:
-        if rights.token is None and rights.databases is None:
+    def _name(self, privileges: Privileges) -> str:
+        if privileges.token is None and privileges.databases is None:
             return ""
-        databases = None if rights.databases is None else sorted(rights.databases)
-        return sign(self._secret, repr((rights.token, databases)).encode()).hex()[:32]
+        databases = None if privileges.databases is None else sorted(privileges.databases)
+        return sign(self._secret, repr((privileges.token, databases)).encode()).hex()[:32]
 
-    def _open(self, name: str, rights: Rights) -> _Use:
+    def _open(self, name: str, privileges: Privileges) -> _Use:
         config = self._services.config
         if len(self._uses) >= config.limits.accounts:
             self._close(self._unused())
         milvus, coordinator = config.milvus, self._services.coordinator
         options = milvus.loads_on_use, milvus.consistency, milvus.window
-        engine = _CoordinatedEngine(coordinator, self.endpoint(rights.token), *options)
+        engine = _CoordinatedEngine(coordinator, self.endpoint(privileges.token), *options)
         plans: Cache[Any, Any] = Cache(config.limits.cached_statements)
-        use = self._uses[name] = _Use(Account(name, engine, plans, rights.databases))
+        use = self._uses[name] = _Use(Account(name, engine, plans, privileges.databases))
         return use
 
     def _unused(self) -> str:
@@ -145,14 +146,9 @@ class Accounts:
 
 
 async def list_databases(engine: Engine, seconds: float = _ANSWER_SECONDS) -> list[str]:
-    """The cheapest call that shows both that Milvus is there, and that it takes the login."""
+    """The databases. It is the cheapest call that shows that Milvus is up and takes the login."""
     try:
         async with asyncio.timeout(seconds):
             return await engine.databases()
     except TimeoutError:
         raise SqlError(State.SYSTEM_ERROR, f"Milvus did not answer in {seconds} s") from None
-
-
-def _visible(account: Account, listed: Sequence[str]) -> list[str]:
-    existing = {_DEFAULT_DATABASE, *listed}  # Milvus lists only those where a user has a grant
-    return sorted(existing if account.databases is None else existing & account.databases)

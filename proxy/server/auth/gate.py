@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 from proxy.errors import FatalError, SqlError, State
 from proxy.milvus import Endpoint, Engine
 from proxy.server.auth.accounts import Accounts, list_databases
-from proxy.server.auth.policy import Policy, Rights
+from proxy.server.auth.policy import Policy, Privileges
 from proxy.server.auth.scram import Exchange
 from proxy.server.stream import Stream
 from proxy.session.settings import find_parameter
@@ -67,7 +67,7 @@ def _command_line(options: str) -> Iterator[tuple[str, str]]:
 
 
 class Throttle:
-    """The recent failures, in all workers, of one address, and of one user from there."""
+    """Delays logins after failures from one address, or of one user there. It bars nobody."""
 
     def __init__(self, memory: SharedMemory, host: str, user: str) -> None:
         network = _network(host)
@@ -83,7 +83,7 @@ class Throttle:
         return 0.0 if excess < 0 else min(_FIRST_DELAY * 2.0 ** min(excess, 16), _LONGEST_DELAY)
 
     async def wait(self, *, failed: bool = False) -> None:
-        """Only a few at a time, or guessing on many connections would be as quick as ever."""
+        """Sleep out the delay, a few logins at a time, so that more connections gain nothing."""
         delay = self.delay()
         if failed:
             self.failed()
@@ -108,7 +108,7 @@ class Throttle:
 
 
 def _network(host: str) -> str:
-    """Whoever has one IPv6 address has the whole /64."""
+    """An address, or for IPv6 its /64, as whoever has one of those has them all."""
     return str(ipaddress.ip_network((host, 64), strict=False)) if ":" in host else host
 
 
@@ -147,7 +147,7 @@ class Gate:
                 case _:
                     stream.send(backend.ENCRYPTION_REFUSED)
 
-    async def authenticate(self, stream: Stream, user: str) -> Rights:
+    async def authenticate(self, stream: Stream, user: str) -> Privileges:
         if self._policy.requires_tls and not stream.tls:
             raise FatalError(
                 State.INVALID_AUTHORIZATION_SPECIFICATION,
@@ -155,16 +155,16 @@ class Gate:
                 hint="Connect with sslmode=require, or stricter.",
             )
         if not (self._policy.users or self._policy.pass_through):
-            return Rights()
+            return Privileges()
         throttle = Throttle(self._memory, stream.peer[0], user)
         method = self._ask_milvus if self._policy.pass_through else self._scram
-        if rights := await method(stream, user, throttle):
-            return rights
+        if privileges := await method(stream, user, throttle):
+            return privileges
         raise FatalError(
             State.INVALID_PASSWORD, f'password authentication failed for user "{user}"'
         )
 
-    async def _scram(self, stream: Stream, name: str, throttle: Throttle) -> Rights | None:
+    async def _scram(self, stream: Stream, name: str, throttle: Throttle) -> Privileges | None:
         user = self._policy.user(name)
         exchange = Exchange(user.verifier, self._binding if stream.tls else None)
         first = await _ask(stream, backend.authentication_sasl(exchange.mechanisms))
@@ -176,9 +176,9 @@ class Gate:
         if proof is None:
             return None
         stream.send(backend.authentication_sasl_final(proof))
-        return user.rights
+        return user.privileges
 
-    async def _ask_milvus(self, stream: Stream, user: str, throttle: Throttle) -> Rights | None:
+    async def _ask_milvus(self, stream: Stream, user: str, throttle: Throttle) -> Privileges | None:
         password = (await _ask(stream, backend.AUTHENTICATION_CLEARTEXT)).string()
         token, endpoint_for = f"{user}:{password}", self._accounts.endpoint
         await throttle.wait()  # first, so that Milvus is spared too
@@ -194,7 +194,7 @@ class Gate:
             raise FatalError(State.SYSTEM_ERROR, "Milvus cannot check the password now") from None
         if is_unguarded:
             raise FatalError(State.INVALID_AUTHORIZATION_SPECIFICATION, CHECKS_NO_PASSWORD)
-        return Rights(token)
+        return Privileges(token)
 
 
 async def _ask(stream: Stream, request: bytes) -> BodyReader:

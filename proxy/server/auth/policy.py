@@ -31,7 +31,7 @@ _SET_A_PASSWORD = (
 
 @dataclass(frozen=True, slots=True)
 class Certificate:
-    """The files' contents, so that a worker started later shows what the others show."""
+    """A certificate and its key in PEM. Read once, so that a restarted worker has the same."""
 
     chain: bytes
     key: bytes = field(repr=False)
@@ -114,7 +114,7 @@ def _host_name(host: str) -> x509.GeneralName:
 
 
 @dataclass(frozen=True, slots=True)
-class Rights:
+class Privileges:
     token: str | None = field(default=None, repr=False)  # None for the proxy's own
     databases: frozenset[str] | None = None
     read_only: bool = False
@@ -123,7 +123,7 @@ class Rights:
 @dataclass(frozen=True, slots=True)
 class User:
     verifier: Verifier
-    rights: Rights = Rights()
+    privileges: Privileges = Privileges()
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,13 +136,14 @@ class Policy:
     secret: bytes = field(repr=False)
 
     def user(self, name: str) -> User:
-        """An unknown user has a salt that stays the same, and a password that nobody knows."""
-        nobody = Verifier(self.iterations, _salt(self.secret, name), *_random_keys())
+        """A user. An unknown name gets a stable salt and a random key, so that it looks known."""
+        keys = secrets.token_bytes(32), secrets.token_bytes(32)
+        nobody = Verifier(self.iterations, _salt(self.secret, name), *keys)
         return self.users.get(name, User(nobody))
 
 
 def load_policy(config: Config, secret: bytes | None = None) -> Policy:
-    """Refuses what is unsafe before it creates anything. A reload passes the first `secret`."""
+    """Check the login settings, then read or make their files. A reload keeps the `secret`."""
     password = read_secret("password", config.password, config.password_file)
     _check_login(config, has_users=bool(password or config.users))
     requires_tls = _check_tls(config)
@@ -232,15 +233,11 @@ def _user(user: UserConfig) -> User:
         raise StartupError(f"user {user.name!r}: the variable {variable} is unset or empty")
     token = read_secret(f"user {user.name!r}: milvus_token", token, user.milvus_token_file)
     databases = None if user.databases is None else frozenset(user.databases)
-    return User(verifier, Rights(token, databases, user.read_only))
+    return User(verifier, Privileges(token, databases, user.read_only))
 
 
 def _salt(secret: bytes, name: str) -> bytes:
     return sign(secret, b"salt:" + name.encode())[:SALT_BYTES]
-
-
-def _random_keys() -> tuple[bytes, bytes]:
-    return secrets.token_bytes(32), secrets.token_bytes(32)
 
 
 def _is_loopback(host: str) -> bool:

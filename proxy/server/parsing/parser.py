@@ -1,10 +1,14 @@
-"""Parses queries: from the cache, on the spot, or in a child process."""
+"""Parses queries: from the cache, on the spot, or in a child process.
+
+A heavy text goes to a child, and not to a thread, because pglast and orjson hold the GIL. A simple
+query first has its values lifted out as parameters, so that one parse and one plan serve all
+queries of the same shape.
+"""
 
 import asyncio
 import pickle
 import re
 from asyncio.subprocess import DEVNULL, Process
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 import sqlparse_ext
@@ -37,50 +41,12 @@ _KEEPS_CHILD = 1 << 20  # after a longer text the child is ended, which gives it
 class Lifted:
     sql: str  # as the client sent it
     template: Statement
-    select: Select
     oids: tuple[int, ...]
     arguments: list[Argument]
 
     @property
     def text(self) -> str:
         return self.sql.strip("; \t\r\n")
-
-
-class Lifter:
-    def __init__(self, parse: Callable[[str], Awaitable[Statements]], limits: Limits) -> None:
-        self._parse = parse
-        self._limits = limits
-        self._places: Cache[Shape, tuple[int, ...]] = Cache(limits.cached_statements)
-
-    async def lift(self, sql: str) -> Lifted | None:
-        """None unless it is one SELECT from a table, with values in its conditions or searches."""
-        if len(sql) > min(_LONGEST, self._limits.statement_bytes) or not _SELECT.match(sql):
-            return None
-        if (text := cut(sql)) is None:
-            return None
-        if (places := self._places.get(shape := text.shape)) is None:
-            places = await self._learn(sql, text, shape)
-        if not places:
-            return None
-        template, values = text.lift(places)
-        try:
-            statements = await self._parse(template)
-        except SqlError:
-            return None
-        if (select := _only_select(statements)) is None:
-            return None
-        oids = tuple([_OIDS[kind] for _, kind in values])
-        arguments: list[Argument] = [(value.encode(), False) for value, _ in values]
-        return Lifted(sql, statements[0], select, oids, arguments)
-
-    async def _learn(self, sql: str, text: Cut, shape: Shape) -> tuple[int, ...]:
-        if sum(map(len, shape)) > self._limits.cached_statement_bytes:
-            return ()
-        statements = await self._parse(sql)
-        select = _only_select(statements)
-        places = liftable(text, select) if select and not statements[0].parameter_count else ()
-        self._places.put(shape, places)
-        return places
 
 
 def _only_select(statements: Statements) -> Select | None:
@@ -95,7 +61,7 @@ class Parser:
         self._cache: Cache[str, Statements] = Cache(limits.cached_statements)
         self._idle: list[Process] = []
         self._places = asyncio.Semaphore(_CHILDREN)
-        self.lift = Lifter(self.parse, limits).lift
+        self._liftable: Cache[Shape, tuple[int, ...]] = Cache(limits.cached_statements)
 
     async def parse(self, sql: str) -> Statements:
         limits = self._limits
@@ -117,6 +83,36 @@ class Parser:
         if is_cached:
             self._cache.put(sql, statements)
         return statements
+
+    async def lift(self, sql: str) -> Lifted | None:
+        """A SELECT from one table as a template and its values. None for any other text."""
+        if len(sql) > min(_LONGEST, self._limits.statement_bytes) or not _SELECT.match(sql):
+            return None
+        if (text := cut(sql)) is None:
+            return None
+        if (places := self._liftable.get(shape := text.shape)) is None:
+            places = await self._learn(sql, text, shape)
+        if not places:
+            return None
+        template, values = text.lift(places)
+        try:
+            statements = await self.parse(template)
+        except SqlError:
+            return None
+        if _only_select(statements) is None:
+            return None
+        oids = tuple([_OIDS[kind] for _, kind in values])
+        arguments: list[Argument] = [(value.encode(), False) for value, _ in values]
+        return Lifted(sql, statements[0], oids, arguments)
+
+    async def _learn(self, sql: str, text: Cut, shape: Shape) -> tuple[int, ...]:
+        if sum(map(len, shape)) > self._limits.cached_statement_bytes:
+            return ()
+        statements = await self.parse(sql)
+        select = _only_select(statements)
+        places = liftable(text, select) if select and not statements[0].parameter_count else ()
+        self._liftable.put(shape, places)
+        return places
 
     async def close(self) -> None:
         while self._idle:

@@ -15,9 +15,11 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from msgspec.structs import asdict
+
 from proxy import processes
 from proxy.companion import Companion
-from proxy.config import CompanionConfig, Config, ModelConfig
+from proxy.config import Config, ModelConfig
 from proxy.embedding import Models, require_extra
 from proxy.errors import StartupError
 from proxy.milvus import Endpoint, freshness
@@ -53,7 +55,7 @@ async def serving(
     setup: Setup, memory: SharedMemory, sockets: Sequence[socket.socket]
 ) -> AsyncIterator[Adopt]:
     async with AsyncExitStack() as stack:
-        companion = make_companion(setup.config.companion)
+        companion = Companion(**asdict(setup.config.companion))
         if companion.unavailable and memory.worker == 0:
             _log.warning(
                 "Searches work, but not the catalog or full SQL. %s", companion.unavailable
@@ -89,19 +91,8 @@ def _tune_collector() -> None:
     sys.set_asyncgen_hooks(firstiter=None)
 
 
-def make_companion(config: CompanionConfig) -> Companion:
-    return Companion(
-        Path(config.programs) if config.programs else None,
-        backends=config.backends,
-        user_backends=config.user_backends,
-        memory_mb=config.memory_mb,
-        temporary_mb=config.temporary_mb,
-        statement_seconds=config.statement_seconds,
-    )
-
-
 class _Child:
-    """We keep its sockets open, so clients that arrive while it restarts only wait."""
+    """A worker's process. Its sockets stay open here, so during a restart new clients only wait."""
 
     def __init__(
         self, number: int, setup: Setup, memory: SharedMemory, sockets: Sequence[socket.socket]
@@ -130,7 +121,7 @@ class _Child:
             pipe.write(frame(order))
 
     async def keep_running(self) -> None:
-        """Returns only if it cannot: its share of new clients would then wait for ever."""
+        """Restart it when it dies. If that fails, stop the proxy, or its clients would hang."""
         await processes.supervise(self._name, self._run, _RESTARTS)
         self.is_lost = True
         signal.raise_signal(signal.SIGTERM)
@@ -178,6 +169,7 @@ async def supervising(
 
 
 def make_models(config: Config) -> Models:
+    """The embedding models with their keys read. None is loaded yet."""
     if config.models:
         require_extra()
     return Models(config, {name: _key(name, each) for name, each in config.models.items()})
