@@ -10,18 +10,18 @@ from proxy.errors import SqlError, State
 from proxy.expressions.bindings import ParameterTypes
 from proxy.expressions.trees import named_target, shape
 from proxy.milvus.requests import Source
-from proxy.pgtypes import FLOAT4, FLOAT8, INT8
+from proxy.pgtypes import FLOAT4, FLOAT8, HALFVEC, INT8, VECTOR
 from proxy.relational.names import Names, stars
 from proxy.relational.plan import Input, InputColumn, Plan
 from proxy.relational.pushdown import Pushdown
 from proxy.relational.searches import Search, is_search, plan_search
-from proxy.relational.text import Edit, covers, numbering, stand_in
+from proxy.relational.text import Edit, covers, numbering, stand_in, type_name
 from proxy.relational.values import Numbers, with_values
 from proxy.search.distance import plan_distance
 from proxy.search.outputs import Output, Special
 from proxy.search.reads import HybridPlan, ScanPlan, Window
 from proxy.search.select import SelectPlan
-from sqlparse_ext.expressions import Column, Operation, Star
+from sqlparse_ext.expressions import Column, Operation, Parameter, Star
 from sqlparse_ext.statements import Block, Item, Span
 
 Supplied = Mapping[Item, Sequence[InputColumn]]
@@ -102,8 +102,9 @@ class _Planner:
     def _distances(self, item: Item) -> dict[int, Output]:
         """The distances from a constant that the proxy works out, by their operator's position."""
         block, outputs = item.block, dict[int, Output]()
-        if not block.distances or not self._can_hide_columns(item):
+        if not block.distances:
             return outputs
+        can_hide = self._can_hide_columns(item)
         scope = Scope(self._names.stored[item].collection, item.table)
         names: dict[object, str] = {}  # one for equal distances, as DISTINCT and GROUP BY need
         for written, span in block.distances:
@@ -113,6 +114,9 @@ class _Planner:
             owners = [self._names.locate(each, block.items) for each in columns]
             if self._is_gone(span.start) or owners != [item]:
                 continue
+            if not can_hide:
+                self._edits += self._cast_query(written, scope.find(columns[0]))
+                continue
             with suppress(SqlError), self._parameters.attempt():
                 distance = plan_distance(operation, scope, self._parameters)
                 name = names.setdefault(shape(operation), stand_in(distance.field.name, span))
@@ -120,6 +124,16 @@ class _Planner:
                 self._edits.append((span, f"(+{identifier(item.alias)}.{identifier(name)})"))
                 self._gone.append(span)
         return outputs
+
+    def _cast_query(self, distance: Operation, field: Field | None) -> Iterator[Edit]:
+        """A query may be bound as text or an array, for which PostgreSQL has no operator."""
+        if field and field.type in (VECTOR, HALFVEC) and not field.embedding:
+            bound = [
+                e.position for e in (distance.left, distance.right) if isinstance(e, Parameter)
+            ]
+            for span, _ in self._names.statement.parameters:
+                if span.start in bound:
+                    yield Span(span.end, span.end), f"::{type_name(field.type)}"
 
     def _can_hide_columns(self, item: Item) -> bool:
         """Whether every use of all its columns is a * that can be written out."""

@@ -177,3 +177,10 @@ def test_a_branch_keeps_its_condition_and_options_beside_an_expression(rows):
     search = HYBRID.replace("LIMIT 30,", "WHERE year > 2005 LIMIT 30 WITH (radius = 0.5),")
     plain = rows(f"SELECT title FROM papers {search}")
     assert rows(f"SELECT upper(title) FROM papers {search}") == [(t.upper(),) for (t,) in plain]
+
+
+@pytest.mark.parametrize("placeholder", ["%b", "%t"])
+def test_a_scan_that_reads_whole_rows_takes_a_query_as_text_or_an_array(rows, placeholder):
+    sql = f"SELECT id, papers IS NULL FROM papers ORDER BY dense <-> {placeholder} LIMIT 3"
+    expected = [(key, False) for (key,) in nearest(QUERY, 3)]
+    assert rows(sql, str(QUERY)) == rows(sql, [float(each) for each in QUERY]) == expected
