@@ -1,6 +1,5 @@
 """The proxy over Milvus answers as PostgreSQL does over the same rows."""
 
-import random
 from pathlib import Path
 
 import psycopg
@@ -9,19 +8,6 @@ import pytest
 from tests.support.proxy import refused
 
 REPORTS = (Path(__file__).parent / "reports.sql").read_text().splitlines()[1:]
-CONDITIONS = [
-    *("{s}.units > 3", "{s}.units IS NULL", "{s}.paid", "NOT {s}.paid", "{s}.units % 2 = 0"),
-    *("{s}.item = 'tea'", "{s}.item NOT IN ('tea', '')", "{s}.price BETWEEN 2 AND 11", "1 = 0"),
-    *("{s}.id < 30", "lower({s}.item) = 'tea'", "{s}.shop <> 5", "{s}.price IS NOT NULL"),
-]
-SOURCES = [
-    "sales",
-    "(SELECT * FROM sales)",
-    "(SELECT * FROM sales x WHERE {c})",
-    "(SELECT * FROM sales x WHERE {c} ORDER BY id LIMIT 25)",
-    "(SELECT id, units AS shop, shop AS units, item, price, paid FROM sales)",
-    "(SELECT DISTINCT ON (units) * FROM sales ORDER BY units, id)",
-]
 
 
 def answer(connection, sql, parameters=None, binary=False):
@@ -37,41 +23,9 @@ def answer(connection, sql, parameters=None, binary=False):
     return shape, rows if is_sorted else sorted(rows, key=repr)
 
 
-def generated(chance):
-    def condition(*aliases):
-        picked = [c.format(s=chance.choice(aliases)) for c in chance.sample(CONDITIONS, 2)]
-        return chance.choice([picked[0], " AND ".join(picked), f"({' OR '.join(picked)})"])
-
-    def source():
-        return chance.choice(SOURCES).format(c=condition("x"))
-
-    kind = chance.choice(["JOIN", "LEFT JOIN", "RIGHT JOIN", "FULL JOIN"])
-    on = f"b.id = a.{chance.choice(['shop', 'units'])} AND {condition('a', 'b')}"
-    rows = f"FROM {source()} a {kind} {source()} b ON {on} WHERE {condition('a', 'b')}"
-    return chance.choice(
-        [
-            f"SELECT a.id, b.id, b.item {rows}",
-            f"SELECT a.item, count(*), sum(b.units) {rows} GROUP BY 1",
-            f"SELECT count(*) FROM (SELECT 1 FROM {source()} a WHERE {condition('a')} LIMIT 9) z",
-            f"SELECT id FROM sales a WHERE {condition('a')} AND {chance.choice(['', 'NOT'])} EXISTS"
-            f" (SELECT FROM {source()} b WHERE b.id = a.shop AND {condition('a', 'b')})",
-        ]
-    )
-
-
 @pytest.mark.parametrize("sql", REPORTS, ids=range(2, len(REPORTS) + 2))
 def test_a_written_report(db, oracle, sql):
     assert answer(db, sql) == answer(oracle, sql)
-
-
-def test_generated_reports(db, oracle):
-    chance, with_rows = random.Random(1), 0
-    for _ in range(150):
-        sql = generated(chance)
-        expected = answer(oracle, sql)
-        assert answer(db, sql) == expected, sql
-        with_rows += len(expected) == 2 and bool(expected[1])
-    assert with_rows > 90
 
 
 @pytest.mark.parametrize(

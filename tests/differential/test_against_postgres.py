@@ -1,0 +1,48 @@
+"""A few rounds of the differential test, and proof that its judge can say no."""
+
+import pytest
+
+from tests.differential.rounds import connect, play
+from tests.differential.statements import Node
+from tests.support.proxy import start_proxy
+
+
+@pytest.fixture(scope="module")
+def twins(tmp_path_factory, postgres):
+    folder = tmp_path_factory.mktemp("differential")
+    with start_proxy(folder / "data") as proxy, connect(proxy, postgres) as connected:
+        yield connected
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_a_round_has_no_difference(twins, seed):
+    twins.counts.clear()
+    differences = [each.report for each in play(twins, seed)]
+    assert not differences, "\n\n".join(differences)
+    assert twins.counts["with rows"] > 150
+
+
+FAILS_FOR_3 = "1 / (id - 3) < 9"
+
+
+@pytest.mark.parametrize(
+    ("rule", "form", "ours", "theirs", "is_right"),
+    [
+        ("unsorted", "SELECT id FROM items WHERE @it", "id < 3", "id <= 3", False),
+        ("unsorted", "SELECT @it AS x", "'a'::varchar(2)", "'a'::varchar(3)", False),
+        ("unsorted", "SELECT id FROM items ORDER BY @it", "id", "-id", True),
+        ("sorted", "SELECT id FROM items ORDER BY @it", "id", "-id", False),
+        ("write", "DELETE FROM items WHERE @it", "id = 1", "id = 2", False),
+        ("unsorted", "SELECT id FROM items WHERE @it", FAILS_FOR_3, "true", False),
+        ("unsorted", "SELECT id FROM items WHERE @it", "id <> 3", FAILS_FOR_3, False),
+        ("unsorted", "SELECT id FROM items WHERE @it OR id = 3", "true", FAILS_FOR_3, True),
+        ("unsorted", "SELECT id FROM items WHERE id = 3 OR @it", FAILS_FOR_3, FAILS_FOR_3, True),
+        ("unsorted", "SELECT @it FROM items WHERE id > 3", "1 / (id - 4) < 9", FAILS_FOR_3, False),
+    ],
+)
+def test_the_judge_accepts_only_what_postgresql_allows(twins, rule, form, ours, theirs, is_right):
+    assert not list(play(twins, seed=1, count=0))
+    part = Node("test", (ours, theirs))
+    if "WHERE @it" in form or "OR @it" in form:
+        part = Node("cond", ("@it", "@it"), {"it": part})
+    assert (twins.compare(Node(rule, (form, form), {"it": part})) is None) == is_right
