@@ -13,7 +13,7 @@ _T = TypeVar("_T")
 async def run_in_thread_if_large(
     size: int, work: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs
 ) -> _T:
-    """In a thread if the input is large: the loop then gets the GIL every few milliseconds."""
+    """Call `work`, in a thread if `size` is large. The loop then gets the GIL now and then."""
     if size > _LARGE:
         return await asyncio.to_thread(work, *args, **kwargs)
     return work(*args, **kwargs)

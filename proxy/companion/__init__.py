@@ -42,13 +42,12 @@ pass on only the kinds of statement that they mean to support.
 from proxy.companion.backend import Backend, Batch, read_rows
 from proxy.companion.companion import Companion, Space
 from proxy.companion.relations import column_names
-from proxy.companion.server import Limits, find_programs, install_command
+from proxy.companion.server import find_programs, install_command
 
 __all__ = [
     "Backend",
     "Batch",
     "Companion",
-    "Limits",
     "Space",
     "column_names",
     "find_programs",

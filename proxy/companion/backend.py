@@ -137,6 +137,8 @@ def lost() -> SqlError:
 
 
 class Link:
+    """The socket and the state of the reply in flight. `Backend` adds the requests."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.pid = 0
         self.status = b"I"  # of the transaction, as in ReadyForQuery
@@ -144,9 +146,9 @@ class Link:
         self.on_notice: Callable[[SqlError, str], None] | None = None  # notice, severity
         self._reader, self._writer = reader, writer
         self._buffer = bytearray()
-        self._owed = 0  # ReadyForQuery messages still to come
+        self._pending = 0  # ReadyForQuery messages still to come
         self._copying = False  # whether the request is a COPY of our own
-        self._invitation: bytes | None = None  # the CopyInResponse, while one is awaited
+        self._copy_response: bytes | None = None  # the CopyInResponse, while one is awaited
         self._error: SqlError | None = None
         self._tag = ""  # told only once the backend is ready
         self._closed_by: SqlError | None = None
@@ -157,7 +159,7 @@ class Link:
 
     def close(self, reason: SqlError | None = None) -> None:
         """End the backend. Whoever waits for it, or uses it later, gets `reason`."""
-        if self._owed:
+        if self._pending:
             self._signal(signal.SIGTERM)  # a busy backend does not look at its socket
         self._closed_by = self._closed_by or reason or lost()
         self.busy_since = None
@@ -168,29 +170,30 @@ class Link:
         self.on_notice, listener = None, self.on_notice
         try:
             for _ in range(_CANCEL_ATTEMPTS):
-                if not self._owed or not self.is_open:
+                if not self._pending or not self.is_open:
                     break
                 # Repeated, since a backend ignores it until it has read the request.
                 self._signal(signal.SIGINT)
                 with suppress(TimeoutError, SqlError):
                     async with asyncio.timeout(_CANCEL_SECONDS):
-                        while self._owed:
+                        while self._pending:
                             await self._read_batch()
         finally:
             self.on_notice = listener
-            if self._owed:
+            if self._pending:
                 self.close()
 
     def _send(self, data: bytes, cycles: int = 1, copying: bool = False) -> None:
         if not self.is_open or self._writer.is_closing():
             raise self._closed_by or lost()
-        if self._owed:
+        if self._pending:
             raise SqlError(State.INTERNAL_ERROR, "the last reply was not read to its end")
-        self._owed, self._copying, self._error, self._tag = cycles, copying, None, ""
+        self._pending, self._copying, self._error, self._tag = cycles, copying, None, ""
         self.busy_since = time.monotonic()
         self._writer.write(data)
 
-    async def _receive(self) -> Batch:
+    async def fetch(self) -> Batch:
+        """The next batch of the reply in flight."""
         try:
             return await self._read_batch()
         except asyncio.CancelledError:
@@ -203,9 +206,9 @@ class Link:
             self._take_messages(batch)
             if self._closed_by:
                 raise self._closed_by
-            if not self._owed:
+            if not self._pending:
                 break
-            if self._invitation or (len(batch.data) >= BATCH_BYTES and not self._error):
+            if self._copy_response or (len(batch.data) >= BATCH_BYTES and not self._error):
                 return batch
             await self._fill()
         self.busy_since = None
@@ -220,7 +223,7 @@ class Link:
         except OSError:
             data = b""
         if not data:
-            self._owed = 0
+            self._pending = 0
             self.close()
         self._buffer += data
 
@@ -253,7 +256,7 @@ class Link:
         match code:
             case b"Z":
                 self.status = body
-                self._owed -= 1
+                self._pending -= 1
             case b"C":
                 self._note_tag(body[:-1].decode())
             case b"T":
@@ -271,8 +274,8 @@ class Link:
                 self.pid = int.from_bytes(body[:4])
             case b"H" if not self._copying:
                 self._error = unrouted()  # COPY reads a table without the executor
-            case b"G" if self._invitation is not None:
-                self._invitation = message(code, body)
+            case b"G" if self._copy_response is not None:
+                self._copy_response = message(code, body)
             case b"G" if not self._copying:
                 self._error = SqlError(State.FEATURE_NOT_SUPPORTED, "COPY is not supported here")
                 self.close(self._error)
@@ -286,7 +289,7 @@ class Link:
     def _note_error(self, error: SqlError, severity: str) -> None:
         self._error = self._error or error
         if severity != "ERROR":
-            self._owed = 0
+            self._pending = 0
             self.close(lost() if error.sqlstate.startswith("57P") else error)
 
     def _signal(self, number: int) -> None:
@@ -328,7 +331,7 @@ class Backend(Link):
             self._send(_SAVE + request + _RESTORE, cycles=3)
         else:
             self._send(request)
-        reply = await self._receive()
+        reply = await self.fetch()
         return reply.parameter_oids, reply.columns
 
     async def open(
@@ -347,11 +350,7 @@ class Backend(Link):
             )
         values = bind(arguments, binary_arguments, binary_results)
         self._send(parse(sql, parameter_oids) + values + EXECUTE + SYNC)
-        return await self._receive()
-
-    async def fetch(self) -> Batch:
-        """The next batch of the reply in flight."""
-        return await self._receive()
+        return await self.fetch()
 
     async def execute(self, sql: str) -> str:
         """Run statements, drop their rows, and give the last command tag."""
@@ -361,9 +360,9 @@ class Backend(Link):
     async def rows(self, sql: str) -> list[list[str | None]]:
         """A whole result as text. Only for small queries of the proxy's own."""
         self._send(query(sql))
-        batches = [await self._receive()]
-        while self._owed:
-            batches.append(await self._receive())
+        batches = [await self.fetch()]
+        while self._pending:
+            batches.append(await self.fetch())
         rows = read_rows(b"".join(each.data for each in batches))
         return [[None if value is None else value.decode() for value in row] for row in rows]
 
@@ -380,12 +379,12 @@ class Backend(Link):
     async def begin_copy(self, sql: str) -> bytes:
         """Start a COPY FROM STDIN, and give its CopyInResponse. `end_copy` has to follow."""
         self._send(query(sql), copying=True)
-        self._invitation = b""
+        self._copy_response = b""
         try:
-            await self._receive()
-            return self._invitation
+            await self.fetch()
+            return self._copy_response
         finally:
-            self._invitation = None
+            self._copy_response = None
 
     async def end_copy(self, chunks: AsyncIterable[bytes]) -> str:
         try:
@@ -402,14 +401,14 @@ class Backend(Link):
     async def finish(self) -> str:
         """Let the request in flight run to its end, dropping its rows."""
         while True:
-            batch = await self._receive()
-            if not self._owed:
+            batch = await self.fetch()
+            if not self._pending:
                 return batch.tag or ""
 
     def reset(self) -> None:
-        """Start to forget the session, without waiting. `finish` confirms it."""
+        """Send DISCARD ALL, without waiting. `finish` confirms it."""
         self.on_notice = None
-        if self._owed or not self.is_open or self._writer.is_closing():
+        if self._pending or not self.is_open or self._writer.is_closing():
             self.close()
         elif self.status == b"I":
             self._send(_DISCARD)

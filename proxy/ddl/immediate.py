@@ -22,7 +22,7 @@ _MAINTENANCE = {"LOAD": Admin.load, "RELEASE": Admin.release, "FLUSH": Admin.flu
 async def maintain(context: Context, command: milvus.Maintain) -> None:
     """LOAD, FLUSH and RELEASE. The first two change no answer, so a block may have them."""
     name = (await require_collection(context, command.table)).real_name
-    is_changed = any(name in step.touches for step in context.write_buffer.steps)
+    is_changed = any(name in change.touches for change in context.write_buffer.pending)
     if command.verb == "RELEASE" or is_changed:
         refuse_in_block(context, f"{command.verb} TABLE")
     async with context.lock_table(name), administering(context) as admin:

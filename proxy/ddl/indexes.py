@@ -38,7 +38,7 @@ async def create(context: Context, command: CreateIndex) -> None:
         column = table_column(old, command.column)
         return old.having(replace(column, index=plan_index(command, name, column)))
 
-    context.write_buffer.hold(Alter(context, table, change))
+    context.write_buffer.add(Alter(context, table, change))
     index = table_column(with_pending_ddl(context, table), command.column).index
     if index and index.stands_for:
         context.notice(
@@ -103,7 +103,7 @@ async def _drop(context: Context, written: Table, found: list[tuple[Collection, 
 
     own_name = structs.replace(written.name, text=table.name, quoted=True)
     current = await steps.find_current(context, structs.replace(written, name=own_name))
-    context.write_buffer.hold(Alter(context, current or table, change))
+    context.write_buffer.add(Alter(context, current or table, change))
 
 
 async def _indexes(context: Context) -> _Indexes:

@@ -1,7 +1,7 @@
-"""How a definition runs: it becomes a step of the write buffer, which COMMIT checks and applies.
+"""How a definition runs: as a pending change of the write buffer, which COMMIT applies.
 
 Milvus has no transactions, so a statement only looks its names up and plans the change. Later
-statements of the transaction see the tables as the steps will leave them. At COMMIT all steps are
+statements of the transaction see the tables as these will leave them. At COMMIT all changes are
 checked against Milvus before the first is applied.
 """
 
@@ -17,12 +17,12 @@ from proxy.errors import SqlError, State
 from proxy.milvus.writes.admin import Admin
 from proxy.session.context import Context
 from proxy.session.tables import as_table, is_on_path
-from proxy.session.write_buffer import Step
+from proxy.session.write_buffer import PendingChange
 from sqlparse_ext.statements import Table
 
 NOTICE_SECONDS = 2.0
 
-Change = Callable[[Collection], Collection]
+Alteration = Callable[[Collection], Collection]
 
 
 def skip_or_raise(context: Context, skip: bool, error: SqlError) -> None:
@@ -108,27 +108,27 @@ async def find_relation(context: Context, table: Table) -> Collection | None:
 
 def with_pending_ddl(context: Context, table: Collection) -> Collection:
     """The table as this transaction's uncommitted DDL will leave it."""
-    for step in reversed(context.write_buffer.steps):
-        if isinstance(step, Definition) and (left := step.leaves.get(table.name)):
+    for change in reversed(context.write_buffer.pending):
+        if isinstance(change, Definition) and (left := change.leaves.get(table.name)):
             return left
     return table
 
 
 def _removes_a_table(context: Context) -> bool:
-    return any(isinstance(step, Drop | Empty | Rename) for step in context.write_buffer.steps)
+    return any(isinstance(change, Drop | Empty | Rename) for change in context.write_buffer.pending)
 
 
-class Definition(Step):
+class Definition(PendingChange):
     def __init__(self, context: Context, leaves: Mapping[str, Collection | None]) -> None:
         self._context = context
         self.leaves = self.defines = leaves
         self.touches = frozenset(leaves)
-        # What an earlier step defines cannot be checked against Milvus.
-        self._pending = {
+        # What an earlier change defines cannot be checked against Milvus.
+        self._defined = {
             name
-            for step in context.write_buffer.steps
-            if isinstance(step, Definition)
-            for name in step.leaves
+            for change in context.write_buffer.pending
+            if isinstance(change, Definition)
+            for name in change.leaves
         }
 
     async def apply(self) -> None:
@@ -151,11 +151,11 @@ class Definition(Step):
         return table
 
     async def _check_present(self, name: str) -> None:
-        if name not in self._pending:
+        if name not in self._defined:
             await self._require(name)
 
     async def _check_absent(self, name: str) -> None:
-        if name not in self._pending and await stored(self._context, name):
+        if name not in self._defined and await stored(self._context, name):
             raise duplicate_table(name)
 
 
@@ -168,11 +168,11 @@ class Create(Definition):
         self._needed = True
 
     async def check(self) -> None:
-        name, steps = self._table.name, self._context.write_buffer.steps
-        others = [step for step in steps if step is not self]
-        if self._if_not_exists and name not in self._pending and await stored(self._context, name):
+        name, pending = self._table.name, self._context.write_buffer.pending
+        others = [change for change in pending if change is not self]
+        if self._if_not_exists and name not in self._defined and await stored(self._context, name):
             # Another session was first. That is fine, unless we have counted on an empty table.
-            self._needed = any(name in step.touches for step in others)
+            self._needed = any(name in change.touches for change in others)
         if not self._needed:
             self.restarts = frozenset()
             return
@@ -183,10 +183,10 @@ class Create(Definition):
     async def _rehearse(self) -> None:
         """Create a trial copy, so that a limit of Milvus's shows before an old table is dropped."""
         trial = f"_pgmilvus_trial_{token_hex(8)}"
-        name, steps, final = self._table.name, self._context.write_buffer.steps, self._table
-        for step in steps[steps.index(self) :]:
-            if isinstance(step, Definition) and name in step.leaves:
-                if (left := step.leaves[name]) is None:
+        name, pending, final = self._table.name, self._context.write_buffer.pending, self._table
+        for change in pending[pending.index(self) :]:
+            if isinstance(change, Definition) and name in change.leaves:
+                if (left := change.leaves[name]) is None:
                     break
                 final = left
         admin = Admin(self._context.engine, self._context.database)
@@ -243,7 +243,7 @@ class Rename(Definition):
 class Alter(Definition):
     """A change that is made again to the table as COMMIT finds it, so that no other is lost."""
 
-    def __init__(self, context: Context, table: Collection, change: Change) -> None:
+    def __init__(self, context: Context, table: Collection, change: Alteration) -> None:
         changed = change(table)
         super().__init__(context, {table.name: changed})
         self._name, self._change = table.name, change
@@ -252,7 +252,7 @@ class Alter(Definition):
             self.defines = {}  # reads go on, and must be planned for what Milvus has
 
     async def check(self) -> None:
-        if self._name not in self._pending:
+        if self._name not in self._defined:
             self._change(await self._require(self._name))
 
     async def _apply(self, admin: Admin) -> None:

@@ -36,7 +36,7 @@ async def create(context: Context, command: ddl.CreateTable) -> None:
     for field in table.fields:
         if field.embedding:
             table = table.having(await _with_model(context, field, field.embedding))
-    context.write_buffer.hold(steps.Create(context, table, command.if_not_exists))
+    context.write_buffer.add(steps.Create(context, table, command.if_not_exists))
 
 
 async def _with_model(context: Context, field: Field, written: Embedding) -> Field:
@@ -67,7 +67,7 @@ async def drop(context: Context, command: ddl.DropTable) -> None:
                 detail=f"Its aliases: {', '.join(aliases)}.",
                 hint=USE_CASCADE,
             )
-        context.write_buffer.hold(steps.Drop(context, name, aliases))
+        context.write_buffer.add(steps.Drop(context, name, aliases))
         gone += [name, *aliases]
     await drop_dependents(context, dict.fromkeys(gone, "table"), command.cascade)
 
@@ -75,7 +75,7 @@ async def drop(context: Context, command: ddl.DropTable) -> None:
 async def truncate(context: Context, command: ddl.Truncate) -> None:
     found = [await _lock_for_ddl(context, each, False) for each in command.tables]
     for table in filter(None, found):
-        context.write_buffer.hold(steps.Empty(context, table, command.restart_identity))
+        context.write_buffer.add(steps.Empty(context, table, command.restart_identity))
 
 
 async def rename(context: Context, command: ddl.RenameTable) -> None:
@@ -86,26 +86,26 @@ async def rename(context: Context, command: ddl.RenameTable) -> None:
         context.engine.forget(context.database, name)
         if await context.collection(name):
             raise duplicate_table(name, command.name.position)
-        context.write_buffer.hold(steps.Rename(context, table, name))
+        context.write_buffer.add(steps.Rename(context, table, name))
 
 
 async def add_column(context: Context, command: ddl.AddColumn) -> None:
     if table := await _lock_for_ddl(context, command.table, command.if_exists):
         can, bindings = await context.engine.capabilities(), _bindings(context)
         try:
-            step = steps.Alter(
+            change = steps.Alter(
                 context, table, lambda old: plan.add_column(old, command.column, can, bindings)
             )
         except SqlError as error:
             is_there = error.sqlstate == State.DUPLICATE_COLUMN
             skip_or_raise(context, is_there and command.if_not_exists, error)
         else:
-            context.write_buffer.hold(step)
+            context.write_buffer.add(change)
 
 
 async def comment(context: Context, command: ddl.Comment) -> None:
     table = await require_table(context, command.table)
-    context.write_buffer.hold(steps.Alter(context, table, lambda old: plan.comment(old, command)))
+    context.write_buffer.add(steps.Alter(context, table, lambda old: plan.comment(old, command)))
 
 
 async def require_table(context: Context, table: Table, noun: str = "relation") -> Collection:
@@ -144,10 +144,10 @@ async def _lock_for_ddl(
 
 async def _aliases(context: Context, name: str) -> list[str]:
     """A table's aliases, which follow it through this transaction's uncommitted renames."""
-    for step in reversed(context.write_buffer.steps):
-        if isinstance(step, steps.Rename) and step.new == name:
-            name = step.old
-        elif isinstance(step, steps.Create) and name in step.leaves:
+    for change in reversed(context.write_buffer.pending):
+        if isinstance(change, steps.Rename) and change.new == name:
+            name = change.old
+        elif isinstance(change, steps.Create) and name in change.leaves:
             return []
     return await Admin(context.engine, context.database).aliases(name)
 
@@ -168,7 +168,7 @@ async def drop_dependents(context: Context, kinds: dict[str, str], cascade: bool
             notice.detail = "\n".join(lines)
         context.report(notice, "notice")
         for name in readers:
-            context.write_buffer.hold(Drop(context, name, []))
+            context.write_buffer.add(Drop(context, name, []))
 
 
 async def refuse_if_used(context: Context, verb: str, kinds: dict[str, str], hint: str) -> None:

@@ -52,11 +52,11 @@ class _Save(Definition):
         self._view, self._or_replace = view, or_replace
 
     async def check(self) -> None:
-        for name in self.locks - self._pending:
+        for name in self.locks - self._defined:
             if not await stored(self._context, name):
                 message = f'"{name}" was dropped or renamed before this transaction committed'
                 raise SqlError(State.SERIALIZATION_FAILURE, message)
-        if self._view.name not in self._pending:
+        if self._view.name not in self._defined:
             await self._is_there()
 
     async def _apply(self, admin: Admin) -> None:
@@ -89,7 +89,7 @@ async def create_view(context: Context, command: CreateView) -> None:
     view = await _plan_view(context, name, command)
     if present:
         _check_columns(view_of(present), view)
-    context.write_buffer.hold(
+    context.write_buffer.add(
         _Save(context, holder(context.database, name, view), command.or_replace)
     )
 
@@ -202,7 +202,7 @@ async def drop_view(context: Context, command: DropView) -> None:
             raise not_a_view(found)
     await drop_dependents(context, doomed, command.cascade)
     for name in doomed:
-        context.write_buffer.hold(steps.Drop(context, name, []))
+        context.write_buffer.add(steps.Drop(context, name, []))
 
 
 MAX_TRIALS = 64

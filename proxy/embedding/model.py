@@ -1,4 +1,4 @@
-"""What local and remote models have in common: batches, turns, and checks of what comes back."""
+"""What local and remote models have in common: batches, concurrency, and checks of the vectors."""
 
 import asyncio
 from collections.abc import Awaitable, Iterable, Iterator, Sequence

@@ -38,7 +38,7 @@ class Models:
         return await asyncio.shield(load)  # others may be waiting for it too
 
     async def for_column(self, field: Field, name: str | None = None) -> Model:
-        """The model, if it gives the very vectors that a generated column holds."""
+        """A generated column's model. Refused if its fingerprint is not the recorded one."""
         assert field.embedding
         recorded = field.embedding
         model = await self.get(recorded.model if name is None else name)
@@ -55,7 +55,7 @@ class Models:
         )
 
     async def check_beside(self, field: Field, name: str | None) -> None:
-        """For a vector that may or may not get compared with a generated column."""
+        """Refuse an embed() that may meet a generated column, if its model would not fit that."""
         assert field.embedding
         model, own = await self.get(name), field.embedding.model
         if model.name == own:

@@ -151,7 +151,7 @@ def refuse_uncommitted(context: Context, bound: Bound) -> None:
 
 def _uncommitted(context: Context, bound: Bound) -> dict[str, Collection | None]:
     """The tables that the transaction has defined or dropped, if the statement could tell."""
-    steps = context.write_buffer.steps
+    steps = context.write_buffer.pending
     tables = {name: table for step in steps for name, table in step.leaves.items()}
     return tables if tables and (bound.reads_catalog or bound.statement.types & {*tables}) else {}
 

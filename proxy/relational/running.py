@@ -203,7 +203,7 @@ def unsearchable(context: Context, bound: Bound) -> frozenset[str]:
     tables = (each.collection for item, each in bound.stored.items() if is_search(item.block))
     return (
         frozenset(each.name for each in tables if not buffer.can_search(each))
-        if buffer.steps
+        if buffer.pending
         else frozenset()
     )
 

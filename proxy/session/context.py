@@ -37,23 +37,18 @@ class Context(SessionState):
 
     async def collection_names(self) -> list[str]:
         buffered = self.write_buffer.tables
-        stored = [
-            name
-            for name in await self.engine.collection_names(self.database)
-            if name not in buffered
-        ]
+        names = await self.engine.collection_names(self.database)
+        stored = [name for name in names if name not in buffered]
         return stored + [name for name, table in buffered.items() if table]
 
     def read(self, request: Read) -> AsyncGenerator[Batch, None]:
-        """Rows from Milvus, which never miss a change that this session has yet to commit."""
-        write_buffer = self.write_buffer
-        return (write_buffer if write_buffer.steps or write_buffer.target else self.engine).read(
-            request
-        )
+        """Rows from Milvus, with this transaction's uncommitted changes laid over them."""
+        buffer = self.write_buffer
+        return (buffer if buffer.pending or buffer.target else self.engine).read(request)
 
 
 def refuse_in_block(context: Context, verb: str) -> None:
-    if context.transaction.in_block or context.write_buffer.steps:
+    if context.transaction.in_block or context.write_buffer.pending:
         raise SqlError(
             State.ACTIVE_SQL_TRANSACTION,
             f"{verb} cannot run inside a transaction block",

@@ -1,7 +1,9 @@
 """The locks that a transaction keeps until it ends, among the sessions of all workers of a proxy.
 
-A table has two groups, its writers and the changers of its rows. Members pass the group's gate and
-do not wait for each other. Whoever needs to be alone keeps the gate and waits them out.
+A table has two locks with a shared and an exclusive mode: "writers", which DDL takes exclusively,
+and "changers", which a transaction takes exclusively once it has too many row locks. Each has a
+gate. A shared holder only passes through it. An exclusive holder keeps the gate, and waits until
+the shared holders are gone. Waiters post what they want in shared memory, to find deadlocks.
 """
 
 import asyncio
@@ -33,14 +35,14 @@ class Locks(Participant):
         self.unguarded: set[str] = set()  # tables whose further rows only COMMIT checks
 
     async def write_to(self, table: str) -> None:
-        await self._join(self._name(table, "writers"))
+        await self._lock_shared(self._name(table, "writers"))
 
     async def keep_writers_out(self, table: str) -> bool:
-        """Whether the lock is new."""
-        return await self._be_alone(self._name(table, "writers"))
+        """Lock a table for DDL. True if this transaction did not have the lock yet."""
+        return await self._lock_exclusive(self._name(table, "writers"))
 
     async def change_rows(self, table: str, keys: Iterable[Any]) -> bool:
-        """Whether any of the locks is new."""
+        """Lock rows for UPDATE or DELETE. True if any of the locks is new."""
         group, rows = self._name(table, "changers"), self._rows[table]
         if f"{group}/gate" in self._held or table in self.unguarded:
             return False
@@ -48,7 +50,7 @@ class Locks(Participant):
         if len(rows) + len(wanted) > ROW_LOCKS:
             return await self._change_all_rows(table, group)
         for name in sorted(wanted):
-            await self._join(group)
+            await self._lock_shared(group)
             await self._take(name, self._state.services.coordinator.exclusive(name))
             rows.add(name)
         return bool(wanted)
@@ -72,7 +74,7 @@ class Locks(Participant):
 
     async def _change_all_rows(self, table: str, group: str) -> bool:
         try:
-            return await self._be_alone(group)
+            return await self._lock_exclusive(group)
         except SqlError as error:
             if error.sqlstate != State.DEADLOCK_DETECTED:
                 raise
@@ -81,14 +83,14 @@ class Locks(Participant):
         self.unguarded.add(table)
         return True
 
-    async def _join(self, group: str) -> None:
+    async def _lock_shared(self, group: str) -> None:
         coordinator, gate = self._state.services.coordinator, f"{group}/gate"
         if group not in self._held and gate not in self._held:
             await self._take(gate, coordinator.exclusive(gate))
             await self._take(group, coordinator.memory.joined(group))
             await self._release([gate])
 
-    async def _be_alone(self, group: str) -> bool:
+    async def _lock_exclusive(self, group: str) -> bool:
         coordinator, gate = self._state.services.coordinator, f"{group}/gate"
         if gate in self._held:
             return False
@@ -110,7 +112,7 @@ class Locks(Participant):
 
     @asynccontextmanager
     async def _waiting(self, name: str) -> AsyncIterator[None]:
-        """A waiter posts what it wants, and which of its own locks others want meanwhile."""
+        """Wait under lock_timeout. Posts the wanted lock, and those of ours that others want."""
         memory, loop = self._state.services.coordinator.memory, asyncio.get_running_loop()
         wanted, posted, is_deadlocked = _number(name), list[int](), False
         timer: asyncio.TimerHandle

@@ -40,7 +40,7 @@ class Mirrors:
         return self._companion.table_oid(self.space, collection.name) or usual_oid(collection.name)
 
     def mirrored_oid(self, collection: Collection) -> int:
-        """0 unless just this version is mirrored."""
+        """The OID of its mirror, or 0 unless that has exactly this schema."""
         if self._database.applied.get(collection.name) != collection:
             return 0
         return self._companion.table_oid(self.space, collection.name)
@@ -58,8 +58,8 @@ class Mirrors:
         await self._companion.mirror(self.space, list(wanted.values()), database.rows)
         database.applied = wanted
 
-    async def preview(self, backend: Backend, held: Mapping[str, Collection | None]) -> None:
-        wanted = {**self._database.collections, **held}
+    async def preview(self, backend: Backend, pending: Mapping[str, Collection | None]) -> None:
+        wanted = {**self._database.collections, **pending}
         await self._companion.preview(self.space, list(filter(None, wanted.values())), backend)
 
     async def refresh(self) -> None:
@@ -105,19 +105,19 @@ class Mirrors:
         names = await context.engine.collection_names(context.database)
         if recount := time.monotonic() - database.counted_at > _ESTIMATE_SECONDS:
             database.counted_at = time.monotonic()
-        turns = asyncio.Semaphore(_CALLS_AT_ONCE)
-        found = await asyncio.gather(*(self._describe(name, turns, recount) for name in names))
+        calls = asyncio.Semaphore(_CALLS_AT_ONCE)
+        found = await asyncio.gather(*(self._describe(name, calls, recount) for name in names))
         database.collections = {each.name: each for each in found if each}
         database.rows = {name: database.rows[name] for name in names if name in database.rows}
         await self.include([])
         database.definitions, database.listed_at = definitions, time.monotonic()
 
     async def _describe(
-        self, name: str, turns: asyncio.Semaphore, recount: bool
+        self, name: str, calls: asyncio.Semaphore, recount: bool
     ) -> Collection | None:
         # Not through the session, whose uncommitted tables are not for others to see.
         engine, rows = self._context.engine, self._database.rows
-        async with turns:
+        async with calls:
             try:
                 collection = await engine.collection(self.space.database, name)
             except SqlError as error:

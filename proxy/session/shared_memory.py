@@ -1,8 +1,8 @@
 """The counters and locks that all sessions of one proxy share, across its processes.
 
-It is a file without a name, so nothing is left of it however the proxy ends. It has a row
-of 64-bit cells for each worker. A worker writes only its own row, and anyone reads a column: no
-count needs a lock.
+The memory is a file without a name, so nothing is left of it however the proxy ends. It has a row
+of 64-bit cells for each worker. A worker writes only its own row, and anyone reads a column, so no
+count needs a lock. Locks are POSIX locks on bytes of that file.
 """
 
 import asyncio
@@ -55,7 +55,7 @@ class SharedMemory:
 
     @asynccontextmanager
     async def locked(self, name: str) -> AsyncIterator[None]:
-        """Keep other processes out, but not other tasks of this one. Death frees the lock."""
+        """An exclusive lock among processes, not among tasks. It is freed if its holder dies."""
         turnstile = 2 * _number(name)
         # Who waits holds the turnstile, so a busy worker cannot take the lock again and again.
         await self._lock(turnstile)
@@ -70,7 +70,7 @@ class SharedMemory:
 
     @asynccontextmanager
     async def joined(self, group: str) -> AsyncIterator[None]:
-        """Be one of a group, whose gate the caller holds for the moment."""
+        """A shared lock. The caller holds the group's gate while it takes it."""
         fcntl.lockf(self.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, 2 * _number(group))
         self._members[group] += 1
         try:
@@ -82,14 +82,14 @@ class SharedMemory:
                 fcntl.lockf(self.descriptor, fcntl.LOCK_UN, 1, 2 * _number(group))
 
     async def others_gone(self, group: str, *, is_member: bool) -> None:
-        """Wait for the members of a group, whose gate the caller holds."""
+        """Wait until no other has the shared lock. The caller holds the group's gate."""
         while self._members[group] > is_member:
             await asyncio.sleep(_LOCK_POLL_SECONDS)
         await self._lock(byte := 2 * _number(group))
         fcntl.lockf(self.descriptor, fcntl.LOCK_SH if is_member else fcntl.LOCK_UN, 1, byte)
 
     def post(self, waits: list[int]) -> list[int]:
-        """Show numbers to all workers. Gives the cells, for `withdraw`."""
+        """Publish lock waits to all workers. Gives their cells, for `withdraw`."""
         cells = [self._vacant.pop() for _ in waits[: len(self._vacant)]]
         for cell, wait in zip(cells, waits, strict=False):
             self.own[cell] = wait
@@ -115,7 +115,7 @@ class SharedMemory:
 
 
 def cell_for(name: str, region: range) -> int:
-    """The same cell in every process. Names may share one."""
+    """A name's cell, by a hash that is the same in every process. Names may share one."""
     return region[_number(name) % len(region)]
 
 

@@ -76,7 +76,7 @@ class Workspace(Participant):
         return f"pgmilvus_{kind}_{next(self._numbers)}"
 
     async def backend(self) -> Backend:
-        """The backend, ready for a request. `finish` has to follow."""
+        """The backend, with the session's settings. The caller must call `finish` afterwards."""
         if self.arriving:
             await self.arriving.spool()
         wanted = {k: v for k, v in self._state.settings.changed.items() if is_forwarded(k)}
@@ -124,7 +124,7 @@ class Workspace(Participant):
         self._settings = None
 
     async def finish(self) -> None:
-        """End a piece of work, whatever became of it."""
+        """Clean up after a request, failed or not, and release the backend unless it has state."""
         backend, undo, self._undo, self.arriving = self._backend, self._undo, "", None
         if backend is None:
             return

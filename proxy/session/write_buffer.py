@@ -1,4 +1,13 @@
-"""A transaction's changes, which wait here for COMMIT, and the tables as it sees them."""
+"""A transaction's changes, which wait here for COMMIT, and the tables as it sees them.
+
+Milvus has no transactions, so nothing is sent before COMMIT. The buffer is a list of pending
+changes: DDL, and runs of entries in a table's write log. A savepoint is a place in that list.
+COMMIT locks the tables, checks every change against Milvus, and only then applies them in order.
+
+Meanwhile a `TableView` lays a table's log over its rows in Milvus, so that scans and counts see the
+transaction's own writes. Milvus cannot search buffered rows. Outside a block they are then
+committed early, and inside one the search becomes an exact scan or is refused.
+"""
 
 import asyncio
 from collections import defaultdict
@@ -20,7 +29,7 @@ from proxy.session.transaction import Participant
 from proxy.session.write_log import Entry, Kind, TableCommit, Version, WriteLog, serialization_error
 
 Batches = AsyncGenerator[Batch, None]
-_ENTRIES_PER_TURN = 64
+_ENTRIES_PER_YIELD = 64
 
 
 @dataclass(eq=False, slots=True)
@@ -47,7 +56,7 @@ class TableView:
     async def fetch(self, writer: Writer, keys: Sequence[Any], fields: Sequence[Field]) -> Records:
         """The rows that have these keys, in any order."""
         versions = self.versions(keys)
-        parts = _held_rows(self.log, versions) if self.log else []
+        parts = _buffered_rows(self.log, versions) if self.log else []
         if not self.is_empty:
             parts.append(await writer.fetch([k for k in keys if k not in versions], fields))
         return joined(parts, [each.name for each in fields])
@@ -63,7 +72,7 @@ class TableView:
         return [found.get(key, DEFAULT_PARTITION) for key in keys]
 
     def read(self, request: Scan | Count, stored: Callable[[Read], Batches]) -> Batches:
-        """Rows as they are now, whatever is written while they are read."""
+        """A snapshot of the rows, which later writes of this transaction do not change."""
         if isinstance(request, Count):
             source = replace(request.source, outputs=())
             return _count(self.read(Scan(source, request.filter, None, 0), stored))
@@ -81,8 +90,8 @@ class TableView:
             async with aclosing(stored(whole)) as batches:
                 async for batch in batches:
                     keys = batch.columns[outputs.index(key)]
-                    held = log.latest(keys, length) if log else {}
-                    kept = [place for place, each in enumerate(keys) if each not in held]
+                    changed = log.latest(keys, length) if log else {}
+                    kept = [place for place, each in enumerate(keys) if each not in changed]
                     columns = batch.columns[: len(source.outputs)]
                     yield Batch(len(kept), [[each[i] for i in kept] for each in columns])
         if log:
@@ -93,7 +102,7 @@ class TableView:
                 yield Batch(rows.size, [rows.of(each) for each in source.outputs])
 
 
-def _held_rows(
+def _buffered_rows(
     log: WriteLog, versions: dict[Any, Version], partitions: Sequence[str] = ()
 ) -> list[Records]:
     by_entry = defaultdict(list)
@@ -110,18 +119,18 @@ def _held_rows(
 
 
 async def _candidates(log: WriteLog, length: int, scan: Scan) -> AsyncGenerator[Records, None]:
-    """The held rows that may match. By key they are found without a pass over all the others."""
+    """The buffered rows that may match. Those named by key are found without a full pass."""
     partitions = scan.source.partitions
     if keys := _named_keys(scan.filter):
-        for rows in _held_rows(log, log.latest(keys, length), partitions):
+        for rows in _buffered_rows(log, log.latest(keys, length), partitions):
             yield rows
         return
     for number in range(length):
         keys = log.entry(number).keys
         current = {k: v for k, v in log.latest(keys, length).items() if v.entry == number}
-        for rows in _held_rows(log, current, partitions):
+        for rows in _buffered_rows(log, current, partitions):
             yield rows
-        if len(keys) > 1 or number % _ENTRIES_PER_TURN == 0:
+        if len(keys) > 1 or number % _ENTRIES_PER_YIELD == 0:
             await asyncio.sleep(0)
 
 
@@ -150,8 +159,8 @@ async def _count(batches: Batches) -> Batches:
     yield Batch(1, [[sum([batch.size async for batch in batches])]])
 
 
-class Step:
-    """One held change: a definition, or rows to write. Tables go by their real names.
+class PendingChange:
+    """One buffered change: DDL, or rows to write. Tables go by their real names.
 
     `check` and `apply` run under the locks of its tables, and must not take those again.
     """
@@ -166,23 +175,20 @@ class Step:
     keeps_rows = False  # it changes no row and no column, so reads and writes can go on past it
 
     async def check(self) -> None:
-        """Raise if it can no longer be applied. All steps are checked before any is applied."""
+        """Raise if it can no longer be applied. All are checked before any is applied."""
 
     async def apply(self) -> None:
         raise NotImplementedError
 
-    def discard(self) -> None:
-        """Free what it holds, applied or not."""
 
-
-class _Writes(Step):
-    """A run of entries in a write log. Its last run commits them all."""
+class _Writes(PendingChange):
+    """A run of entries in a write log. The log's last run commits all of its entries."""
 
     keeps_rows = True
 
-    def __init__(self, state: SessionState, held: TableView, log: WriteLog, writer: Writer) -> None:
+    def __init__(self, state: SessionState, view: TableView, log: WriteLog, writer: Writer) -> None:
         self.touches = frozenset({writer.table.name})
-        self._state, self.held, self.log, self.writer = state, held, log, writer
+        self._state, self.view, self.log, self.writer = state, view, log, writer
         self.start = self.stop = len(log)
         self.commit: TableCommit | None = None
 
@@ -190,7 +196,7 @@ class _Writes(Step):
         state, writer, table = self._state, self.writer, self.writer.table
         if self.stop == len(self.log) > self.start:
             self.commit = TableCommit(self.log, writer)
-        if self.held.is_empty:
+        if self.view.is_empty:
             return
         is_slow = state.transaction.in_block or any(each.embedding for each in table.fields)
         if is_slow or not self.log.only_inserts:  # it may be old by now
@@ -206,15 +212,15 @@ class _Writes(Step):
             await self._state.transaction.finish(self.commit.apply())
 
     async def undo(self, *, ends: bool) -> None:
-        if ends and not self.held.is_read:  # else the files close with their last reader
+        if ends and not self.view.is_read:  # else the files close with their last reader
             asyncio.get_running_loop().run_in_executor(None, self.log.close)  # they may be vast
         while not ends and len(self.log) > self.start:
             self.log.drop_last()
             await asyncio.sleep(0)
 
 
-class _Unsettled(SqlError):
-    """A statement needs in Milvus what a block still holds."""
+class _Uncommitted(SqlError):
+    """A statement needs changes to be in Milvus that cannot be committed yet."""
 
 
 def _shape(table: Collection) -> list[object]:
@@ -225,54 +231,56 @@ def _shape(table: Collection) -> list[object]:
 class WriteBuffer(Participant):
     def __init__(self, state: SessionState) -> None:
         self._state = state
-        self.steps: list[Step] = []
-        self.tables: dict[str, Collection | None] = {}  # what the steps define
-        self._held: dict[str, TableView] = {}
-        self._earlier: dict[Step, dict[str, TableView | None]] = {}  # what a definition displaced
-        self._drawn: dict[tuple[Step, str], dict[str, int]] = {}
+        self.pending: list[PendingChange] = []
+        self.tables: dict[str, Collection | None] = {}  # as pending DDL defines them
+        self._views: dict[str, TableView] = {}
+        self._earlier: dict[
+            PendingChange, dict[str, TableView | None]
+        ] = {}  # what a definition displaced
+        self._drawn: dict[tuple[PendingChange, str], dict[str, int]] = {}
         self._runs: dict[WriteLog, _Writes] = {}  # the open run of each write log
         self.sources: dict[str, int] = {}  # the tables that writes have read, and their commits
         self.target: str | None = None  # the table that the running statement writes to
-        self.half_written = False  # the running statement holds some of its rows
+        self.half_written = False  # the running statement has buffered some of its rows
 
-    def hold(self, step: Step) -> None:
+    def add(self, change: PendingChange) -> None:
         transaction = self._state.transaction
         transaction.enlist(self)
-        step.mark = transaction.mark
-        self.steps.append(step)
-        self.tables.update(step.defines)
-        if not isinstance(step, _Writes):
+        change.mark = transaction.mark
+        self.pending.append(change)
+        self.tables.update(change.defines)
+        if not isinstance(change, _Writes):
             self._runs.clear()
-            self._earlier[step] = {name: self._held.get(name) for name in step.touches}
-            self._held |= {name: self._after(step, name) for name in step.touches}
+            self._earlier[change] = {name: self._views.get(name) for name in change.touches}
+            self._views |= {name: self._after(change, name) for name in change.touches}
 
     async def open(self, table: Collection) -> tuple[TableView, Writer]:
-        """A table, for a statement that is about to write to it."""
+        """A table's view and writer, for a statement that is about to write to it."""
         state, name = self._state, table.real_name
-        if name in self._held and self._held[name].is_altered:
-            await self._settle(table, "write to")
+        if name in self._views and self._views[name].is_altered:
+            await self._commit_early(table, "write to")
             raise SchemaChanged(table.name)
         state.transaction.enlist(self)
-        held = self._held.setdefault(name, TableView())
-        if held.log and held.writer and _shape(held.writer.table) != _shape(table):
+        view = self._views.setdefault(name, TableView())
+        if view.log and view.writer and _shape(view.writer.table) != _shape(table):
             raise serialization_error(table, "the definition")
-        if held.writer is None or held.writer.table.fields != table.fields:
+        if view.writer is None or view.writer.table.fields != table.fields:
             capabilities = await state.engine.capabilities()
-            held.writer = Writer(state.engine, capabilities, state.config.milvus, table)
-        return held, held.writer
+            view.writer = Writer(state.engine, capabilities, state.config.milvus, table)
+        return view, view.writer
 
-    def write(self, held: TableView, writer: Writer, entry: Entry, rows: Records | None) -> None:
+    def write(self, view: TableView, writer: Writer, entry: Entry, rows: Records | None) -> None:
         limits = self._state.config.limits
-        if held.log is None:
-            held.log = WriteLog(limits)
-        run = self._runs.get(held.log)
+        if view.log is None:
+            view.log = WriteLog(limits)
+        run = self._runs.get(view.log)
         if run is None or run.mark != self._state.transaction.mark:
-            run = self._runs[held.log] = _Writes(self._state, held, held.log, writer)
-            self.hold(run)
+            run = self._runs[view.log] = _Writes(self._state, view, view.log, writer)
+            self.add(run)
         self.half_written = True
-        held.log.add(entry, rows)
-        run.stop = len(held.log)
-        if sum(each.log.size for each in self._held.values() if each.log) > limits.held_bytes:
+        view.log.add(entry, rows)
+        run.stop = len(view.log)
+        if sum(each.log.size for each in self._views.values() if each.log) > limits.held_bytes:
             raise SqlError(
                 State.PROGRAM_LIMIT_EXCEEDED,
                 f"a transaction may hold up to {limits.held_bytes} bytes of changes",
@@ -281,43 +289,45 @@ class WriteBuffer(Participant):
 
     def drawn(self, table: str) -> dict[str, int] | None:
         """The last values of a table's sequences, if these start over at COMMIT."""
-        return self._held[table].drawn if table in self._held else None
+        return self._views[table].drawn if table in self._views else None
 
     def read(self, request: Read) -> AsyncGenerator[Batch, None]:
         name = request.source.collection.real_name
         if self.target not in (None, name):
             self.sources.setdefault(name, self._state.commits(name))
-        held = self._held.get(name)
-        if held is None or not (held.visible or held.is_empty or held.is_altered):
+        view = self._views.get(name)
+        if view is None or not (view.visible or view.is_empty or view.is_altered):
             return self._state.engine.read(request)
-        if isinstance(request, Scan | Count) and not (held.is_altered or held.has_unnamed_rows):
-            return held.read(request, self._state.engine.read)
-        return self._read_in_milvus(request, held)
+        if isinstance(request, Scan | Count) and not (view.is_altered or view.has_unnamed_rows):
+            return view.read(request, self._state.engine.read)
+        return self._read_in_milvus(request, view)
 
     def can_search(self, table: Collection) -> bool:
         """False if a search would miss changes that cannot be sent to Milvus before COMMIT."""
-        view = self._held.get(table.real_name)
+        view = self._views.get(table.real_name)
         is_changed = view and (view.visible or (view.is_altered and not view.is_empty))
         return not (is_changed and (self._state.transaction.in_block or self.half_written))
 
     async def commit(self) -> None:
         coordinator, database = self._state.services.coordinator, self._state.database
-        async with AsyncExitStack() as turns:  # taken in order, so that none can deadlock
-            for name in sorted({name for step in self.steps for name in step.touches | step.locks}):
-                await turns.enter_async_context(self._state.lock_table(name))
-                turns.callback(coordinator.committed, database, name)
+        async with AsyncExitStack() as locks:  # taken in order, so that none can deadlock
+            for name in sorted(
+                {name for change in self.pending for name in change.touches | change.locks}
+            ):
+                await locks.enter_async_context(self._state.lock_table(name))
+                locks.callback(coordinator.committed, database, name)
             await self._check_and_apply()
         await self.roll_back(0)
 
     async def _check_and_apply(self) -> None:
         state = self._state
-        for step in self.steps:
-            await step.check()
+        for change in self.pending:
+            await change.check()
         try:
-            for step in self.steps:
-                await step.apply()
-                for name in step.restarts:
-                    await self._restart(name, self._drawn[step, name])
+            for change in self.pending:
+                await change.apply()
+                for name in change.restarts:
+                    await self._restart(name, self._drawn[change, name])
         except SqlError as error:
             raise self._partial(error) from None
         except asyncio.CancelledError:
@@ -329,51 +339,52 @@ class WriteBuffer(Participant):
     async def roll_back(self, mark: int) -> None:
         self._runs.clear()
         redefined = False
-        while self.steps and self.steps[-1].mark >= mark:
-            step = self.steps[-1]
-            if isinstance(step, _Writes):
-                await step.undo(ends=not mark)
-            self.steps.pop()
-            step.discard()
-            redefined |= bool(step.defines)
-            for name, held in self._earlier.pop(step, {}).items():
-                self._held[name] = held or TableView()
+        while self.pending and self.pending[-1].mark >= mark:
+            change = self.pending[-1]
+            if isinstance(change, _Writes):
+                await change.undo(ends=not mark)
+            self.pending.pop()
+            redefined |= bool(change.defines)
+            for name, view in self._earlier.pop(change, {}).items():
+                self._views[name] = view or TableView()
         if redefined:
-            self.tables = {name: t for step in self.steps for name, t in step.defines.items()}
+            self.tables = {name: t for change in self.pending for name, t in change.defines.items()}
         if not mark:
-            self._held.clear()
+            self._views.clear()
             self._drawn.clear()
             self.sources.clear()
 
-    def _after(self, step: Step, name: str) -> TableView:
-        before = self._held.get(name) or TableView()
-        if name in step.restarts:
-            return TableView(is_empty=True, drawn=self._drawn.setdefault((step, name), {}))
-        if step.keeps_rows:
+    def _after(self, change: PendingChange, name: str) -> TableView:
+        before = self._views.get(name) or TableView()
+        if name in change.restarts:
+            return TableView(is_empty=True, drawn=self._drawn.setdefault((change, name), {}))
+        if change.keeps_rows:
             return before
-        untouched = before.is_empty and not before.log and step.defines.get(name)
-        if name in step.empties or untouched:
+        untouched = before.is_empty and not before.log and change.defines.get(name)
+        if name in change.empties or untouched:
             return TableView(is_empty=True, drawn=before.drawn)
         return TableView(is_altered=True, drawn=before.drawn)
 
-    async def _read_in_milvus(self, request: Read, held: TableView) -> AsyncGenerator[Batch, None]:
-        if held.is_empty and not held.visible:
+    async def _read_in_milvus(self, request: Read, view: TableView) -> AsyncGenerator[Batch, None]:
+        if view.is_empty and not view.visible:
             return
         try:
-            await self._settle(request.source.collection, "read" if held.is_altered else "search")
-        except _Unsettled as error:
-            if isinstance(request, Nearest):  # an exact scan sees the held rows
+            await self._commit_early(
+                request.source.collection, "read" if view.is_altered else "search"
+            )
+        except _Uncommitted as error:
+            if isinstance(request, Nearest):  # an exact scan sees the buffered rows
                 raise NotNative(error.message, hint=error.hint) from None
             raise
         async with aclosing(self._state.engine.read(request)) as batches:
             async for batch in batches:
                 yield batch
 
-    async def _settle(self, table: Collection, verb: str) -> None:
-        """Apply what is held, for a statement that needs it in Milvus. A block allows no such."""
+    async def _commit_early(self, table: Collection, verb: str) -> None:
+        """Commit now, for a statement that needs the changes in Milvus. Refused inside a block."""
         transaction = self._state.transaction
         if transaction.in_block or self.half_written:
-            raise _Unsettled(
+            raise _Uncommitted(
                 State.FEATURE_NOT_SUPPORTED,
                 f'cannot {verb} "{table.name}" in the transaction that has changed it',
                 detail="Milvus has no transactions, so changes are held back until COMMIT.",
@@ -395,10 +406,10 @@ class WriteBuffer(Participant):
             await sequences.restart(engine, table, drawn)
 
     def _partial(self, error: SqlError) -> SqlError:
-        if any(isinstance(step, _Writes) for step in self.steps):
+        if any(isinstance(change, _Writes) for change in self.pending):
             error.message += f" (rows applied before this, which stay: {self._applied()})"
         return error
 
     def _applied(self) -> int:
-        writers = {step.writer for step in self.steps if isinstance(step, _Writes)}
+        writers = {change.writer for change in self.pending if isinstance(change, _Writes)}
         return sum(each.applied for each in writers)

@@ -44,7 +44,7 @@ class Kind(IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """One change to some rows, each named once. Their values are kept apart."""
+    """One INSERT, UPDATE or DELETE of distinct keys. The rows' values are stored beside it."""
 
     kind: Kind
     keys: Sequence[Any]
@@ -190,7 +190,7 @@ def serialization_error(table: Collection, what: str) -> SqlError:
 
 
 class TableCommit:
-    """Only the last state of each row is sent, so the order of the entries does not matter."""
+    """Checks and sends one log. Only each row's last state is sent, so order does not matter."""
 
     def __init__(self, log: WriteLog, writer: Writer) -> None:
         self._log = log
@@ -213,7 +213,7 @@ class TableCommit:
                 await (self._expect_same(watched, rows) if watched else self._expect_absent(rows))
 
     async def apply(self) -> None:
-        """Deletions go last, so that a failure on the way loses no row whose key has changed."""
+        # Deletions go last, so that a failure on the way loses no row whose key has changed.
         has_deletions = False
         for group in self._groups():
             has_deletions |= any(entry.kind is Kind.DELETE for entry in group.values())
@@ -228,7 +228,7 @@ class TableCommit:
                 await self._writer.delete(keys)
 
     async def _fetch(self, keys: Sequence[Any], fields: Sequence[Field]) -> Records:
-        """A server takes a tick of its clock to catch up with all writes, so it is asked once."""
+        """Rows by key. Only the first call waits for the newest writes, as that takes a tick."""
         found = await self._writer.fetch(keys, fields, newest=not self._caught_up)
         self._caught_up |= bool(keys)
         return found

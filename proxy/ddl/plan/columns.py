@@ -1,4 +1,4 @@
-"""One column: its type, its analyzer, and where its values come from when none is given."""
+"""One column: its name, its type, its analyzer, and its default or generated values."""
 
 import re
 from collections.abc import Iterator
@@ -28,8 +28,9 @@ from sqlparse_ext.expressions import (
     TypeName,
 )
 
-MAX_LENGTH = 255
+Fields = dict[str, Field]
 
+_MAX_NAME_LENGTH = 255
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 # Words of Milvus's filter language, which has no quoting, and names that an engine or we use.
 _RESERVED_COLUMNS = re.compile(
@@ -37,7 +38,6 @@ _RESERVED_COLUMNS = re.compile(
     r"|(text|phrase)_match|(array|json)_contains(_all|_any)?|_seq|_partition|_score|_pgmilvus\w*",
     re.IGNORECASE,
 )
-Fields = dict[str, Field]
 MAX_ARRAY_ITEMS = 4096
 _UUID_LENGTH = 36
 _BYTES_PER_CHARACTER = 4
@@ -73,19 +73,19 @@ _BY_TOKENIZER = {
     "jieba": {"tokenizer": "jieba", "filter": ["lowercase", "cnalphanumonly"]},
     "whitespace": {"tokenizer": "whitespace", "filter": ["lowercase"]},
 }
-_FORM = (
+_EMBED_FORM = (
     "Write vector(n) GENERATED ALWAYS AS (embed(text [, 'model'])) STORED, "
     "where the text is a column, or columns and strings joined by ||. "
     "A column may stand in coalesce(column, 'string')."
 )
-_STORAGES = (Storage.FLOAT_VECTOR, Storage.FLOAT16_VECTOR)
+_EMBED_STORAGES = (Storage.FLOAT_VECTOR, Storage.FLOAT16_VECTOR)
 
 
 def checked_name(name: Name, kind: str) -> str:
     """The name for a new table, column, partition, alias or database."""
     text, position = name.text, name.position
-    if len(text) > MAX_LENGTH:
-        message = f"a {kind} name can have at most {MAX_LENGTH} characters"
+    if len(text) > _MAX_NAME_LENGTH:
+        message = f"a {kind} name can have at most {_MAX_NAME_LENGTH} characters"
         raise SqlError(State.NAME_TOO_LONG, message, position=position)
     if not _NAME.fullmatch(text):
         raise SqlError(
@@ -308,10 +308,10 @@ def embedded(fields: Fields, name: str, call: Call) -> Field:
         case (text, Constant(ConstantKind.STRING, model)) if model:
             pass
         case _:
-            raise invalid_definition("embed() takes a text and a model", call.position, _FORM)
-    if fields[name].storage not in _STORAGES:
+            raise invalid_definition("embed() takes a text and a model", call.position, _EMBED_FORM)
+    if fields[name].storage not in _EMBED_STORAGES:
         message = "a column of embeddings has the type vector or halfvec"
-        raise invalid_definition(message, call.position, _FORM)
+        raise invalid_definition(message, call.position, _EMBED_FORM)
     source = tuple(_parts(fields, text))
     return replace(fields[name], embedding=Embedding(source, model, "", ""))
 
@@ -332,4 +332,4 @@ def _parts(fields: Fields, text: Expression) -> Iterator[TextPart]:
         case Call("coalesce", (Column() as column, Constant(ConstantKind.STRING, otherwise))):
             yield from (replace(each, if_null=otherwise) for each in _parts(fields, column))
         case _:
-            raise cannot_keep("a generated column cannot embed this", text.position, _FORM)
+            raise cannot_keep("a generated column cannot embed this", text.position, _EMBED_FORM)
