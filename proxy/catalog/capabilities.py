@@ -8,6 +8,7 @@ class Capabilities:
     version: str
     filter_templates: bool  # takes {name} with values beside the expression
     pattern_templates: bool  # also as the pattern of LIKE and the text of text_match
+    negated_templates: bool  # also under `not`, where older releases leave them unfilled
     icu: bool  # has the icu tokenizer and the regex filter
     phrase_match: bool
     null_vectors: bool

@@ -26,6 +26,7 @@ def capabilities_of(version: str) -> Capabilities:
         version,
         filter_templates=release >= (2, 5),
         pattern_templates=(2, 6, 17) <= release < (3, 0) or release >= (3, 1),
+        negated_templates=release >= (2, 6, 16),
         icu=release >= (2, 5, 11),
         phrase_match=release >= (2, 5, 17),
         null_vectors=release >= (2, 6, 18),

@@ -8,7 +8,7 @@ import math
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -90,7 +90,7 @@ class _Writer:
                 return self._like(rows)
             case Contains(subject, quantifier, values, negated):
                 kind = "json" if isinstance(subject, Path) else "array"
-                listed = self._value([*values])
+                listed = self._under(negated)._value([*values])
                 call = f"{kind}_contains_{quantifier}({write_name(subject)}, {listed})"
                 return _negation(subject, call) if negated else call
             case IsEmpty(field, negated):
@@ -120,6 +120,13 @@ class _Writer:
     def _some_key(self) -> tuple[str, str]:
         return write_name(self._key), '""' if self._key.storage is Storage.VARCHAR else "0"
 
+    def _under(self, negation: bool) -> "_Writer":
+        """The writer for values that may stand under a `not`."""
+        if not negation or self._capabilities.negated_templates:
+            return self
+        literal = replace(self._capabilities, filter_templates=False, pattern_templates=False)
+        return _Writer(literal, self._key)
+
     def _value(self, value: Any) -> str:
         if not self._capabilities.filter_templates or isinstance(value, datetime):
             return write_literal(value)
@@ -141,7 +148,9 @@ class _Writer:
             if not math.isfinite(value):
                 return self._compare_beyond(subject, operator, value)
             if operator in (">", ">="):  # NaN is greater, but passes no comparison in Milvus
-                return _negation(subject, self._test(subject, NEGATED[operator], value))
+                return _negation(
+                    subject, self._under(True)._test(subject, NEGATED[operator], value)
+                )
         test = self._test(subject, operator, value)
         return _present(subject, test) if operator == "<>" else test
 
@@ -164,7 +173,8 @@ class _Writer:
             apart = [each for each in values if not _can_be_listed(each)]
         tests = [self._compare(field, "<>" if negated else "=", each) for each in apart]
         if listed:
-            test = f"{write_name(field)} {'not in' if negated else 'in'} {self._value([*listed])}"
+            written = self._under(negated)._value([*listed])
+            test = f"{write_name(field)} {'not in' if negated else 'in'} {written}"
             tests.append(_present(field, test) if negated else test)
         return _joined("and" if negated else "or", tests)
 
@@ -195,9 +205,9 @@ class _Writer:
         return _joined("or", [_negation(test.path, _is_scalar(name)), *hidden])
 
     def _like(self, like: Like) -> str:
-        name = write_name(like.subject)
+        name, own = write_name(like.subject), self._under(like.negated)
         tests = [
-            f"{name} {operator} {(self._pattern if operator == 'like' else self._value)(text)}"
+            f"{name} {operator} {(own._pattern if operator == 'like' else own._value)(text)}"
             for operator, text in rewrite_like(like.pattern)
         ]
         text = _joined("and", tests)
