@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from proxy import pgtypes as pg
 from proxy.errors import SqlError, State
-from proxy.pgtypes.registry import TYPES
+from proxy.pgtypes import TYPES
 
 STYLES = [
     pg.Style(pg.parse_timezone(zone))

@@ -3,8 +3,8 @@
 It runs in a process of its own, which `proxy.milvus.embedded` supervises, and imports nothing else
 of the proxy. A call travels through these modules:
 
-    server -> definitions, writes, query, search -> catalog -> collection -> segments (memory)
-                                                                          -> storage (disk)
+    server -> definitions, rows, search -> catalog -> collection -> segments (memory)
+                                                                 -> storage (disk)
 
 A loaded collection is held in memory as immutable segments. A write logs its rows and then puts a
 new snapshot in the place of the old one. A read takes the current snapshot and needs no lock, so it

@@ -19,7 +19,7 @@ DEFAULT_DATABASE = "default"
 
 
 class Catalog:
-    """Lite locks the folder, and keeps its databases and aliases. It opens no collection."""
+    """A folder's databases. Lite locks it and keeps the aliases, but opens no collection."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -175,7 +175,7 @@ class Database:
         return Path(self._lite._collection_dir(name, self.name))
 
     def _vacant(self, name: str) -> Path:
-        """Lite leaves a folder without a schema behind if it dies while it drops a collection."""
+        """The folder for a new name, cleared of what Lite leaves if it dies during a drop."""
         folder = self._folder(name)
         if (folder / lite.SCHEMA_FILENAME).exists():  # where the disk ignores letter case
             raise Refusal(f"the name {name} differs from another collection's only in case")

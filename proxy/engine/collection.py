@@ -132,7 +132,7 @@ class Scans:
 
 class Collection:
     def __init__(self, folder: Path, identity: int, defaults: Mapping[str, Any]) -> None:
-        """`defaults` are the properties of its database."""
+        """Open the collection in a folder. `defaults` are the properties of its database."""
         self.name, self._defaults = folder.name, defaults
         stored = lite.load_schema(str(folder / lite.SCHEMA_FILENAME))[1]
         self.schema, record = read_record(stored, identity)
@@ -310,7 +310,7 @@ class Collection:
             self._save(self.schema, self.properties)
 
     def drop(self, trash: Path) -> None:
-        """One rename takes it away whole."""
+        """Move its folder to the trash, whole, with one rename."""
         with self.changing():
             self._storage.wait()
             self._storage.folder.rename(trash)
@@ -318,7 +318,7 @@ class Collection:
             self._storage.discard_log()
 
     def close(self) -> None:
-        """Without room for a flush, the rows stay in the log."""
+        """Flush its rows or, if the disk has no room for that, leave them in the log."""
         with self._lock:
             storage = self._storage
             if self._snapshot and has_room(storage.folder, storage.logged_bytes):

@@ -277,7 +277,7 @@ def get_partition_statistics(database: Database, request: Message) -> Reply:
 
 
 def metrics_of(schema: Schema, field: Field) -> tuple[str, ...]:
-    """The default comes first."""
+    """The metrics that a field can be searched by, with its default first."""
     if field.type == SPARSE:
         return ("BM25",) if field.name in schema.bm25 else ("IP",)
     return ("HAMMING", "JACCARD") if field.type == types.BinaryVector else ("COSINE", "L2", "IP")

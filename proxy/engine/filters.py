@@ -242,7 +242,7 @@ def _type_of(value: Any) -> pa.DataType:
 
 
 def _family(kind: pa.DataType) -> pa.DataType:
-    """Types of one family can be compared."""
+    """One type for all that can be compared with this one."""
     return pa.float64() if pa.types.is_integer(kind) or pa.types.is_floating(kind) else kind
 
 
@@ -263,7 +263,7 @@ def _alike(left: Any, right: Any) -> tuple[Any, Any]:
 
 
 def _unsigned_zeros(values: Any, members: pa.Array) -> tuple[Any, pa.Array]:
-    """Arrow looks floats up by their bits, and would not find -0 as 0."""
+    """Both with -0 turned into 0, as Arrow looks floats up by their bits."""
     if not pa.types.is_floating(values.type):
         return values, members
     zero = pa.scalar(0, values.type)
@@ -271,7 +271,7 @@ def _unsigned_zeros(values: Any, members: pa.Array) -> tuple[Any, pa.Array]:
 
 
 def _like_regex(pattern: str) -> str:
-    """For RE2, whose time is linear in the text."""
+    """A LIKE pattern as a regular expression for RE2, whose time is linear in the text."""
     parts, symbols = [], iter(pattern)
     for symbol in symbols:
         if symbol in "%_":
@@ -505,9 +505,8 @@ class _Evaluation:
             slop = self._filter.constant(node.slop)
             if type(slop) is not int or not 0 <= slop < 1 << 32:
                 raise Refusal("cannot parse expression: slop should be an integer from 0 on")
-            candidates = (found & (counts == len(terms)) & (len(phrase) == len(tokens))).nonzero()[
-                0
-            ]
+            has_all = (counts == len(terms)) & (len(phrase) == len(tokens))
+            candidates = np.flatnonzero(found & has_all)
             found = np.zeros(self._size, bool)
             for start in range(0, len(candidates), _PHRASE_ROWS):
                 rows = candidates[start : start + _PHRASE_ROWS]

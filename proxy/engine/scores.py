@@ -113,7 +113,7 @@ def _joined(
 def _summed(
     segment: Segment, rows: np.ndarray, owners: np.ndarray, shares: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A row that shares no term with the query is no result."""
+    """The rows that share a term with the query, and the sum of the shares of each."""
     scores = np.bincount(owners, shares, len(segment.keys))[rows]
     found = scores.nonzero()[0]
     return rows[found], scores[found]

@@ -28,7 +28,7 @@ from proxy.engine.collection import Collection
 from proxy.engine.columns import Outputs, encode, fill_keys, floats_of, sparse_column
 from proxy.engine.definitions import metrics_of
 from proxy.engine.filters import Filter, json_column
-from proxy.engine.query import refuse_later_options, snapshot_for
+from proxy.engine.rows import refuse_later_options, snapshot_for
 from proxy.engine.schema import DYNAMIC, SPARSE, Field, Schema
 from proxy.engine.segments import ROW_BITS, Segment, Snapshot
 from proxy.engine.terms import ENTRY
@@ -116,7 +116,7 @@ class _Branch:
         self._kept: list[np.ndarray] | None = None
 
     def best(self, query: bytes, count: int, grouping: _Grouping | None) -> Hits:
-        """So many rows, or the rows of so many groups. Ties go to the lower key."""
+        """The best `count` rows, or the rows of so many groups. Ties go to the lower key."""
         addresses, found = [_NONE], [np.zeros(0, np.float32)]
         with np.errstate(all="ignore"):
             for number, (rows, values) in enumerate(self._scored(query)):
@@ -171,7 +171,7 @@ class _Branch:
         return hits.take(by_key[distances[by_key].argsort(kind="stable")[:count]])
 
     def _page(self, hits: Hits, count: int) -> Hits:
-        """The next page starts past this one's last score, so this takes all rows that tie."""
+        """An iterator's page, with all rows that tie, as the next starts past its last score."""
         after = np.float32(self.options.get("search_iter_last_bound", -self._sign * np.inf))
         hits = hits.take(self._sign * hits.scores > self._sign * after)
         if count < len(distances := self._sign * hits.scores):
@@ -213,7 +213,7 @@ def _with_vector(segment: Segment, field: Field, live: np.ndarray) -> np.ndarray
 
 
 def _ring(tuning: dict[str, Any], sign: int) -> tuple[np.float32, np.float32] | None:
-    """near <= sign * score < far."""
+    """The bounds of a range search, if it is one: near <= sign * score < far."""
     if "radius" not in tuning:
         if "range_filter" in tuning:
             raise Refusal("range_filter needs a radius")

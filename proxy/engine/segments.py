@@ -58,7 +58,7 @@ class Segment:
         return value
 
     def postings(self, schema: Schema, name: str) -> Postings:
-        """Of a sparse field, or of the terms of a text field."""
+        """The inverted index of a sparse field, or of the terms of a text field."""
         name = next((output for output, text in schema.bm25.items() if text == name), name)
         if name not in self._postings:
             column = self.rows[name]
@@ -155,7 +155,7 @@ class Snapshot:
         return replace(self, parts=tuple(part for part in parts if part.size))
 
     def having(self, rows: pa.RecordBatch) -> "Snapshot":
-        """With these rows in the place of any that have their keys. The last of a key counts."""
+        """A snapshot in which these rows replace any of their keys. The last of a key counts."""
         snapshot = self
         for start in range(0, len(rows), MAX_ROWS):
             piece = rows.slice(start, MAX_ROWS)

@@ -10,7 +10,7 @@ import grpc
 from google.protobuf.message import DecodeError
 from pymilvus.grpc_gen import common_pb2, milvus_pb2
 
-from proxy.engine import definitions, lite, query, search, writes
+from proxy.engine import definitions, lite, rows, search
 from proxy.engine.calls import Cancelled, Code, Message, Refusal, working
 from proxy.engine.catalog import Catalog, Database
 
@@ -18,7 +18,7 @@ _SERVICE = milvus_pb2.DESCRIPTOR.services_by_name["MilvusService"]
 # A function is the handler of the call that it is named after: `create_index` answers CreateIndex.
 HANDLERS: dict[str, Callable[[Database, Message], Any]] = {
     call: function
-    for module in (definitions, query, search, writes)
+    for module in (definitions, rows, search)
     for name, function in inspect.getmembers(module, inspect.isfunction)
     if name[0] != "_" and (call := name.title().replace("_", "")) in _SERVICE.methods_by_name
 }

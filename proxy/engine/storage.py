@@ -66,7 +66,7 @@ def bytes_of(snapshot: Snapshot) -> float:
 
 
 class Storage:
-    """Its collection lets one thread at a time use it, and calls `read` before it writes rows."""
+    """A collection's files and log. One thread at a time uses it, and calls `read` first."""
 
     def __init__(self, folder: Path, schema: Schema) -> None:
         self.folder = folder
@@ -182,7 +182,7 @@ class Storage:
                 yield partition, self.folder / "partitions" / partition / name
 
     def _log_numbers(self) -> list[int]:
-        """Those before the active one have been flushed."""
+        """The numbers of the logs to replay. Those before the active one have been flushed."""
         numbers = lite.WAL.find_wal_files(str(self.folder / "wal"))
         return [each for each in numbers if each >= (self.manifest.active_wal_number or 0)]
 
@@ -304,7 +304,7 @@ def sync(path: Path) -> None:
 
 
 def _live(key: str, rows: list[pa.Table], deleted: list[pa.Table]) -> tuple[list[np.ndarray], int]:
-    """For each table of rows, which are live. Also the highest sequence number."""
+    """A mask of the live rows for each table of rows, and the highest sequence number."""
     tables = [each.select([key, SEQ]) for each in rows + deleted if len(each)]
     if not tables:
         return [np.zeros(0, bool) for _ in rows], 0

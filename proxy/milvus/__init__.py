@@ -5,7 +5,7 @@
 """
 
 from proxy.milvus.embedded import EmbeddedMilvus
-from proxy.milvus.endpoint import Endpoint
 from proxy.milvus.engine import Engine
+from proxy.milvus.rpc.channel import Endpoint
 
 __all__ = ["EmbeddedMilvus", "Endpoint", "Engine"]

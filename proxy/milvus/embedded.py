@@ -13,8 +13,8 @@ from pathlib import Path
 
 from proxy import processes
 from proxy.errors import StartupError
-from proxy.milvus.endpoint import Endpoint
 from proxy.milvus.protos import milvus_pb
+from proxy.milvus.rpc.channel import Endpoint
 from proxy.milvus.transport import MilvusError, Transport
 
 _NAME = "the embedded Milvus"

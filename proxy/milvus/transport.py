@@ -10,9 +10,9 @@ from functools import cache
 from google.protobuf.message import DecodeError
 
 from proxy.errors import SqlError, State
-from proxy.milvus.endpoint import Endpoint
 from proxy.milvus.protos import Message, common_pb, milvus_pb, new_request
-from proxy.milvus.rpc import Channel, Code, RpcError
+from proxy.milvus.rpc.channel import Channel, Endpoint
+from proxy.milvus.rpc.frames import Code, RpcError
 
 MAX_REPLY_BYTES = 128 << 20
 RETRY_SECONDS = 3.0

@@ -3,6 +3,7 @@
 import re
 import struct
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -11,7 +12,36 @@ import numpy as np
 from proxy.errors import SqlError, State
 from proxy.pgtypes.base import SPACE, PgType, Style, invalid_binary, quoted, unpack
 from proxy.pgtypes.numbers import FLOAT4, FLOAT8, INT2, INT4, INT8
+from proxy.pgtypes.strings import TEXT, UNKNOWN
 
+# The OID of each array type, by the name of its element.
+_ARRAY_OIDS = {
+    "bool": 1000,
+    "bytea": 1001,
+    "name": 1003,
+    "int2": 1005,
+    "int4": 1007,
+    "text": 1009,
+    "bpchar": 1014,
+    "varchar": 1015,
+    "int8": 1016,
+    "float4": 1021,
+    "float8": 1022,
+    "oid": 1028,
+    "timestamp": 1115,
+    "date": 1182,
+    "timestamptz": 1185,
+    "interval": 1187,
+    "numeric": 1231,
+    "bit": 1561,
+    "varbit": 1563,
+    "uuid": 2951,
+    "json": 199,
+    "jsonb": 3807,
+    "vector": 16387,
+    "halfvec": 16388,
+    "sparsevec": 16389,
+}
 NUMBER_CODES = {INT2: "h", INT4: "i", INT8: "q", FLOAT4: "f", FLOAT8: "d"}  # struct's and numpy's
 _CELLS = {
     each: np.dtype([("size", "V4"), ("value", f">{code}")]) for each, code in NUMBER_CODES.items()
@@ -120,8 +150,16 @@ def read_cells(data: bytes, at: int, receivers: Sequence[Callable[[bytes], Any]]
     return values
 
 
-def array_type(oid: int, element: PgType) -> PgType:
-    label = f"{element.label}[]"
+def array_of(element: PgType) -> PgType:
+    """The array type of `element`. Unknown items are text, as in ARRAY['a']."""
+    if element.element:
+        raise SqlError(State.FEATURE_NOT_SUPPORTED, "nested arrays are not supported")
+    return _array_type(TEXT if element is UNKNOWN else element)
+
+
+@cache  # types are compared by identity
+def _array_type(element: PgType) -> PgType:
+    oid, label = _ARRAY_OIDS[element.name], f"{element.label}[]"
 
     def read(text: str, style: Style) -> list[Any]:
         if element in (FLOAT4, FLOAT8) and (numbers := _read_floats(text, element, style)):

@@ -10,6 +10,7 @@ from decimal import Decimal
 from typing import Any
 
 from proxy.errors import SqlError, State
+from proxy.pgtypes.arrays import array_of
 from proxy.pgtypes.base import Bits, PgType, Sparse, Style, out_of_range
 from proxy.pgtypes.datetimes import (
     DATE,
@@ -20,7 +21,6 @@ from proxy.pgtypes.datetimes import (
     from_local,
     in_zone,
 )
-from proxy.pgtypes.jsons import JSON, JSONB, load_json
 from proxy.pgtypes.numbers import (
     BOOL,
     FLOAT4,
@@ -35,8 +35,7 @@ from proxy.pgtypes.numbers import (
     round_numeric,
     to_single,
 )
-from proxy.pgtypes.registry import array_of
-from proxy.pgtypes.strings import BPCHAR, NAME, STRINGS, TEXT, VARCHAR
+from proxy.pgtypes.strings import BPCHAR, JSON, JSONB, NAME, STRINGS, TEXT, VARCHAR, load_json
 from proxy.pgtypes.vectors import (
     BIT,
     HALFVEC,

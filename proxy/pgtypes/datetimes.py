@@ -15,6 +15,8 @@ from zoneinfo import ZoneInfo
 from proxy.errors import SqlError, State
 from proxy.pgtypes.base import SPACE, Interval, PgType, Style, quoted, unpack
 
+# Time zones
+
 _NAMES = {name.lower(): name for name in files("tzdata").joinpath("zones").read_text().split()}
 _HOURS = re.compile(r"[+-]?[0-9]{1,2}(?:\.[0-9]{1,9})?")
 _POSIX = re.compile(
@@ -22,7 +24,7 @@ _POSIX = re.compile(
 )
 
 
-def offset_of(sign: str, hours: str, minutes: str | None, seconds: str | None) -> timedelta:
+def _offset_of(sign: str, hours: str, minutes: str | None, seconds: str | None) -> timedelta:
     offset = timedelta(hours=int(hours), minutes=int(minutes or 0), seconds=int(seconds or 0))
     return -offset if sign == "-" else offset
 
@@ -35,7 +37,7 @@ def parse_timezone(name: str) -> tzinfo:
     if _HOURS.fullmatch(name):
         offset = timedelta(seconds=int(float(name) * 3600))
     elif match := _POSIX.fullmatch(name):
-        offset = -offset_of(*match.groups())
+        offset = -_offset_of(*match.groups())
     if offset is None or abs(offset) >= timedelta(days=1):
         raise SqlError(
             State.INVALID_PARAMETER_VALUE,
@@ -45,7 +47,7 @@ def parse_timezone(name: str) -> tzinfo:
     return timezone(offset)
 
 
-def out_of_years() -> SqlError:
+def _out_of_years() -> SqlError:
     return SqlError(
         State.DATETIME_FIELD_OVERFLOW,
         "date/time value out of range",
@@ -57,13 +59,15 @@ def in_zone(moment: datetime, zone: tzinfo) -> datetime:
     try:
         return moment.astimezone(zone)
     except OverflowError:
-        raise out_of_years() from None
+        raise _out_of_years() from None
 
 
 def from_local(local: datetime, zone: tzinfo) -> datetime:
     """The instant of a wall-clock time. Around a change of clocks PostgreSQL takes the later."""
     return max(in_zone(local.replace(tzinfo=zone, fold=fold), UTC) for fold in (0, 1))
 
+
+# Dates and timestamps
 
 EPOCH = datetime(2000, 1, 1)
 MICROSECOND = timedelta(microseconds=1)
@@ -130,7 +134,7 @@ def _read_zone(name: str, text: str, label: str) -> tzinfo:
                 State.INVALID_TIME_ZONE_DISPLACEMENT_VALUE,
                 f"time zone displacement out of range: {quoted(text)}",
             )
-        return timezone(offset_of(*match.groups()))
+        return timezone(_offset_of(*match.groups()))
     try:
         return _ABBREVIATIONS.get(name.upper()) or parse_timezone(name)
     except SqlError:
@@ -173,7 +177,7 @@ def _parse(text: str, label: str, style: Style) -> tuple[date, datetime, tzinfo 
     """The day as written, the wall-clock time (24:00 is on the next day), and the zone if any."""
     bare = text.strip(SPACE)
     if _UNSUPPORTED.fullmatch(bare):
-        raise out_of_years()
+        raise _out_of_years()
     bare = "1970-01-01 Z" if bare.lower() == "epoch" else _with_iso_date(bare, style.date_order)
     match = _TIMESTAMP.fullmatch(bare)
     if not match:
@@ -191,27 +195,7 @@ def _since_epoch(count: int, unit: timedelta) -> datetime:
     try:
         return EPOCH + count * unit
     except OverflowError:
-        raise out_of_years() from None
-
-
-def _read_date(text: str, style: Style) -> date:
-    return _parse(text, "date", style)[0]
-
-
-def _write_date(value: date, _: Style) -> bytes:
-    return value.isoformat().encode()
-
-
-def _receive_date(data: bytes) -> date:
-    return _since_epoch(unpack(">i", data, "date")[0], _DAY).date()
-
-
-def _send_date(value: date) -> bytes:
-    return struct.pack(">i", value.toordinal() - EPOCH.toordinal())
-
-
-def _read_timestamp(text: str, style: Style) -> datetime:
-    return _parse(text, "timestamp", style)[1]
+        raise _out_of_years() from None
 
 
 def _write_timestamp(value: datetime, _: Style) -> bytes:
@@ -238,39 +222,42 @@ def _write_timestamptz(value: datetime, style: Style) -> bytes:
     return _write_timestamp(local.replace(tzinfo=None), style) + offset.encode()
 
 
-def _receive_timestamptz(data: bytes) -> datetime:
-    return _receive_timestamp(data).replace(tzinfo=UTC)
-
-
-def _send_timestamptz(value: datetime) -> bytes:
-    return _send_timestamp(in_zone(value, UTC).replace(tzinfo=None))
-
-
-DATE = PgType(1082, "date", "date", 4, _read_date, _write_date, _receive_date, _send_date)
+DATE = PgType(
+    1082,
+    "date",
+    "date",
+    4,
+    input=lambda text, style: _parse(text, "date", style)[0],
+    output=lambda day, _: day.isoformat().encode(),
+    receive=lambda data: _since_epoch(unpack(">i", data, "date")[0], _DAY).date(),
+    send=lambda day: struct.pack(">i", day.toordinal() - EPOCH.toordinal()),
+)
 TIMESTAMP = PgType(
     1114,
     "timestamp",
     "timestamp without time zone",
     8,
-    _read_timestamp,
-    _write_timestamp,
-    _receive_timestamp,
-    _send_timestamp,
+    input=lambda text, style: _parse(text, "timestamp", style)[1],
+    output=_write_timestamp,
+    receive=_receive_timestamp,
+    send=_send_timestamp,
 )
 TIMESTAMPTZ = PgType(
     1184,
     "timestamptz",
     "timestamp with time zone",
     8,
-    _read_timestamptz,
-    _write_timestamptz,
-    _receive_timestamptz,
-    _send_timestamptz,
+    input=_read_timestamptz,
+    output=_write_timestamptz,
+    receive=lambda data: _receive_timestamp(data).replace(tzinfo=UTC),
+    send=lambda moment: _send_timestamp(in_zone(moment, UTC).replace(tzinfo=None)),
 )
 MOMENTS = (DATE, TIMESTAMP, TIMESTAMPTZ)  # each converts implicitly to those after it
 
 
-_EPOCH = datetime.fromtimestamp(0, UTC)
+# Intervals
+
+_UNIX_EPOCH = datetime.fromtimestamp(0, UTC)
 _SECOND = 1_000_000
 _MINUTE = 60 * _SECOND
 _HOUR = 60 * _MINUTE
@@ -424,5 +411,5 @@ INTERVAL = PgType(
 def microseconds(time: datetime | Interval) -> int:
     """A time since 1970, or an interval, in microseconds. A month is 30 days, as in PostgreSQL."""
     if isinstance(time, datetime):
-        return (time - _EPOCH) // timedelta(microseconds=1)
+        return (time - _UNIX_EPOCH) // MICROSECOND
     return (time.months * 30 + time.days) * _DAY_LENGTH + time.microseconds

@@ -6,7 +6,9 @@ In binary, a numeric is a header and digits of base 10,000.
 import math
 import re
 import struct
+from collections.abc import Callable
 from decimal import MAX_PREC, ROUND_DOWN, ROUND_HALF_UP, Context, Decimal
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -45,6 +47,19 @@ def fit_integer(value: int, pg_type: PgType, text: str | None = None) -> int:
     raise out_of_range(pg_type.label, text)
 
 
+def _fixed_type(
+    oid: int,
+    name: str,
+    label: str,
+    layout: str,
+    read: Callable[[str, Style], Any],
+    write: Callable[[Any, Style], bytes],
+) -> PgType:
+    """A type whose binary form is one field of a struct."""
+    size, send = struct.calcsize(layout), struct.Struct(layout).pack
+    return PgType(oid, name, label, size, read, write, lambda d: unpack(layout, d, label)[0], send)
+
+
 def _integer_type(oid: int, name: str, label: str, layout: str) -> PgType:
     def read(text: str, _: Style) -> int:
         match = _INTEGER.fullmatch(text.strip(SPACE))
@@ -55,14 +70,7 @@ def _integer_type(oid: int, name: str, label: str, layout: str) -> PgType:
             raise out_of_range(label, text)
         return fit_integer(int(match[1] + digits), pg_type, text)
 
-    def write(value: int, _: Style) -> bytes:
-        return b"%d" % value
-
-    def receive(data: bytes) -> object:
-        return unpack(layout, data, label)[0]
-
-    packer = struct.Struct(layout)
-    pg_type = PgType(oid, name, label, packer.size, read, write, receive, packer.pack)
+    pg_type = _fixed_type(oid, name, label, layout, read, lambda value, _: b"%d" % value)
     return pg_type
 
 
@@ -73,21 +81,11 @@ def _read_bool(text: str, _: Style) -> bool:
     return truth
 
 
-def _write_bool(value: bool, _: Style) -> bytes:
-    return b"t" if value else b"f"
-
-
-def _receive_bool(data: bytes) -> object:
-    return unpack("?", data, "boolean")[0]
-
-
 INT2 = _integer_type(21, "int2", "smallint", ">h")
 INT4 = _integer_type(23, "int4", "integer", ">i")
 INT8 = _integer_type(20, "int8", "bigint", ">q")
 OID = _integer_type(26, "oid", "oid", ">I")
-BOOL = PgType(
-    16, "bool", "boolean", 1, _read_bool, _write_bool, _receive_bool, struct.Struct("?").pack
-)
+BOOL = _fixed_type(16, "bool", "boolean", "?", _read_bool, lambda value, _: b"t" if value else b"f")
 
 
 DECIMAL = r"[+-]?(?P<digits>[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE](?P<exponent>[+-]?[0-9]++))?"
@@ -166,23 +164,18 @@ def _scientific(value: np.floating[Any]) -> bytes:
         unit //= 10
 
 
-def _float_type(oid: int, name: str, label: str, layout: str) -> PgType:
-    packer = struct.Struct(layout)
-
-    def read(text: str, style: Style) -> float:
-        return _read_single(text, style) if packer.size == 4 else read_double(text, label)
-
-    def write(value: float, style: Style) -> bytes:
-        return write_floats([value], packer.size, style.extra_float_digits)[0]
-
-    def receive(data: bytes) -> object:
-        return unpack(layout, data, label)[0]
-
-    return PgType(oid, name, label, packer.size, read, write, receive, packer.pack)
+def _write_float(size: int, value: float, style: Style) -> bytes:
+    return write_floats([value], size, style.extra_float_digits)[0]
 
 
-FLOAT4 = _float_type(700, "float4", "real", ">f")
-FLOAT8 = _float_type(701, "float8", "double precision", ">d")
+def _read_double(text: str, _: Style) -> float:
+    return read_double(text, "double precision")
+
+
+FLOAT4 = _fixed_type(700, "float4", "real", ">f", _read_single, partial(_write_float, 4))
+FLOAT8 = _fixed_type(
+    701, "float8", "double precision", ">d", _read_double, partial(_write_float, 8)
+)
 
 
 _NUMERIC = re.compile(rf"{DECIMAL}|[+-]?(?:inf|infinity)|nan", re.IGNORECASE | re.ASCII)

@@ -10,9 +10,8 @@ import numpy as np
 
 from proxy.pgtypes.arrays import NULL_CELL, NUMBER_CODES, read_cells
 from proxy.pgtypes.base import PgType, Style
-from proxy.pgtypes.jsons import JSONB, has_json_nul
 from proxy.pgtypes.numbers import FLOAT4, FLOAT8, INT2, INT4, INT8, write_floats
-from proxy.pgtypes.strings import STRINGS, Texts, decode_text, encode_texts
+from proxy.pgtypes.strings import JSONB, STRINGS, Texts, decode_text, encode_texts, has_json_nul
 
 _HEADER = struct.Struct(">cih")  # D, length, number of columns
 _INTEGERS = (INT2, INT4, INT8)

@@ -123,7 +123,7 @@ class Expansion:
         self._position: int | None = None  # where the statement names the outermost view
 
     async def expand(self, statement: Statement) -> Text | None:
-        """None if it has no views."""
+        """The statement with its views written out, or None if it has none."""
         await self._write_query(statement)
         return Text(self._pieces) if self.views else None
 
@@ -161,7 +161,7 @@ class Expansion:
         return found
 
     def _known_columns(self, collection: Collection) -> _Columns:
-        """Those that it had when the view around it was made: a * does not grow."""
+        """The columns that a table had when the view around it was made: a * does not grow."""
         present = columns_of(collection)
         if not self._inside:
             return present

@@ -58,7 +58,7 @@ class Names:
         }
 
     def _may_aggregate_outside(self, block: Block, call: InnerCall) -> bool:
-        """An aggregate belongs to the innermost level that its arguments refer to."""
+        """Whether a call may be an aggregate of an outer level, having no argument of its own."""
         if not self._set_functions.get(call.function):
             return False
         is_own = any(self._is_own(block, each) for each in call.references)
@@ -110,7 +110,7 @@ class Names:
         return self._trace(item, self.binder.name_of(column), movable=movable)
 
     def origin_anywhere(self, column: Column, visible: Sequence[Item]) -> Origin | None:
-        """The same, also for a column of an enclosing level, if its table is named."""
+        """Like `origin`, but also for a column of an enclosing level, if its table is named."""
         block = visible[0].block
         if (named := block.qualifier(column)) and named.block is not block:
             visible = [named]
@@ -184,7 +184,7 @@ class Names:
                     yield block, each
 
     def is_whole_row(self, column: Column, item: Item) -> bool:
-        """As `t`, or as `t.f`, which may call the function f on the row."""
+        """Whether a name uses an item's whole row: `t`, or `t.f`, which may call f on it."""
         name = column.name.text
         if binding := self.binder[column]:
             return binding.kind == "row" and item in binding.owners

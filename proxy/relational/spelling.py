@@ -97,7 +97,7 @@ class Spelling:
                 self._forms[key.position] = form
 
     def edits(self) -> list[Edit]:
-        """Raises the error of any name that PostgreSQL would misread."""
+        """The edits that respell names. Raises for any name that PostgreSQL would misread."""
         names, edits = self._names, list(self._blanks())
         exempt = [*self._unseen, *(span for span, _ in edits)]
         for position, problem in sorted(names.binder.problems.items()):

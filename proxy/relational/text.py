@@ -32,7 +32,7 @@ class Text:
         return start + position - self._starts[index] if is_copy and start is not None else start
 
     def is_copy(self, position: int) -> bool:
-        """Whether the source has what stands there."""
+        """Whether the text at a position was copied from the source."""
         return self.pieces[bisect_right(self._starts, position) - 1][2]
 
     def within(self, source: "Text") -> "Text":
@@ -91,7 +91,7 @@ def numbering(statement: Statement) -> list[Edit]:
 
 
 def without_schemas(statement: Statement, items: Iterable[Item]) -> Iterator[Edit]:
-    """These items become subqueries, which `public.table.column` cannot name."""
+    """Edits that take the schema out of `public.table.column`, for items that become subqueries."""
     unaliased = {each.alias for each in items if each.table and not each.table.alias}
     for each in (each for block in statement.blocks for each in block.references):
         path = [name.text for name in each.qualifiers]

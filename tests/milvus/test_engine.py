@@ -11,7 +11,7 @@ import pytest
 
 from proxy.conditions.filters import ALWAYS
 from proxy.errors import SchemaChanged, SqlError, StartupError
-from proxy.milvus import Endpoint, Engine, catalog, transport
+from proxy.milvus import Endpoint, Engine, transport
 from proxy.milvus.requests import Count
 from tests.support.relay import Relay
 
@@ -55,7 +55,7 @@ def test_the_next_search_notices_a_recreated_collection(on_either, run, create, 
 
 
 def test_a_swapped_alias(on_engine, run, sdk, create, points, monkeypatch):
-    monkeypatch.setattr(catalog, "LIFETIME_SECONDS", 0.1)
+    monkeypatch.setattr("proxy.milvus.engine.LIFETIME_SECONDS", 0.1)
     other = create(ROWS[:2])
     sdk.create_alias(points, "engine_alias")
     try:

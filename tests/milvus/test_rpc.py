@@ -11,9 +11,10 @@ import hpack
 import pytest
 
 from proxy.milvus import Endpoint
-from proxy.milvus.rpc import Channel, Code, RpcError, channel, connection
+from proxy.milvus.rpc import channel, connection
 from proxy.milvus.rpc import frames as h2
-from proxy.milvus.rpc.frames import frame
+from proxy.milvus.rpc.channel import Channel
+from proxy.milvus.rpc.frames import Code, RpcError, frame
 
 CAP = 32 << 20
 OK = [(":status", "200"), ("content-type", "application/grpc")]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from proxy import pgtypes as pg
 from proxy.errors import SqlError
-from proxy.pgtypes.registry import TYPES
+from proxy.pgtypes import TYPES
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
 BUILT_IN = [pg_type for pg_type in TYPES if pg_type.oid < pg.VECTOR.oid]

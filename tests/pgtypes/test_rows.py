@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from proxy import pgtypes as pg
 from proxy.errors import SqlError
-from proxy.pgtypes.registry import TYPES
+from proxy.pgtypes import TYPES
 
 STYLE = pg.Style()
 VALUES = {

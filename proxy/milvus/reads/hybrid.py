@@ -197,7 +197,7 @@ class Breakdown:
     async def of(
         self, fused: Candidates, values: Sequence[Any], probe: Probe
     ) -> list[tuple[Part, ...]]:
-        """`values` has each row's value in the column that the reranker reads."""
+        """The parts of each fused score. `values` are the rows' in the reranker's column."""
         value_of = dict(zip(fused, values, strict=True))
         accounts: dict[Any, tuple[Part, ...]] = {}
         for key, score in fused.items():
@@ -252,7 +252,7 @@ class Breakdown:
         return fitting[0]
 
     async def _check_no_intruder(self, fused: Candidates) -> None:
-        """A weighted score vouches for no rank, which a row that was not fused would shift."""
+        """Refuse a candidate that would have been fused, as it shifts the ranks that are shown."""
         request, reranker = self._request, self._request.reranker
         needs_column = isinstance(reranker, FunctionReranker)  # which only fused rows came with
         if reranker.by_rank or needs_column or request.grouping or not fused:

@@ -73,7 +73,7 @@ class CollectionReader:
         return self.hits(await self.call("Search", self.messages.search(branch, outputs)), outputs)
 
     async def call_in_snapshot(self, method: str, request: Message, options: Message) -> Message:
-        """Milvus shows all the calls of an iterator one state. `options` are the request's."""
+        """Make a call of an iterator, all of which see one state. `options` are the request's."""
         add_pairs(options, iterator=True)
         request.guarantee_timestamp = self.snapshot or request.guarantee_timestamp
         reply = await self.call(method, request)

@@ -4,8 +4,3 @@ grpc.aio hands each call to other threads and back, which cost more than the res
 `frames` is the vocabulary, `connection` is one socket, and `channel` replaces
 connections as they end. Nothing here ever sends a request twice.
 """
-
-from proxy.milvus.rpc.channel import Channel
-from proxy.milvus.rpc.frames import Code, RpcError
-
-__all__ = ["Channel", "Code", "RpcError"]

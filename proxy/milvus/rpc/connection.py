@@ -42,7 +42,7 @@ class _Call:
 
 
 class Connection(asyncio.Protocol):
-    """Replies are taken as fast as they come: our windows are wide, and `max_reply` is the cap."""
+    """A socket that carries many calls. Our windows are wide, so only `max_reply` caps a reply."""
 
     _transport: asyncio.Transport
     _watchdog: asyncio.TimerHandle
@@ -204,7 +204,7 @@ class Connection(asyncio.Protocol):
             self._transport.abort()
 
     def _watch(self) -> None:
-        """Abandoned calls count too, or short deadlines would keep a dead connection in use."""
+        """Ping a silent server, then give up. Cancelled calls count, or it might never be seen."""
         self._watchdog = self._loop.call_later(QUIET_SECONDS, self._watch)
         heard, self._heard = self._heard, False
         if heard or not (self._calls or self._abandoned):

@@ -56,7 +56,7 @@ def header_block(headers: Mapping[str, str]) -> bytes:
 
 
 class HeaderReader:
-    """A server repeats a few blocks. Each means the same for as long as the table stays."""
+    """Decodes header blocks, and remembers the few that a server repeats while its table stays."""
 
     def __init__(self) -> None:
         self._decoder = hpack.Decoder(MAX_HEADER_BYTES)
