@@ -18,8 +18,7 @@ from proxy.demo import run_demo
 from proxy.errors import StartupError
 from proxy.milvus import EmbeddedMilvus
 from proxy.server.auth.scram import SALT_BYTES, Verifier
-from proxy.server.check import run_checks
-from proxy.server.lifecycle import running, stop_requests
+from proxy.server.lifecycle import run_checks, running, stop_requests
 from proxy.server.monitoring import configure_logs
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

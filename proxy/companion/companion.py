@@ -50,8 +50,7 @@ class Pool:
         self._limits = limits
         self._places = asyncio.Semaphore(limits.backends)
         self._shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()  # by user
-        self._lent: dict[Backend, Login] = {}
-        self._lent_from: dict[Backend, asyncio.Semaphore] = {}  # keeps a share alive
+        self._lent: dict[Backend, tuple[Login, asyncio.Semaphore]] = {}  # keeps each share alive
         self._idle: dict[Backend, tuple[Login, float]] = {}  # oldest first
         self._taken = 0  # places of backends that are lent, or about to be
 
@@ -63,17 +62,17 @@ class Pool:
         except BaseException:
             self._free_place(share)
             raise
-        self._lent[backend], self._lent_from[backend] = login, share
+        self._lent[backend] = login, share
         return backend
 
     def release(self, backend: Backend) -> None:
-        login = self._lent.pop(backend)
+        login, share = self._lent.pop(backend)
         backend.reset()
         if backend.is_open:
             self._idle[backend] = (login, time.monotonic())
         else:  # if it crashed, PostgreSQL is about to end the others
             self.forget(login.server)
-        self._free_place(self._lent_from.pop(backend))
+        self._free_place(share)
 
     def forget(self, server: Server) -> None:
         for backend, (login, _) in list(self._idle.items()):
@@ -85,7 +84,7 @@ class Pool:
         while True:
             await asyncio.sleep(self._limits.check_seconds)
             self._check_times(time.monotonic())
-            for server in {login.server for login in self._lent.values()}:
+            for server in {login.server for login, _ in self._lent.values()}:
                 with suppress(SqlError):  # it is restarting, which empties temporary tables
                     await self._check_disk(server)
 

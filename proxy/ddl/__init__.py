@@ -4,13 +4,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from proxy.ddl import immediate, indexes, tables, views
+from proxy.ddl import immediate, tables, views
 from proxy.errors import SqlError, State, cannot_keep
 from proxy.expressions.bindings import Argument
 from proxy.pgtypes import TEXT
-from proxy.session import sequences
 from proxy.session.context import Context
 from proxy.session.prepared import Columns, Formats, Prepared, Result, Routes, Rows
+from proxy.session.tables import restart_sequence
 from proxy.wire.backend import ResultColumn
 from sqlparse_ext import ddl
 from sqlparse_ext import milvus_commands as milvus
@@ -18,16 +18,16 @@ from sqlparse_ext.statements import Command, Statement
 
 # The command tag of each statement that changes something, and the function that runs it.
 _DEFINITIONS: dict[type[Command], tuple[str, Callable[[Context, Any], Awaitable[None]]]] = {
-    ddl.CreateTable: ("CREATE TABLE", tables.create),
-    ddl.DropTable: ("DROP TABLE", tables.drop),
+    ddl.CreateTable: ("CREATE TABLE", tables.create_table),
+    ddl.DropTable: ("DROP TABLE", tables.drop_table),
     ddl.Truncate: ("TRUNCATE TABLE", tables.truncate),
     ddl.RenameTable: ("ALTER TABLE", tables.rename),
     ddl.AddColumn: ("ALTER TABLE", tables.add_column),
     ddl.Comment: ("COMMENT", tables.comment),
-    ddl.CreateIndex: ("CREATE INDEX", indexes.create),
-    ddl.DropIndex: ("DROP INDEX", indexes.drop),
-    ddl.Reindex: ("REINDEX", indexes.reindex),
-    ddl.RestartSequence: ("ALTER SEQUENCE", sequences.restart),
+    ddl.CreateIndex: ("CREATE INDEX", tables.create_index),
+    ddl.DropIndex: ("DROP INDEX", tables.drop_index),
+    ddl.Reindex: ("REINDEX", tables.reindex),
+    ddl.RestartSequence: ("ALTER SEQUENCE", restart_sequence),
     ddl.CreateView: ("CREATE VIEW", views.create_view),
     ddl.DropView: ("DROP VIEW", views.drop_view),
     ddl.CreateExtension: ("CREATE EXTENSION", immediate.create_extension),

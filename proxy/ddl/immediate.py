@@ -2,8 +2,8 @@
 
 from proxy.catalog.schema import Collection
 from proxy.ddl import steps
-from proxy.ddl.plan.columns import checked_name
 from proxy.ddl.plan.script import script
+from proxy.ddl.plan.tables import checked_name
 from proxy.ddl.steps import administering, duplicate_table, find_current, skip_or_raise, stored
 from proxy.ddl.tables import refuse_if_used, require_table
 from proxy.errors import SqlError, State, cannot_keep, suggest

@@ -15,7 +15,7 @@ from proxy.catalog.scope import SCHEMA
 from proxy.catalog.views import VERSION, View, ViewColumn, columns_of, is_view, view_of
 from proxy.companion.quoting import literal
 from proxy.ddl import steps
-from proxy.ddl.plan.columns import checked_name
+from proxy.ddl.plan.tables import checked_name
 from proxy.ddl.steps import Definition, duplicate_table, find_relation, skip_or_raise, stored
 from proxy.ddl.tables import drop_dependents
 from proxy.errors import SqlError, State

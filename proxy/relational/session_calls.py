@@ -23,10 +23,10 @@ from proxy.relational.plan import Plan
 from proxy.relational.text import Edit, covers
 from proxy.search.embedding import with_lookups
 from proxy.session.context import Context
-from proxy.session.sequences import set_value
 from proxy.session.session_functions import FUNCTIONS, version_text
 from proxy.session.settings import PARAMETERS, is_forwarded
 from proxy.session.state import Activity
+from proxy.session.tables import setval
 from sqlparse_ext.statements import CallSite, Span, Statement, StringLiteral
 
 _EFFECT = "PM000"
@@ -136,7 +136,7 @@ class Listener:
     async def act(self) -> None:
         for name, *arguments in map(orjson.loads, self._effects):
             self._context.workspace.forget_settings()
-            call = set_value if name == "setval" else FUNCTIONS[name].call
+            call = setval if name == "setval" else FUNCTIONS[name].call
             await call(self._context, *arguments)
 
 

@@ -8,7 +8,7 @@ import orjson
 
 from proxy.catalog.schema import Field
 from proxy.companion.quoting import literal
-from proxy.embedding import together
+from proxy.embedding.model import together
 from proxy.errors import SqlError
 from proxy.expressions.bindings import (
     Arguments,

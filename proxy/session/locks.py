@@ -66,8 +66,7 @@ class Locks(Participant):
         for rows in self._rows.values():
             rows.intersection_update(self._held)
 
-    async def abandon(self, mark: int) -> None:
-        await self.roll_back(mark)
+    abandon = roll_back
 
     def _name(self, table: str, part: str) -> str:
         return f"{self._state.database}/{table}/{part}"

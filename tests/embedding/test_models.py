@@ -165,7 +165,7 @@ def test_mistakes_in_the_configuration_stop_the_start(tmp_path, text, words):
 
 
 def test_without_the_extra_the_install_command_is_named(monkeypatch):
-    monkeypatch.setattr("proxy.embedding.models.find_spec", lambda name: None)
+    monkeypatch.setattr("proxy.embedding.find_spec", lambda name: None)
     make_models(Config())
     with pytest.raises(StartupError, match=r"pip install '\.\[embed\]'"):
         make_models(Config(models={"m": ModelConfig(repository=MINILM)}))

@@ -1,30 +1,96 @@
-"""CREATE TABLE, and the changes that a table can take."""
+"""Plans CREATE TABLE and ALTER TABLE: each column's name, type, default and generated values."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import orjson
 
 from proxy import pgtypes as pg
 from proxy.catalog.capabilities import Capabilities
-from proxy.catalog.schema import DYNAMIC_FIELD, Collection, Field, Storage
-from proxy.ddl.plan.columns import (
-    Fields,
-    checked_name,
-    default_analyzer,
-    embedded,
-    find_column,
-    generate,
-    plan_column,
+from proxy.catalog.column_types import MAX_STRING_BYTES, TYPES
+from proxy.catalog.schema import (
+    DYNAMIC_FIELD,
+    Collection,
+    Embedding,
+    Field,
+    FieldFunction,
+    Storage,
+    TextPart,
 )
 from proxy.ddl.plan.indexes import default_index
-from proxy.errors import SqlError, State, cannot_keep, invalid_definition
-from proxy.expressions.bindings import Bindings
-from proxy.expressions.coercion import INTEGERS, STRINGS
+from proxy.errors import NotNative, SqlError, State, cannot_keep, invalid_definition, suggest
+from proxy.expressions import plan_value
+from proxy.expressions.bindings import Bindings, ParameterTypes
+from proxy.expressions.coercion import INTEGERS, STRINGS, wider
 from proxy.expressions.options import BOOLEAN, STRING, read_options
 from sqlparse_ext.ddl import ColumnDefinition, Comment, CreateTable
-from sqlparse_ext.expressions import Call, Name
+from sqlparse_ext.expressions import (
+    Call,
+    Column,
+    Constant,
+    ConstantKind,
+    Expression,
+    Name,
+    Operation,
+    TypeName,
+)
 
 MAX_COLUMNS = 1600  # PostgreSQL's
 
 _TABLE_OPTIONS = {"enable_dynamic_field": BOOLEAN, "enable_match": STRING}
+Fields = dict[str, Field]
+_MAX_NAME_LENGTH = 255
+_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+# Words of Milvus's filter language, which has no quoting, and names that an engine or we use.
+_RESERVED_COLUMNS = re.compile(
+    r"and|or|not|in|is|null|like|exists|true|false|iso|interval|array_length|random_sample"
+    r"|(text|phrase)_match|(array|json)_contains(_all|_any)?|_seq|_partition|_score|_pgmilvus\w*",
+    re.IGNORECASE,
+)
+MAX_ARRAY_ITEMS = 4096
+_UUID_LENGTH = 36
+_BYTES_PER_CHARACTER = 4
+_SERIALS = {
+    **dict.fromkeys(("smallserial", "serial2"), "smallint"),
+    **dict.fromkeys(("serial", "serial4"), "integer"),
+    **dict.fromkeys(("bigserial", "serial8"), "bigint"),
+}
+_INSTEAD = {
+    "numeric": "Use double precision, or bigint for exact amounts in their smallest unit.",
+    "money": "Use bigint, for amounts in their smallest unit.",
+    **dict.fromkeys(("timestamp", "date"), "Use timestamptz."),
+    **dict.fromkeys(("time", "timetz", "interval"), "Use bigint or double precision, for seconds."),
+    "json": "Use jsonb.",
+    "bpchar": "Use varchar or text.",
+    "bytea": "Use text, with the bytes in base64.",
+    "varbit": "Use bit(n).",
+    "tsvector": "Use sparsevec GENERATED ALWAYS AS (bm25(column)) STORED.",
+}
+_DEFAULT_CALLS = {
+    **dict.fromkeys(("now", "current_timestamp", "transaction_timestamp"), "now"),
+    **dict.fromkeys(("gen_random_uuid", "uuid_generate_v4"), "gen_random_uuid"),
+}
+_CALL_TYPES = {"now": (pg.TIMESTAMPTZ,), "gen_random_uuid": (pg.UUID, *STRINGS)}
+_DEFAULTS = "A default is a constant, now() for timestamptz, or gen_random_uuid()."
+_BM25_FORM = "Write sparsevec GENERATED ALWAYS AS (bm25(column [, 'analyzer'])) STORED."
+# The icu tokenizer finds words in any script, but also gives spaces and punctuation as tokens.
+# Milvus's removepunct would drop "don't" and "3.14" with them, so this keeps whatever has a letter
+# or a digit.
+_WORDS = {"type": "regex", "expr": r"[\p{L}\p{N}]"}
+_BY_TOKENIZER = {
+    "icu": {"tokenizer": "icu", "filter": ["lowercase", _WORDS]},
+    "jieba": {"tokenizer": "jieba", "filter": ["lowercase", "cnalphanumonly"]},
+    "whitespace": {"tokenizer": "whitespace", "filter": ["lowercase"]},
+}
+_EMBED_FORM = (
+    "Write vector(n) GENERATED ALWAYS AS (embed(text [, 'model'])) STORED, "
+    "where the text is a column, or columns and strings joined by ||. "
+    "A column may stand in coalesce(column, 'string')."
+)
+_EMBED_STORAGES = (Storage.FLOAT_VECTOR, Storage.FLOAT16_VECTOR)
 
 
 def plan_table(
@@ -137,3 +203,257 @@ def _finished(table: str, field: Field) -> Field:
 
 def _numbered(fields: list[Field]) -> tuple[Field, ...]:
     return tuple(replace(each, number=number) for number, each in enumerate(fields, 1))
+
+
+def checked_name(name: Name, kind: str) -> str:
+    """The name for a new table, column, partition, alias or database."""
+    text, position = name.text, name.position
+    if len(text) > _MAX_NAME_LENGTH:
+        message = f"a {kind} name can have at most {_MAX_NAME_LENGTH} characters"
+        raise SqlError(State.NAME_TOO_LONG, message, position=position)
+    if not _NAME.fullmatch(text):
+        raise SqlError(
+            State.INVALID_NAME,
+            f'Milvus does not take "{text}" as a {kind} name',
+            position=position,
+            hint="Use ASCII letters, digits and underscores, and no digit first.",
+        )
+    if kind == "column" and _RESERVED_COLUMNS.fullmatch(text):
+        message = f'column name "{text}" is reserved'
+        raise SqlError(State.INVALID_NAME, message, position=position, hint="Choose another name.")
+    return text
+
+
+def plan_column(column: ColumnDefinition, can: Capabilities, bindings: Bindings) -> Field:
+    name, position = checked_name(column.name, "column"), column.name.position
+    field = _typed_field(name, column.type, can)
+    if field.sequence and (column.default or column.identity or column.generated):
+        message = f'multiple default values specified for column "{name}"'
+        raise SqlError(State.SYNTAX_ERROR, message, position=position)
+    if column.identity:
+        if field.type not in INTEGERS:
+            message = "identity column type must be smallint, integer, or bigint"
+            raise SqlError(State.INVALID_PARAMETER_VALUE, message, position=position)
+        field = replace(field, sequence=column.identity, nullable=False)
+    if column.nullable and field.sequence:
+        message = f'conflicting NULL/NOT NULL declarations for column "{name}"'
+        raise SqlError(State.SYNTAX_ERROR, message, position=position)
+    if column.nullable and not field.nullable:
+        hint = "Leave NULL out, and give each row a vector."
+        raise cannot_keep("this Milvus cannot store a NULL vector", position, hint)
+    if column.nullable is False:
+        field = replace(field, nullable=False)
+    return _with_default(field, column.default, bindings) if column.default else field
+
+
+def _typed_field(name: str, written: TypeName, can: Capabilities) -> Field:
+    """A nullable field of the type, without its place in a table."""
+    label = _SERIALS.get(written.name, written.name)
+    if label not in TYPES:
+        raise _unknown(written)
+    pg_type, storage = TYPES[label]
+    try:
+        modifier = pg.type_modifier(pg_type, written.modifiers)
+    except SqlError as error:
+        raise error.at(written.position) from None
+    field = Field(name, 0, pg_type, storage, modifier, nullable=True)
+    if written.name in _SERIALS:
+        field = replace(field, sequence="serial", nullable=False)
+    if storage.is_vector:
+        field = _vector(field, written, can)
+    elif storage is Storage.VARCHAR:
+        field = replace(field, max_length=_max_length(field, written))
+    elif storage is Storage.TIMESTAMPTZ and modifier not in (-1, 6):
+        message = "Milvus keeps timestamps to the microsecond"
+        raise cannot_keep(message, written.position, "Leave the precision out.")
+    return _array(field, written) if written.is_array else field
+
+
+def _unknown(written: TypeName) -> SqlError:
+    name = written.name
+    if name in _INSTEAD or pg.by_name(name):
+        shown = "character" if name == "bpchar" else name
+        return cannot_keep(f"Milvus has no type like {shown}", written.position, _INSTEAD.get(name))
+    hint = suggest(name, [*TYPES, *_SERIALS])
+    message = f'type "{name}" does not exist'
+    return SqlError(State.UNDEFINED_OBJECT, message, position=written.position, hint=hint)
+
+
+def _vector(field: Field, written: TypeName, can: Capabilities) -> Field:
+    name, position = written.name, written.position
+    field = replace(field, nullable=can.null_vectors)
+    if not written.modifiers:
+        if field.storage is Storage.SPARSE_FLOAT_VECTOR:
+            return replace(field, type=pg.JSONB)
+        hint = f"Write it after the type, as in {name}(384)."
+        raise cannot_keep("Milvus needs the dimension of a vector column", position, hint)
+    if field.type is pg.BIT and field.modifier % 8:
+        hint = "Give a length that is a multiple of 8. For one bit, use boolean."
+        raise cannot_keep("Milvus stores bits in whole bytes", position, hint)
+    return replace(field, dimension=field.modifier)
+
+
+def _max_length(field: Field, written: TypeName) -> int:
+    if not written.modifiers:
+        return _UUID_LENGTH if field.type is pg.UUID else MAX_STRING_BYTES
+    (characters,) = written.modifiers
+    if characters > MAX_STRING_BYTES:
+        message = f"Milvus keeps strings of at most {MAX_STRING_BYTES} bytes"
+        raise cannot_keep(message, written.position, "Use text.")
+    return min(characters * _BYTES_PER_CHARACTER, MAX_STRING_BYTES)
+
+
+def _array(item: Field, written: TypeName) -> Field:
+    if not item.storage.row.is_plain or item.type is pg.UUID or item.sequence:
+        hint = "Arrays hold booleans, numbers or strings. Use jsonb for anything else."
+        raise cannot_keep(f"Milvus has no arrays of {written.name}", written.position, hint)
+    return replace(
+        item,
+        type=pg.array_of(item.type),
+        storage=Storage.ARRAY,
+        element=item.storage,
+        max_capacity=MAX_ARRAY_ITEMS,
+    )
+
+
+def find_column(fields: Fields, name: Name) -> Field:
+    if name.text not in fields:
+        raise SqlError(
+            State.UNDEFINED_COLUMN,
+            f'column "{name.text}" does not exist',
+            position=name.position,
+            hint=suggest(name.text, fields),
+        )
+    return fields[name.text]
+
+
+def _with_default(field: Field, default: Expression, bindings: Bindings) -> Field:
+    if isinstance(default, Call) and not default.arguments:
+        call = _DEFAULT_CALLS.get(default.name)
+        if call and field.type in _CALL_TYPES[call]:
+            return replace(field, default_call=call)
+    try:
+        return replace(field, default=_constant(field, default, bindings))
+    except NotNative:
+        raise cannot_keep("this default cannot be kept", default.position, _DEFAULTS) from None
+    except SqlError as error:
+        raise error.at(default.position) from None
+
+
+def _constant(field: Field, default: Expression, bindings: Bindings) -> Any:
+    parameters, target, style = ParameterTypes(), field.type, bindings.style
+    planned = plan_value(default, parameters, target)
+    if parameters.resolved():
+        raise SqlError(State.UNDEFINED_PARAMETER, "a default cannot hold a parameter")
+    source, value = planned.type, planned.evaluate(bindings)
+    if not (wider(source, target) or target in STRINGS or field.storage.is_vector):
+        raise SqlError(
+            State.DATATYPE_MISMATCH,
+            f'column "{field.name}" is of type {target.label} '
+            f"but default expression is of type {source.label}",
+        )
+    if value is None:
+        return None
+    whole = pg.cast(value, source, target, style)
+    if field.element and None in whole:
+        raise cannot_keep("Milvus cannot store NULL in an array", default.position)
+    fitted = pg.cast(whole, target, target, style, field.modifier)
+    later = replace(bindings, now=bindings.now + timedelta(days=400, seconds=3661))
+    reread = target.input(target.output(whole, pg.Style()).decode(), pg.Style())
+    if planned.evaluate(later) != value or reread != whole:
+        raise NotNative("it depends on the time, or is NaN")
+    if fitted != whole and not field.dimension:
+        message = f'default value is too long for column "{field.name}"'
+        raise SqlError(State.STRING_DATA_RIGHT_TRUNCATION, message)
+    return fitted
+
+
+def generate(fields: Fields, name: str, expression: Expression, can: Capabilities) -> None:
+    """Make a column of the table one that Milvus computes."""
+    match expression:
+        case Call("bm25", (Column((), source),)):
+            settings = default_analyzer(can)
+        case Call("bm25", (Column((), source), Constant(ConstantKind.STRING) as written)):
+            settings = read_analyzer(written)
+        case _:
+            message = "Milvus cannot compute this column"
+            hint = f"{_BM25_FORM} For a vector, embed() takes the place of bm25()."
+            raise cannot_keep(message, expression.position, hint)
+    field, text = fields[name], find_column(fields, source)
+    if field.storage is not Storage.SPARSE_FLOAT_VECTOR or field.dimension:
+        message = "a BM25 column has the type sparsevec, without a dimension"
+        raise invalid_definition(message, expression.position, _BM25_FORM)
+    if text.type not in STRINGS:
+        message = f'bm25() takes text, but column "{text.name}" is of type {text.type.label}'
+        raise SqlError(State.DATATYPE_MISMATCH, message, position=source.position)
+    if text.analyzer not in (None, settings):
+        raise cannot_keep(f'Milvus keeps one analyzer for column "{text.name}"', source.position)
+    fields[text.name] = replace(text, analyzer=settings)
+    function = FieldFunction("BM25", text.name)
+    fields[name] = replace(field, function=function, nullable=False, readable=False)
+
+
+def _compact(settings: Any) -> str:
+    return orjson.dumps(settings, option=orjson.OPT_SORT_KEYS).decode()
+
+
+ANY_SCRIPT, STANDARD = _compact(_BY_TOKENIZER["icu"]), "{}"
+
+
+def default_analyzer(can: Capabilities) -> str:
+    return ANY_SCRIPT if can.icu else STANDARD
+
+
+def read_analyzer(written: Constant) -> str:
+    """An analyzer's settings, from JSON or the name of a built-in analyzer or tokenizer."""
+    text = written.text
+    if not text.lstrip().startswith("{"):
+        return STANDARD if text == "standard" else _compact(_BY_TOKENIZER.get(text, {"type": text}))
+    try:
+        settings = orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        message = f"the analyzer is not valid JSON: {error}"
+        raise SqlError(State.INVALID_PARAMETER_VALUE, message, position=written.position) from None
+    if "type" in settings and (ignored := settings.keys() - {"type", "stop_words"}):
+        raise SqlError(
+            State.FEATURE_NOT_SUPPORTED,
+            f'Milvus would ignore "{min(ignored)}" beside the type of a built-in analyzer',
+            position=written.position,
+            hint='Leave "type" out, and give a "tokenizer" and a list of filters under "filter".',
+        )
+    return _compact(settings)
+
+
+def embedded(fields: Fields, name: str, call: Call) -> Field:
+    """The column with its model as written, which has yet to be looked up."""
+    match call.arguments:
+        case (text,):
+            model = ""
+        case (text, Constant(ConstantKind.STRING, model)) if model:
+            pass
+        case _:
+            raise invalid_definition("embed() takes a text and a model", call.position, _EMBED_FORM)
+    if fields[name].storage not in _EMBED_STORAGES:
+        message = "a column of embeddings has the type vector or halfvec"
+        raise invalid_definition(message, call.position, _EMBED_FORM)
+    source = tuple(_parts(fields, text))
+    return replace(fields[name], embedding=Embedding(source, model, "", ""))
+
+
+def _parts(fields: Fields, text: Expression) -> Iterator[TextPart]:
+    match text:
+        case Operation("||", left, right) if left:
+            yield from _parts(fields, left)
+            yield from _parts(fields, right)
+        case Constant(ConstantKind.STRING):
+            yield TextPart(text.text, is_column=False)
+        case Column((), name):
+            field = find_column(fields, name)
+            if field.type not in STRINGS:
+                message = f'embed() takes text, but "{field.name}" is of type {field.type.label}'
+                raise SqlError(State.DATATYPE_MISMATCH, message, position=name.position)
+            yield TextPart(field.name, is_column=True)
+        case Call("coalesce", (Column() as column, Constant(ConstantKind.STRING, otherwise))):
+            yield from (replace(each, if_null=otherwise) for each in _parts(fields, column))
+        case _:
+            raise cannot_keep("a generated column cannot embed this", text.position, _EMBED_FORM)
