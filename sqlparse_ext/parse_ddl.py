@@ -6,7 +6,6 @@ from functools import partial
 from msgspec.structs import replace
 
 from sqlparse_ext import ddl, milvus_commands
-from sqlparse_ext.ddl import CreateView, DropView, Vacuum
 from sqlparse_ext.errors import SYNTAX_ERROR, ParseError
 from sqlparse_ext.expressions import Constant, ConstantKind, Name
 from sqlparse_ext.parse_expressions import read_expression, read_type
@@ -236,7 +235,7 @@ def _drop(reader: Reader, fields: Node) -> Command:
     named = tuple(map(_table, _object_names(reader, start, fields["objects"])))
     if kind == "OBJECT_INDEX":
         return ddl.DropIndex(named, if_exists, concurrently)
-    command = DropView if kind == "OBJECT_VIEW" else ddl.DropTable
+    command = ddl.DropView if kind == "OBJECT_VIEW" else ddl.DropTable
     return command(named, if_exists, fields["behavior"] == "DROP_CASCADE")
 
 
@@ -338,7 +337,7 @@ def read_view(reader: Reader, fields: Node, query: Statement) -> Command:
     if "options" in fields or fields["withCheckOption"] != "NO_CHECK_OPTION":
         return Unsupported("CREATE VIEW with options")
     columns = tuple(strings(fields.get("aliases", [])))
-    return CreateView(read_table(reader, named), columns, query, "replace" in fields)
+    return ddl.CreateView(read_table(reader, named), columns, query, "replace" in fields)
 
 
 def _reindex(reader: Reader, fields: Node) -> Command:
@@ -349,7 +348,7 @@ def _reindex(reader: Reader, fields: Node) -> Command:
 def _vacuum(reader: Reader, fields: Node) -> Command:
     named = (node["VacuumRelation"]["relation"] for node in fields.get("rels", ()))
     verb = "VACUUM" if "is_vacuumcmd" in fields else "ANALYZE"
-    return Vacuum(verb, tuple(read_table(reader, each) for each in named))
+    return ddl.Vacuum(verb, tuple(read_table(reader, each) for each in named))
 
 
 def _milvus_command(reader: Reader, fields: Node) -> Command:

@@ -4,22 +4,14 @@ from collections.abc import Callable, Iterator
 from typing import Literal
 
 from sqlparse_ext import dml
+from sqlparse_ext import statements as st
 from sqlparse_ext.dml import Assignment, Fragment
 from sqlparse_ext.errors import NOT_SUPPORTED, SYNTAX_ERROR, ParseError
 from sqlparse_ext.expressions import Expression, Name
 from sqlparse_ext.parse_expressions import read_expression
 from sqlparse_ext.parse_query import read_table
 from sqlparse_ext.reader import Node, Reader, scalar_text, strings, unwrap
-from sqlparse_ext.statements import (
-    Command,
-    CopyOption,
-    CopyTo,
-    Span,
-    Statement,
-    Table,
-    Target,
-    Unsupported,
-)
+from sqlparse_ext.spans import argument_spans
 
 _OVERRIDING: dict[str, Literal["system", "user"]] = {
     "OVERRIDING_SYSTEM_VALUE": "system",
@@ -40,7 +32,7 @@ def _refusal(what: str, position: int, hint: str | None = None) -> ParseError:
     return ParseError(NOT_SUPPORTED, f"{what} is not supported", position, hint)
 
 
-def _fragment(reader: Reader, node: Node, span: Span) -> Fragment:
+def _fragment(reader: Reader, node: Node, span: st.Span) -> Fragment:
     return Fragment(None if "SetToDefault" in node else read_expression(reader, node), span)
 
 
@@ -57,7 +49,7 @@ def _assignments(reader: Reader, targets: list[Node]) -> Iterator[Assignment]:
         if "MultiAssignRef" in target["val"]:
             raise _refusal("SET (a, b) = ...", column.position, "Write SET a = ..., b = ...")
         last = reader.tokens[_find(reader, equals, ",", *_CLAUSES) - 1]
-        span = Span(reader.tokens[equals].start + 1, last.end)  # `=-` is one token
+        span = st.Span(reader.tokens[equals].start + 1, last.end)  # `=-` is one token
         yield Assignment(column, _fragment(reader, target["val"], span))
 
 
@@ -72,14 +64,14 @@ def _where(reader: Reader, fields: Node, index: int) -> Fragment | None:
     )
 
 
-def _returning(reader: Reader, fields: Node) -> tuple[Target, ...]:
+def _returning(reader: Reader, fields: Node) -> tuple[st.Target, ...]:
     clause = fields.get("returningClause", {})
     if "options" in clause:
         raise _refusal("RETURNING WITH", reader.statement.start)
     return tuple(reader.block.targets)
 
 
-def _prelude(reader: Reader, fields: Node, table: Table) -> Span | None:
+def _prelude(reader: Reader, fields: Node, table: st.Table) -> st.Span | None:
     if "withClause" not in fields:
         return None
     for query in (each["CommonTableExpr"] for each in fields["withClause"]["ctes"]):
@@ -93,12 +85,9 @@ def _prelude(reader: Reader, fields: Node, table: Table) -> Span | None:
 def _rows(reader: Reader, rows: list[Node], index: int) -> Iterator[tuple[Fragment, ...]]:
     """The items of each row. `index` is the token of the word VALUES."""
     for row in rows:
-        index, items = index + 1, []
-        for node in row["List"]["items"]:
-            first, index = index + 1, _find(reader, index + 1, ",", ")")
-            items.append(_fragment(reader, node, reader.span(first, index)))
-        index += 1
-        yield tuple(items)
+        items = zip(row["List"]["items"], argument_spans(reader, index + 1), strict=True)
+        yield tuple([_fragment(reader, node, span) for node, span in items])
+        index = reader.tokens.after(index + 1)
 
 
 def _untyped(reader: Reader, select: Node) -> Iterator[tuple[int, Expression]]:
@@ -137,7 +126,7 @@ def _listed(reader: Reader, index: int, parsed: list[str]) -> tuple[Name, ...]:
     return tuple(names)
 
 
-def _insert(reader: Reader, fields: Node) -> Command:
+def _insert(reader: Reader, fields: Node) -> st.Command:
     tokens, table = reader.tokens, read_table(reader, fields["relation"])
     overriding, clause = _OVERRIDING.get(fields["override"]), fields.get("onConflictClause")
     first = reader.after(table.span)
@@ -162,7 +151,7 @@ def _insert(reader: Reader, fields: Node) -> Command:
     )
 
 
-def _modify(reader: Reader, fields: Node) -> Command:
+def _modify(reader: Reader, fields: Node) -> st.Command:
     table, others = read_table(reader, fields["relation"]), None
     index = reader.after(table.span)
     if fields.keys() & {"fromClause", "usingClause"}:
@@ -178,7 +167,7 @@ def _modify(reader: Reader, fields: Node) -> Command:
     )
 
 
-def _copy_option(reader: Reader, fields: Node) -> CopyOption:
+def _copy_option(reader: Reader, fields: Node) -> st.CopyOption:
     value: str | tuple[str, ...] | None = None
     match fields.get("arg"):
         case {"List": {"items": items}}:
@@ -189,25 +178,25 @@ def _copy_option(reader: Reader, fields: Node) -> CopyOption:
             value = "true" if truth else "false"
         case dict(node):
             value = scalar_text(node)
-    return CopyOption(fields["defname"], value, reader.position(fields))
+    return st.CopyOption(fields["defname"], value, reader.position(fields))
 
 
-def read_copy(reader: Reader, fields: Node, query: Statement | None = None) -> Command:
+def read_copy(reader: Reader, fields: Node, query: st.Statement | None = None) -> st.Command:
     options = tuple(_copy_option(reader, each["DefElem"]) for each in fields.get("options", ()))
     if "is_from" in fields:
         return _copy_from(reader, fields, options)
     if "filename" in fields:
-        return Unsupported("COPY to a file or a program of the server")
+        return st.Unsupported("COPY to a file or a program of the server")
     if query:
         is_select = query.kind == "SelectStmt"
-        refusal = Unsupported("COPY of a statement that changes data")
-        return CopyTo(query, None, options) if is_select else refusal
+        refusal = st.Unsupported("COPY of a statement that changes data")
+        return st.CopyTo(query, None, options) if is_select else refusal
     table = read_table(reader, fields["relation"])
     columns = reader.inside(reader.after(table.span)) if "attlist" in fields else None
-    return CopyTo(table, columns, options)
+    return st.CopyTo(table, columns, options)
 
 
-def _copy_from(reader: Reader, fields: Node, options: tuple[CopyOption, ...]) -> Command:
+def _copy_from(reader: Reader, fields: Node, options: tuple[st.CopyOption, ...]) -> st.Command:
     table = read_table(reader, fields["relation"])
     if "filename" in fields:
         hint = "Use psql's \\copy, or COPY FROM STDIN: they send a file of the client's."
@@ -218,7 +207,7 @@ def _copy_from(reader: Reader, fields: Node, options: tuple[CopyOption, ...]) ->
     return dml.CopyFrom(table, columns, options)
 
 
-READERS: dict[str, Callable[[Reader, Node], Command]] = {
+READERS: dict[str, Callable[[Reader, Node], st.Command]] = {
     "CopyStmt": read_copy,
     "DeleteStmt": _modify,
     "InsertStmt": _insert,

@@ -8,27 +8,12 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from sqlparse_ext import errors, spans
 from sqlparse_ext import expressions as ex
-from sqlparse_ext import spans
-from sqlparse_ext.errors import (
-    LIMIT_EXCEEDED,
-    MAX_DEPTH,
-    MAX_RADIX_DIGITS,
-    SYNTAX_ERROR,
-    ParseError,
-)
+from sqlparse_ext import statements as st
 from sqlparse_ext.expressions import ConstantKind, Expression
 from sqlparse_ext.lexer import NUMBER
 from sqlparse_ext.reader import Node, Reader, strings, unwrap
-from sqlparse_ext.statements import (
-    CallSite,
-    InnerCall,
-    SortKey,
-    Span,
-    StringLiteral,
-    Usage,
-    WindowCall,
-)
 
 _SIGNED_NUMBER = re.compile(f"-?{NUMBER}")
 _RADIX_PREFIXES = ("0x", "0o", "0b")
@@ -66,7 +51,7 @@ def read_expression(reader: Reader, node: Node) -> Expression:
     if expression := reader.typed.get(id(fields)):
         return expression
     position = reader.position(fields)
-    if reader.depth >= MAX_DEPTH:
+    if reader.depth >= errors.MAX_DEPTH:
         reader.pending.append((reader.block, node, reader.queries, False))
         return _too_deep(reader, position)
     reader.depth += 1
@@ -98,13 +83,13 @@ def read_within(reader: Reader, tree: Any) -> None:
 
 def read_condition(reader: Reader, node: Node | None) -> Expression | None:
     if (condition := read_optional(reader, node)) is not None:
-        _note(reader, Usage("truth", (condition,)))
+        _note(reader, st.Usage("truth", (condition,)))
     return condition
 
 
-def read_sort_keys(reader: Reader, nodes: Sequence[Node]) -> tuple[SortKey, ...]:
+def read_sort_keys(reader: Reader, nodes: Sequence[Node]) -> tuple[st.SortKey, ...]:
     return tuple(
-        SortKey(
+        st.SortKey(
             read_expression(reader, key["node"]),
             descending=key["sortby_dir"] in ("SORTBY_DESC", "SORTBY_USING"),
             nulls_first=_NULLS_FIRST.get(key["sortby_nulls"]),
@@ -145,18 +130,18 @@ def _too_deep(reader: Reader, position: int) -> ex.Opaque:
     return ex.Opaque("this expression", position)
 
 
-def _note(reader: Reader, usage: Usage) -> None:
+def _note(reader: Reader, usage: st.Usage) -> None:
     if ex.Column in map(type, usage.operands):
         reader.block.usages.append(usage)
 
 
 def _note_comparison(reader: Reader, operator: str, *operands: Expression) -> None:
     if operator in ("=", "<>"):
-        _note(reader, Usage("equality", operands))
+        _note(reader, st.Usage("equality", operands))
     elif operator in ("<", "<=", ">", ">="):
-        _note(reader, Usage("order", operands))
+        _note(reader, st.Usage("order", operands))
     elif operator in _PATTERNS:
-        _note(reader, Usage("text", operands))
+        _note(reader, st.Usage("text", operands))
 
 
 def _note_operands(reader: Reader, operator: Node, *operands: Expression) -> None:
@@ -189,7 +174,7 @@ def _constant(reader: Reader, fields: Node, position: int) -> Expression:
     if "sval" in fields:
         text, token = fields["sval"]["sval"], reader.tokens[reader.tokens.index_at(position)]
         if fields.get("location", -1) >= 0:
-            reader.literals[position] = StringLiteral(Span(position, token.end), text, None)
+            reader.literals[position] = st.StringLiteral(st.Span(position, token.end), text, None)
         return ex.Constant(_BARE_KINDS.get(token.kind, ConstantKind.STRING), text, position)
     if "boolval" in fields:
         return ex.Constant(ConstantKind.BOOLEAN, "true" if fields["boolval"] else "false", position)
@@ -200,9 +185,9 @@ def _constant(reader: Reader, fields: Node, position: int) -> Expression:
 
 def _long_number(text: str, position: int) -> ex.Constant:
     if text.lstrip("-")[:2].lower() in _RADIX_PREFIXES:
-        if len(text) > MAX_RADIX_DIGITS:
-            message = f"a non-decimal integer can have at most {MAX_RADIX_DIGITS} digits"
-            raise ParseError(LIMIT_EXCEEDED, message, position)
+        if len(text) > errors.MAX_RADIX_DIGITS:
+            message = f"a non-decimal integer can have at most {errors.MAX_RADIX_DIGITS} digits"
+            raise errors.ParseError(errors.LIMIT_EXCEEDED, message, position)
         text = str(int(text, 0))
     return _number(text, position)
 
@@ -214,7 +199,7 @@ def _number(text: str, position: int) -> ex.Constant:
 
 def _bits(text: str, position: int) -> ex.Constant:
     if not _BIT_STRING.fullmatch(text):
-        raise ParseError(SYNTAX_ERROR, "invalid digit in a bit string", position)
+        raise errors.ParseError(errors.SYNTAX_ERROR, "invalid digit in a bit string", position)
     digits = text[1:]
     if text[0] == "x" and digits:
         digits = format(int(digits, 16), f"0{4 * len(digits)}b")
@@ -246,9 +231,9 @@ def _cast(reader: Reader, fields: Node, position: int) -> Expression:
     reader.types.add(name)
     name += "[]" * ("arrayBounds" in written)
     if isinstance(operand, ex.Column):
-        _note(reader, Usage("cast", (operand,), type=name))
+        _note(reader, st.Usage("cast", (operand,), type=name))
     elif isinstance(operand, ex.Constant) and (string := reader.literals.get(operand.position)):
-        reader.literals[operand.position] = StringLiteral(string.span, string.text, name)
+        reader.literals[operand.position] = st.StringLiteral(string.span, string.text, name)
     if (target := read_type(reader, written)) is None:
         return ex.Opaque("a cast to this type", position)
     return ex.Cast(operand, target, position)
@@ -259,7 +244,7 @@ def _operation(reader: Reader, fields: Node, position: int) -> Expression:
     if operator is None or kind in _DESCRIPTIONS:
         opaque = _opaque(reader, fields, _DESCRIPTIONS.get(kind, "this expression"), position)
         if kind == "AEXPR_SIMILAR":
-            _note(reader, Usage("text", (read_expression(reader, fields["lexpr"]),)))
+            _note(reader, st.Usage("text", (read_expression(reader, fields["lexpr"]),)))
         return opaque
     if (left := read_optional(reader, fields.get("lexpr"))) is None:
         return ex.Operation(operator, None, read_expression(reader, fields["rexpr"]), position)
@@ -268,9 +253,9 @@ def _operation(reader: Reader, fields: Node, position: int) -> Expression:
         if kind == "AEXPR_IN":
             first = reader.index(fields)
             words = reader.span(first, first + 1 + (operator == "<>"))
-            _note(reader, Usage("in", (left, *items), (words,)))
+            _note(reader, st.Usage("in", (left, *items), (words,)))
             return ex.InList(left, items, operator == "<>", position)
-        _note(reader, Usage("order", (left, *items)))
+        _note(reader, st.Usage("order", (left, *items)))
         _note_operands(reader, fields, *items)
         return ex.Between(left, items[0], items[1], "NOT" in kind, "SYM" in kind, position)
     right = read_expression(reader, fields["rexpr"])
@@ -289,7 +274,7 @@ def _operation(reader: Reader, fields: Node, position: int) -> Expression:
 
 def _logical(reader: Reader, fields: Node, position: int) -> Expression:
     operands = read_expressions(reader, fields["args"])
-    _note(reader, Usage("truth", operands))
+    _note(reader, st.Usage("truth", operands))
     if fields["boolop"] == "NOT_EXPR":
         return ex.Not(operands[0], position)
     return ex.Logical("and" if fields["boolop"] == "AND_EXPR" else "or", operands, position)
@@ -298,7 +283,7 @@ def _logical(reader: Reader, fields: Node, position: int) -> Expression:
 def _is(reader: Reader, fields: Node, position: int) -> Expression:
     words = (fields.get("nulltesttype") or fields["booltesttype"]).split("_")
     operand = read_expression(reader, fields["arg"])
-    _note(reader, Usage("text" if "nulltesttype" in fields else "truth", (operand,)))
+    _note(reader, st.Usage("text" if "nulltesttype" in fields else "truth", (operand,)))
     return ex.Is(operand, _TRUTH_VALUES[words[-1]], "NOT" in words, position)
 
 
@@ -308,9 +293,9 @@ def _case(reader: Reader, fields: Node, position: int) -> Expression:
     tests = read_expressions(reader, [each["expr"] for each in choices])
     if subject := read_optional(reader, fields.get("arg")):
         words = tuple(reader.span(index, index + 1) for index in map(reader.index, choices))
-        _note(reader, Usage("case", (subject, *tests), words))
+        _note(reader, st.Usage("case", (subject, *tests), words))
     else:
-        _note(reader, Usage("truth", tests))
+        _note(reader, st.Usage("truth", tests))
     return opaque
 
 
@@ -329,7 +314,7 @@ def _subscripts(reader: Reader, fields: Node, position: int) -> Expression:
     result = read_expression(reader, fields["arg"])
     if not all(step and "is_slice" not in step for step in steps):
         return _opaque(reader, fields, "a slice or a field selection", result.position)
-    if reader.depth + len(steps) > MAX_DEPTH:
+    if reader.depth + len(steps) > errors.MAX_DEPTH:
         read_within(reader, fields["indirection"])
         return _too_deep(reader, result.position)
     for step in steps:
@@ -351,12 +336,12 @@ def _call(reader: Reader, fields: Node, position: int) -> Expression:
     if (over := fields.get("over")) is not None:
         plain = not over.keys() & {"name", "refname", "partitionClause"}
         order = read_sort_keys(reader, over.get("orderClause", ())) if plain else None
-        block.windows.append(WindowCall(name, order))
+        block.windows.append(st.WindowCall(name, order))
         return call
     block.functions.add(name)
     if block.sees_outside:
         has_query = len(reader.blocks) > blocks
-        block.inner_calls.append(InnerCall(name, block.references[references:], has_query))
+        block.inner_calls.append(st.InnerCall(name, block.references[references:], has_query))
     return call
 
 
@@ -372,7 +357,7 @@ def _typed_call(reader: Reader, fields: Node, position: int) -> Expression:
     return ex.Call(name, read_expressions(reader, fields.get("args", [])), position)
 
 
-def _call_site(reader: Reader, fields: Node) -> CallSite | None:
+def _call_site(reader: Reader, fields: Node) -> st.CallSite | None:
     """The text of a call. None unless it is written `name(...)`, in a schema that we know."""
     name, first = _unqualified(fields["funcname"]), reader.index(fields)
     opener = first + 2 * len(fields["funcname"]) - 1
@@ -381,7 +366,7 @@ def _call_site(reader: Reader, fields: Node) -> CallSite | None:
     if opener not in reader.tokens.partner or reader.tokens[opener].key != "(":
         return None
     span = reader.span(first, reader.tokens.after(opener))
-    return CallSite(name, span, spans.argument_spans(reader, opener))
+    return st.CallSite(name, span, spans.argument_spans(reader, opener))
 
 
 def _coalesce(reader: Reader, fields: Node, position: int) -> Expression:
@@ -392,7 +377,7 @@ def _value_function(reader: Reader, fields: Node, position: int) -> Expression:
     name, index = fields["op"].removeprefix("SVFOP_"), reader.index(fields)
     precision = (reader.span(index + 2, index + 3),) if name.endswith("_N") else ()
     span = reader.span(index, index + (4 if precision else 1))
-    reader.calls.append(CallSite(name.removesuffix("_N").lower(), span, precision))
+    reader.calls.append(st.CallSite(name.removesuffix("_N").lower(), span, precision))
     if name.endswith("_N"):
         return ex.Opaque(f"{name.removesuffix('_N')} with a precision", position)
     return ex.Call(name.lower(), (), position)

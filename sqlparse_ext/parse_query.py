@@ -7,30 +7,13 @@ only the clauses that Milvus could answer, also a `Select` over the same nodes. 
 
 from collections.abc import Iterator, Sequence
 
+from sqlparse_ext import expressions as ex
 from sqlparse_ext import parse_expressions as expressions
 from sqlparse_ext import spans
+from sqlparse_ext import statements as st
 from sqlparse_ext.errors import NOT_SUPPORTED, SYNTAX_ERROR, ParseError
-from sqlparse_ext.expressions import (
-    Column,
-    Constant,
-    ConstantKind,
-    Expression,
-    Name,
-    Operation,
-    Star,
-)
 from sqlparse_ext.extensions import OptionTokens
 from sqlparse_ext.reader import Node, Reader, strings, unwrap
-from sqlparse_ext.statements import (
-    Branch,
-    Conjunct,
-    Hybrid,
-    Item,
-    Option,
-    Select,
-    Table,
-    Target,
-)
 
 _MAX_ROWS = 4096
 _FROM_CLAUSES = ("fromClause", "usingClause")
@@ -121,7 +104,7 @@ def _read_command(reader: Reader, fields: Node) -> None:
     _note_changed(reader, fields)
     if reader.kind in _WRITES or (block.parent and "relation" in fields):
         table = read_table(reader, fields["relation"])
-        block.items.append(Item(block, (table.alias or table.name).text, table))
+        block.items.append(st.Item(block, (table.alias or table.name).text, table))
         sources = [each for clause in _FROM_CLAUSES for each in fields.get(clause, ())]
         for node in filter(None, (*sources, fields.get("sourceRelation"))):
             _from(reader, node)
@@ -200,7 +183,7 @@ def _grouped(nodes: Sequence[Node]) -> Iterator[Node]:
 def _read_targets(reader: Reader, nodes: Sequence[Node]) -> None:
     listed = [node["ResTarget"] for node in nodes]
     reader.block.targets = tuple(
-        Target(
+        st.Target(
             expressions.read_expression(reader, each["val"]),
             each.get("name"),
             spans.target_span(reader, each),
@@ -238,7 +221,7 @@ def _column_name(node: Node) -> str | None:
         node = inner
 
 
-def _from(reader: Reader, node: Node) -> list[Item]:
+def _from(reader: Reader, node: Node) -> list[st.Item]:
     """Add a FROM entry's items. Gives those whose columns no outer join fills with NULL."""
     block, (kind, fields) = reader.block, unwrap(node)
     if kind == "JoinExpr":
@@ -249,7 +232,7 @@ def _from(reader: Reader, node: Node) -> list[Item]:
         expressions.read_within(reader, [fields["args"], fields.get("repeatable")])
         return []
     alias = fields.get("alias", {})
-    item = Item(block, alias.get("aliasname", ""))
+    item = st.Item(block, alias.get("aliasname", ""))
     item.column_aliases = tuple(strings(alias.get("colnames", [])))
     reader.sight = None if kind == "RangeVar" else (*block.items,)
     if kind == "RangeVar":
@@ -263,7 +246,7 @@ def _from(reader: Reader, node: Node) -> list[Item]:
     return [item]
 
 
-def _table(reader: Reader, item: Item, fields: Node) -> None:
+def _table(reader: Reader, item: st.Item, fields: Node) -> None:
     table = read_table(reader, fields)
     item.alias, item.position = (table.alias or table.name).text, table.position
     if not table.qualifiers and fields["relname"] in reader.queries:
@@ -276,7 +259,7 @@ def _table(reader: Reader, item: Item, fields: Node) -> None:
         reader.stand_ins.append((reader.span(before, before + 1), "SELECT * FROM"))
 
 
-def _function(reader: Reader, item: Item, fields: Node) -> None:
+def _function(reader: Reader, item: st.Item, fields: Node) -> None:
     calls = len(reader.calls)
     expressions.read_within(reader, list(fields.values()))
     listed = [each["List"]["items"] for each in fields.get("functions", ())]
@@ -291,7 +274,7 @@ def _function(reader: Reader, item: Item, fields: Node) -> None:
             reader.calls[calls] = reader.calls[calls]._replace(has_alias=False)
 
 
-def _join(reader: Reader, fields: Node) -> list[Item]:
+def _join(reader: Reader, fields: Node) -> list[st.Item]:
     block = reader.block
     first = len(block.items)
     left = _from(reader, fields["larg"])
@@ -306,18 +289,19 @@ def _join(reader: Reader, fields: Node) -> list[Item]:
         item.merged.update(using)
         item.merges_all |= "isNatural" in fields
     for name in using:
-        block.references.append(Column((), Name(name, True, -1), -1))
+        column = ex.Name(name, True, -1)
+        block.references.append(ex.Column((), column, -1))
         if len(visible) == 2:
-            a, b = (Column((Name(i.alias, True, -1),), Name(name, True, -1), -1) for i in visible)
-            equal = Operation("=", a, b, -1)
-            block.conjuncts.append(Conjunct(equal, None, (*visible,), (*filters,), False))
+            a, b = (ex.Column((ex.Name(each.alias, True, -1),), column, -1) for each in visible)
+            equal = ex.Operation("=", a, b, -1)
+            block.conjuncts.append(st.Conjunct(equal, None, (*visible,), (*filters,), False))
     if "isNatural" in fields or "alias" in fields:
-        block.references += [Star((Name(each.alias, True, -1),), -1) for each in visible]
+        block.references += [ex.Star((ex.Name(each.alias, True, -1),), -1) for each in visible]
     if alias := fields.get("alias"):  # it hides the names of its items
         for item in visible:
             item.hidden = True
         renamed = tuple(strings(alias.get("colnames", [])))
-        joined = Item(block, alias["aliasname"], column_aliases=renamed, members=(*visible,))
+        joined = st.Item(block, alias["aliasname"], column_aliases=renamed, members=(*visible,))
         block.items.append(joined)
         block.by_position = block.merges_rows = True
         return []
@@ -327,8 +311,8 @@ def _join(reader: Reader, fields: Node) -> list[Item]:
 def _conjuncts(
     reader: Reader,
     condition: Node | None,
-    visible: Sequence[Item],
-    filters: Sequence[Item],
+    visible: Sequence[st.Item],
+    filters: Sequence[st.Item],
     *,
     in_where: bool = True,
 ) -> None:
@@ -344,7 +328,7 @@ def _conjuncts(
             if kind == "ANY_SUBLINK" and operator in ([], ["="]):
                 members = expressions.read_expression(reader, link["testexpr"]), query
             exists = query if kind == "EXISTS_SUBLINK" else None
-        conjunct = Conjunct(expression, span, seen, filtered, in_where, members, exists)
+        conjunct = st.Conjunct(expression, span, seen, filtered, in_where, members, exists)
         reader.block.conjuncts.append(conjunct)
 
 
@@ -356,7 +340,7 @@ def _anded(condition: Node) -> Iterator[Node]:
         yield condition
 
 
-def _select(reader: Reader, fields: Node, hybrid_call: Node | None) -> Select | None:
+def _select(reader: Reader, fields: Node, hybrid_call: Node | None) -> st.Select | None:
     """The block as a `Select`, or None if it has a clause that Milvus could not answer."""
     block, obstacle, span = reader.block, _obstacle(reader, fields), None
     if obstacle or (span := spans.select_span(reader, fields)) is None:
@@ -367,7 +351,7 @@ def _select(reader: Reader, fields: Node, hybrid_call: Node | None) -> Select | 
         message = f"{what} cannot be combined with {obstacle or 'an empty SELECT'}"
         raise ParseError(NOT_SUPPORTED, message, reader.tokens[search].start, _WRAP_HINT)
     tables = [each["RangeVar"] for each in fields.get("fromClause", ())]
-    return Select(
+    return st.Select(
         targets=tuple(block.targets),
         table=(block.items[0].table or read_table(reader, tables[0])) if tables else None,
         where=expressions.read_optional(reader, fields.get("whereClause")),
@@ -382,7 +366,7 @@ def _select(reader: Reader, fields: Node, hybrid_call: Node | None) -> Select | 
     )
 
 
-def read_table(reader: Reader, fields: Node) -> Table:
+def read_table(reader: Reader, fields: Node) -> st.Table:
     tokens, first = reader.tokens, reader.index(fields)
     parts = [fields[part] for part in ("catalogname", "schemaname", "relname") if part in fields]
     names, stop = reader.dotted_name(first, parts)
@@ -401,10 +385,10 @@ def read_table(reader: Reader, fields: Node) -> Table:
         if not partitions:
             partitions, stop = _partitions(reader, stop)
     span = reader.span(first, stop)
-    return Table(names[:-1], names[-1], alias, partitions, names[0].position, span)
+    return st.Table(names[:-1], names[-1], alias, partitions, names[0].position, span)
 
 
-def _partitions(reader: Reader, index: int) -> tuple[tuple[Name, ...], int]:
+def _partitions(reader: Reader, index: int) -> tuple[tuple[ex.Name, ...], int]:
     if (names := reader.extensions.partitions.get(index)) is None:
         return (), index
     reader.unread.discard(index)
@@ -451,18 +435,18 @@ def _hybrid_call(reader: Reader, fields: Node) -> Node | None:
     return None
 
 
-def _hybrid(reader: Reader, call: Node) -> Hybrid:
+def _hybrid(reader: Reader, call: Node) -> st.Hybrid:
     reader.unread.discard(reader.index(call))
     branches = tuple([_branch(reader, argument["SubLink"]) for argument in call["args"]])
-    return Hybrid(branches, reader.position(call))
+    return st.Hybrid(branches, reader.position(call))
 
 
-def _branch(reader: Reader, link: Node) -> Branch:
+def _branch(reader: Reader, link: Node) -> st.Branch:
     fields = link["subselect"]["SelectStmt"]
     position = reader.tokens[reader.index(link) + 1].start
     if fields["limitOption"] == "LIMIT_OPTION_WITH_TIES":
         raise ParseError(SYNTAX_ERROR, "WITH TIES is not allowed in a HYBRID branch", position)
-    return Branch(
+    return st.Branch(
         distance=expressions.read_expression(reader, fields["whereClause"]),
         where=expressions.read_condition(reader, fields.get("havingClause")),
         limit=expressions.read_optional(reader, fields.get("limitCount")),
@@ -485,16 +469,16 @@ def _options_token(reader: Reader, fields: Node) -> int | None:
     return found[0] if found else None
 
 
-def _options(reader: Reader, fields: Node) -> tuple[Option, ...]:
+def _options(reader: Reader, fields: Node) -> tuple[st.Option, ...]:
     if (index := _options_token(reader, fields)) is None:
         return ()
     reader.unread.discard(index)
     options = reader.extensions.options[index]
-    return tuple([Option(reader.name(o.name), _option_value(reader, o)) for o in options])
+    return tuple([st.Option(reader.name(o.name), _option_value(reader, o)) for o in options])
 
 
-def _option_value(reader: Reader, option: OptionTokens) -> Expression:
+def _option_value(reader: Reader, option: OptionTokens) -> ex.Expression:
     if option.is_word:
         word = reader.name(option.name + 2)
-        return Constant(ConstantKind.STRING, word.text, word.position)
+        return ex.Constant(ex.ConstantKind.STRING, word.text, word.position)
     return expressions.read_expression(reader, reader.source.option_values[option.name])

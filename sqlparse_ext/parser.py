@@ -7,23 +7,12 @@ from itertools import islice, takewhile
 from typing import Any, TypeVar
 
 from sqlparse_ext import parse_ddl, parse_dml, parse_session
+from sqlparse_ext import statements as st
 from sqlparse_ext.dml import Change
 from sqlparse_ext.errors import INVALID_CURSOR_DEFINITION, SYNTAX_ERROR, ParseError, too_deep
 from sqlparse_ext.parse_expressions import read_type
 from sqlparse_ext.parse_query import read_blocks
 from sqlparse_ext.reader import Node, Reader, scalar_text, unwrap
-from sqlparse_ext.statements import (
-    Command,
-    CreateTemporary,
-    Declare,
-    Explain,
-    ExplainOption,
-    Prepare,
-    Query,
-    Span,
-    Statement,
-    Unsupported,
-)
 
 _T = TypeVar("_T")
 
@@ -44,7 +33,7 @@ _MODIFIERS = re.compile(r"or|replace|unique|temp|temporary|unlogged|global|local
 _FIRST_WORDS = re.compile(r"materialized|foreign|data|event|text|search|access|default")
 
 
-def parse(sql: str, *, any_depth: bool = False) -> tuple[Statement, ...]:
+def parse(sql: str, *, any_depth: bool = False) -> tuple[st.Statement, ...]:
     """The statements of a query string; none if it is empty. Raises only ParseError.
 
     With `any_depth`, for text that PostgreSQL will run, the end of a long chain of operators reads
@@ -55,7 +44,7 @@ def parse(sql: str, *, any_depth: bool = False) -> tuple[Statement, ...]:
         statements.append(_statement(reader, raw["stmt"], _statement_span(reader, raw)))
         if reader.too_deep is not None and not any_depth:
             command = statements[-1].command
-            if isinstance(command, Change) or (isinstance(command, Query) and command.select):
+            if isinstance(command, Change) or (isinstance(command, st.Query) and command.select):
                 raise too_deep(reader.too_deep)
     if reader.unread:
         token = reader.tokens[min(reader.unread)]
@@ -63,7 +52,7 @@ def parse(sql: str, *, any_depth: bool = False) -> tuple[Statement, ...]:
     return tuple(statements)
 
 
-def _statement_span(reader: Reader, raw: Node) -> Span:
+def _statement_span(reader: Reader, raw: Node) -> st.Span:
     tokens, location = reader.tokens, raw.get("stmt_location", 0)
     first, stop = tokens.index_at(reader.source.position(location)), len(tokens) - 1
     if "stmt_len" in raw:
@@ -71,7 +60,7 @@ def _statement_span(reader: Reader, raw: Node) -> Span:
     return reader.span(first, stop)
 
 
-def _statement(reader: Reader, node: Node, span: Span) -> Statement:
+def _statement(reader: Reader, node: Node, span: st.Span) -> st.Statement:
     kind, fields = unwrap(node)
     reader.begin(span, kind)
     if kind in _WRAPPERS and "query" in fields:  # it shares the blocks of the statement in it
@@ -81,10 +70,10 @@ def _statement(reader: Reader, node: Node, span: Span) -> Statement:
     else:
         read_blocks(reader, fields)
         read = _READERS.get(kind, _unsupported)
-        command = CreateTemporary() if _creates_temporary(kind, fields) else read(reader, fields)
+        command = st.CreateTemporary() if _creates_temporary(kind, fields) else read(reader, fields)
     # EXECUTE binds the parameters of a PREPARE.
     parameters = [] if kind == "PrepareStmt" else _within(reader.extensions.parameters, span)
-    return Statement(
+    return st.Statement(
         command=command,
         text=reader.sql[span.start : span.end],
         position=span.start,
@@ -101,7 +90,7 @@ def _statement(reader: Reader, node: Node, span: Span) -> Statement:
     )
 
 
-def _within(found: list[tuple[Span, _T]], span: Span) -> list[tuple[Span, _T]]:
+def _within(found: list[tuple[st.Span, _T]], span: st.Span) -> list[tuple[st.Span, _T]]:
     if not found:
         return []
     first, stop = (bisect_left(found, at, key=lambda each: each[0].start) for at in span)
@@ -115,7 +104,7 @@ def _creates_temporary(kind: str, fields: Node) -> bool:
     return bool(made.get("relpersistence") == "t" or made.get("schemaname") == "pg_temp")
 
 
-def _inner_span(reader: Reader, fields: Node) -> Span:
+def _inner_span(reader: Reader, fields: Node) -> st.Span:
     """The text of the statement inside one of the `_WRAPPERS`."""
     tokens, index = reader.tokens, reader.first() + 1
     if reader.kind == "CopyStmt":
@@ -126,36 +115,36 @@ def _inner_span(reader: Reader, fields: Node) -> Span:
     else:
         while tokens[index - 1].key != ("for" if reader.kind == "DeclareCursorStmt" else "as"):
             index = tokens.after(index)
-    return Span(tokens[index].start, reader.statement.end)
+    return st.Span(tokens[index].start, reader.statement.end)
 
 
-def _explain(reader: Reader, fields: Node, query: Statement) -> Command:
+def _explain(reader: Reader, fields: Node, query: st.Statement) -> st.Command:
     if query.kind != "SelectStmt" or query.changed:
-        return Unsupported("EXPLAIN of anything but a SELECT that only reads")
+        return st.Unsupported("EXPLAIN of anything but a SELECT that only reads")
     options = (
-        ExplainOption(
+        st.ExplainOption(
             each["defname"],
             scalar_text(each["arg"]) if "arg" in each else None,
             reader.position(each),
         )
         for each in (node["DefElem"] for node in fields.get("options", ()))
     )
-    return Explain(query, tuple(options))
+    return st.Explain(query, tuple(options))
 
 
-def _prepare(reader: Reader, fields: Node, statement: Statement) -> Command:
+def _prepare(reader: Reader, fields: Node, statement: st.Statement) -> st.Command:
     types = [read_type(reader, node["TypeName"]) for node in fields.get("argtypes", ())]
     if None in types:
-        return Unsupported("PREPARE with a parameter of this type")
-    return Prepare(fields["name"], tuple(filter(None, types)), statement)
+        return st.Unsupported("PREPARE with a parameter of this type")
+    return st.Prepare(fields["name"], tuple(filter(None, types)), statement)
 
 
-def _declare(reader: Reader, fields: Node, query: Statement) -> Command:
+def _declare(reader: Reader, fields: Node, query: st.Statement) -> st.Command:
     options = fields["options"]
     if options & _CURSOR_SCROLL and options & _CURSOR_NO_SCROLL:
         message = "cannot specify both SCROLL and NO SCROLL"
         raise ParseError(INVALID_CURSOR_DEFINITION, message, reader.statement.start)
-    return Declare(
+    return st.Declare(
         fields["portalname"],
         query,
         hold=bool(options & _CURSOR_HOLD),
@@ -164,30 +153,30 @@ def _declare(reader: Reader, fields: Node, query: Statement) -> Command:
     )
 
 
-def _unsupported(reader: Reader, fields: Node) -> Command:
+def _unsupported(reader: Reader, fields: Node) -> st.Command:
     """Names a statement by its first words."""
     tokens, first = reader.tokens, reader.first()
     verb = tokens.text(first).upper()
     if verb == "WITH":
-        return Unsupported("WITH before a statement that changes data")
+        return st.Unsupported("WITH before a statement that changes data")
     if verb not in ("CREATE", "ALTER", "DROP"):
-        return Unsupported(verb)
+        return st.Unsupported(verb)
     keys = (token.key for token in tokens[first + 1 : first + 8])
     words = [key for key in keys if not _MODIFIERS.fullmatch(key)]
     length = len(list(takewhile(_FIRST_WORDS.fullmatch, words))) + 1
-    return Unsupported(" ".join([verb, *islice(words, length)]).upper())
+    return st.Unsupported(" ".join([verb, *islice(words, length)]).upper())
 
 
-_WRAPPERS: dict[str, Callable[[Reader, Node, Statement], Command]] = {
+_WRAPPERS: dict[str, Callable[[Reader, Node, st.Statement], st.Command]] = {
     "CopyStmt": parse_dml.read_copy,
     "DeclareCursorStmt": _declare,
     "ExplainStmt": _explain,
     "PrepareStmt": _prepare,
     "ViewStmt": parse_ddl.read_view,
 }
-_READERS: dict[str, Callable[[Reader, Node], Command]] = {
+_READERS: dict[str, Callable[[Reader, Node], st.Command]] = {
     **parse_dml.READERS,
     **parse_ddl.READERS,
     **parse_session.READERS,
-    "SelectStmt": lambda reader, _: Query(reader.block.select),
+    "SelectStmt": lambda reader, _: st.Query(reader.block.select),
 }

@@ -8,19 +8,7 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from sqlparse_ext.expressions import (
-    Array,
-    Between,
-    Cast,
-    Column,
-    Constant,
-    ConstantKind,
-    Expression,
-    InList,
-    Logical,
-    Not,
-    Operation,
-)
+from sqlparse_ext import expressions as ex
 from sqlparse_ext.lexer import Tokens
 from sqlparse_ext.statements import Select
 
@@ -95,39 +83,39 @@ def _value(literal: str) -> tuple[str, str]:
     return literal, "numeric" if "." in literal else "int4" if int(literal) < 2**31 else "int8"
 
 
-def _queries(select: Select) -> Iterator[Expression]:
+def _queries(select: Select) -> Iterator[ex.Expression]:
     """What a search looks for. A distance among the results is measured from the same."""
     keys = [each.expression for each in select.targets]
     keys += [each.expression for each in select.order]
     keys += [each.distance for each in select.hybrid.branches] if select.hybrid else []
     for key in keys:
         match key:
-            case Operation(operator, Column(), query) if operator in _DISTANCES:
+            case ex.Operation(operator, ex.Column(), query) if operator in _DISTANCES:
                 yield from _literal(query)
 
 
-def _compared(condition: Expression | None) -> Iterator[Expression]:
+def _compared(condition: ex.Expression | None) -> Iterator[ex.Expression]:
     match condition:
-        case Logical(_, operands):
+        case ex.Logical(_, operands):
             for each in operands:
                 yield from _compared(each)
-        case Not(operand):
+        case ex.Not(operand):
             yield from _compared(operand)
-        case Operation(operator, _, value) if operator in _TESTS:
+        case ex.Operation(operator, _, value) if operator in _TESTS:
             yield from _literal(value)
-        case Between(_, low, high, symmetric=False):
+        case ex.Between(_, low, high, symmetric=False):
             yield from (*_literal(low), *_literal(high))
-        case InList(_, items):
+        case ex.InList(_, items):
             for each in items:
                 yield from _literal(each)
 
 
-def _literal(value: Expression) -> Iterator[Expression]:
+def _literal(value: ex.Expression) -> Iterator[ex.Expression]:
     match value:
-        case Constant() | Array():
+        case ex.Constant() | ex.Array():
             yield value
-        case Cast(Constant() | Array() as operand, kind) if not kind.is_array:
-            is_string = isinstance(operand, Constant) and operand.kind is ConstantKind.STRING
+        case ex.Cast(ex.Constant() | ex.Array() as operand, kind) if not kind.is_array:
+            is_string = isinstance(operand, ex.Constant) and operand.kind is ex.ConstantKind.STRING
             # The form `date '2024-01-01'` takes no parameter.
             if operand.position < value.position and (is_string or kind.name == "vector"):
                 yield operand
