@@ -13,7 +13,7 @@ from itertools import chain
 from typing import Any
 from weakref import WeakValueDictionary
 
-from proxy.catalog.capabilities import Capabilities
+from proxy.catalog.capabilities import Capabilities, capabilities_of
 from proxy.catalog.schema import Collection, Index
 from proxy.conditions.filters import NEVER
 from proxy.errors import SchemaChanged, SqlError, StartupError, State, suggest
@@ -26,7 +26,6 @@ from proxy.milvus.requests import Batch, Count, Hybrid, Nearest, Read, Scan, Sou
 from proxy.milvus.rpc.channel import Endpoint
 from proxy.milvus.translate.schemas import collection_of, indexes_of
 from proxy.milvus.transport import Fault, MilvusError, Transport
-from proxy.milvus.versions import capabilities_of
 
 LIFETIME_SECONDS = 1.0
 _MISSING = (Fault.NO_COLLECTION, Fault.NO_DATABASE, Fault.INVALID)  # INVALID: an impossible name

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
+from proxy.catalog.capabilities import StockLite
 from proxy.companion import Companion, Space
 from proxy.config import Config
 from proxy.errors import SqlError, StartupError
 from proxy.milvus import EmbeddedMilvus, Endpoint, Engine
-from proxy.milvus.versions import StockLite
 from proxy.server.auth.accounts import list_databases
 from proxy.server.auth.gate import CHECKS_NO_PASSWORD, accepts_anyone
 from proxy.server.auth.policy import Policy, load_policy, milvus_endpoint

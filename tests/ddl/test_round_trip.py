@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 from pymilvus.grpc_gen import milvus_pb2
 
+from proxy.catalog.capabilities import capabilities_of
 from proxy.ddl.plan.script import script
 from proxy.ddl.plan.tables import add_column, plan_table
 from proxy.expressions.bindings import NO_BINDINGS
 from proxy.milvus.translate.schemas import collection_of, create_request
-from proxy.milvus.versions import capabilities_of
 from sqlparse_ext import parse
 
 SERVER = capabilities_of("v3.0.0")

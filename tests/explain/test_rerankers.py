@@ -4,11 +4,11 @@ import pytest
 from pymilvus import Function, FunctionType
 from pymilvus.client.prepare import Prepare
 
+from proxy.catalog.capabilities import capabilities_of
 from proxy.errors import SqlError
 from proxy.milvus.reads.hybrid import check_hybrid
 from proxy.milvus.requests import Hybrid
 from proxy.milvus.rerankers import Model
-from proxy.milvus.versions import capabilities_of
 from tests.support.engine import embedded_only
 from tests.support.papers import QUERY, branch, sdk_hits
 from tests.support.proxy import refused, start_proxy

@@ -5,11 +5,11 @@ from zoneinfo import ZoneInfo
 import pytest
 from milvus_lite.search.filter.tokens import tokenize
 
+from proxy.catalog.capabilities import capabilities_of
 from proxy.catalog.schema import Field, Storage
 from proxy.conditions.filters import ALWAYS, Like, all_of, compare, one_of
 from proxy.errors import NotNative
 from proxy.milvus.translate.expressions import render, write_literal
-from proxy.milvus.versions import capabilities_of
 from proxy.pgtypes import INT8, TEXT, TIMESTAMPTZ
 
 KEY = Field("id", 1, INT8, Storage.INT64, primary=True)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from proxy.catalog.capabilities import capabilities_of
 from proxy.catalog.metrics import Metric
 from proxy.conditions.filters import ALWAYS
 from proxy.errors import SqlError
@@ -11,7 +12,6 @@ from proxy.milvus.requests import Branch, Source
 from proxy.milvus.translate.columns import column_of
 from proxy.milvus.translate.messages import Messages
 from proxy.milvus.translate.schemas import collection_of
-from proxy.milvus.versions import capabilities_of
 from proxy.pgtypes import Bits
 
 VALUES = np.array([1, -2, 0, 3, 4, 5, 6, 7], "<f4")
