@@ -68,7 +68,7 @@ class _Explaining(Prepared):
             limit = {} if cut.stop is None else {"limit": cut.stop - cut.start}
             node["Then Cut in the Proxy"] = limit | {"offset": cut.start}
         if step.ahead:
-            node["Note"] = "read ahead, since a search is made of its subquery's value"
+            node["Note"] = "read ahead, since another request is made of its subquery's value"
         elif plan and step.reading.input:
             node["Input"] = _input_name(plan, step.reading.input)
             if not self._options.analyze:  # which shows the filter that came of it

@@ -179,7 +179,7 @@ Late = Callable[[Bindings], _T]
 
 
 class _PartlyDecoded(list[Any]):
-    """Arguments of which some only PostgreSQL can hold, such as 'infinity'.
+    """Arguments of which the proxy lacks some, such as 'infinity', which only PostgreSQL holds.
 
     Each fails where it is used, so that a condition can leave it to the companion.
     """
@@ -198,11 +198,14 @@ class Arguments:
     now: datetime
     index_defaults: Mapping[str, int] = field(default_factory=dict)  # ef and nprobe, if SET
     lookups: Lookups | None = None
+    failures: Mapping[int, SqlError] | None = None  # of the subqueries that were to give values
 
     def bindings(self, timezone: tzinfo | None = None) -> Bindings:
         """The decoded values. Times without an offset are in `timezone`, else the session's."""
         style = self.style if timezone is None else replace(self.style, timezone=timezone)
         values: list[Any] = [data for data, _ in self.sent]  # undecoded, they still show a NULL
+        if self.failures:
+            values = _PartlyDecoded(self.failures.get(n, each) for n, each in enumerate(values, 1))
         bindings = Bindings(values, style, self.now, self.lookups)
         for number, kind in self.types.items():
             data, binary = self.sent[number - 1]

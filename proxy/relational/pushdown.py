@@ -7,8 +7,10 @@ from contextlib import suppress
 from proxy.catalog.scope import Scope
 from proxy.conditions import Condition, plan_condition
 from proxy.conditions.filters import (
+    ALWAYS,
     NEVER,
     TEXT_MATCHES,
+    Doubt,
     Filter,
     all_of,
     can_be_named,
@@ -23,7 +25,7 @@ from proxy.expressions.trees import parts, substitute
 from proxy.pgtypes import UUID, PgType
 from proxy.relational.names import Names, Origin
 from proxy.relational.plan import Link
-from proxy.relational.values import Numbers, with_values
+from proxy.relational.values import VALUE_ERRORS, Numbers, with_values
 from proxy.search.reads import Window, plan_window
 from sqlparse_ext.expressions import (
     Call,
@@ -35,6 +37,7 @@ from sqlparse_ext.expressions import (
     Name,
     Not,
     Operation,
+    Subquery,
 )
 from sqlparse_ext.statements import Block, Conjunct, Item, Span
 
@@ -135,6 +138,9 @@ class Pushdown:
                 condition = plan_condition(bared, scope, self._parameters)
         except SqlError:  # PostgreSQL has the last word on what is wrong with it
             return False
+        by_text = any(each.name in TEXT_MATCHES for each in parts(expression, Call))
+        if not by_text and next(parts(conjunct.expression, Subquery), None):
+            condition = _unless_it_fails(condition)
         if item is None:
             if conjunct.in_where:
                 self._gates[block].append(condition)
@@ -145,7 +151,7 @@ class Pushdown:
         elif item and conjunct.span:
             special = (
                 expression != conjunct.expression
-                or any(each.name in TEXT_MATCHES for each in parts(expression, Call))
+                or by_text
                 or any(each.field.dynamic for each in found.values())
             )
             (self.milvus_only if special else self.pushed).append(conjunct.span)
@@ -234,6 +240,20 @@ def _key(listed: Expression, kind: PgType) -> int | str | None:
         case Constant(ConstantKind.STRING, text) if kind in STRINGS:
             return text
     return None
+
+
+def _unless_it_fails(condition: Condition) -> Condition:
+    """PostgreSQL runs a subquery only when a row needs it, so its error is left to PostgreSQL."""
+
+    def bind(bindings: Bindings) -> Filter:
+        try:
+            return condition.bind(bindings)
+        except SqlError as error:
+            if isinstance(error, NeedsLookups) or not error.sqlstate.startswith(VALUE_ERRORS):
+                raise
+            return Doubt(NEVER, ALWAYS, cause=error)
+
+    return Condition(bind, False, condition.obstacle)
 
 
 def _is_open(gate: Condition, bindings: Bindings) -> bool:

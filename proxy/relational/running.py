@@ -16,6 +16,7 @@ from proxy.relational.replies import Cursor, Reply
 from proxy.relational.searches import is_search
 from proxy.relational.session_calls import EmbedCalls, pinned_argument, session_edits
 from proxy.relational.text import Text, covers, edited
+from proxy.relational.values import VALUE_ERRORS
 from proxy.search.recheck import Reader, Rechecker
 from proxy.session.context import Context
 from proxy.session.mirrors import Mirrors
@@ -167,19 +168,31 @@ class Relational(Prepared):
     async def _for_milvus(self, context: Context, arguments: Sequence[Argument]) -> Arguments:
         """The arguments that the inputs need. Others may be of types that only PostgreSQL reads."""
         needed, given = self.plan.milvus_parameters, dict(enumerate(arguments, 1))
+        failures = {}
         for number, subquery in self.values.items():
             if number in needed:
-                result = await subquery.run(context, arguments, (True,))
-                [[value]] = read_rows(b"".join(await result.fetch(0, (True,))))
-                await result.close()
-                given[number] = value, True
+                try:
+                    given[number] = await subquery._value(context, arguments), True
+                except SqlError as error:
+                    if not error.sqlstate.startswith(VALUE_ERRORS):
+                        raise
+                    given[number], failures[number] = _NULL, error
         return Arguments(
             [given.get(number, _NULL) for number in range(1, max(given, default=0) + 1)],
             needed,
             context.settings.style,
             context.transaction.now,
             context.settings.index_defaults,
+            failures=failures,
         )
+
+    async def _value(self, context: Context, arguments: Sequence[Argument]) -> bytes | None:
+        result = await self.run(context, arguments, (True,))
+        try:
+            [[value]] = read_rows(b"".join(await result.fetch(0, (True,))))
+        finally:
+            await result.close()
+        return value
 
     def _check_not_read_only(self, context: Context) -> None:
         if self._defines() and context.settings["transaction_read_only"] == "on":

@@ -23,6 +23,7 @@ from sqlparse_ext.statements import Block, Span
 
 Numbers = Mapping[int, int]  # the parameter for each part, by the identity of its expression
 
+VALUE_ERRORS = ("21", "22")  # the classes of error that count only where the value is used
 MAX_OPERANDS = 32  # each costs a query; the others leave their rows in doubt
 
 

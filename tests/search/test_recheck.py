@@ -179,6 +179,16 @@ def test_a_bad_parameter_fails_though_no_row_is_in_doubt(db, oracle):
     assert answer(db, FORMS[2].format("n = 0.5 AND n + 2 = %s"), ["1.0"]) == "22P02"
 
 
+@pytest.mark.parametrize("form", [FORMS[0], FORMS[-1]])
+def test_a_scan_s_subquery_fails_only_if_a_row_needs_it(relayed, relay, oracle, form):
+    many = "n = (SELECT team FROM grants)"
+    assert answer(relayed, form.format(f"id = 99 AND {many}")) == []
+    assert answer(relayed, form.format(f"id = 1 AND {many}")) == "21000"
+    relay.clear()
+    assert answer(relayed, form.format("id = (SELECT max(team) FROM grants)")) == [4]
+    assert all(template_values(each) for each in scans(relay))
+
+
 def test_a_search_for_null_is_filtered_too(db, oracle):
     sql = "SELECT id FROM d WHERE n % 5 = 4 ORDER BY v <-> (SELECT v FROM d WHERE false) LIMIT 99"
     assert answer(db, sql) == answer(oracle, "SELECT id FROM d WHERE n = 4")
