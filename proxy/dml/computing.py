@@ -24,7 +24,7 @@ from proxy.errors import NATIVE_GAPS, NotNative, SqlError, State, is_declined
 from proxy.expressions import plan_value
 from proxy.expressions.bindings import Bindings, ParameterTypes, Value
 from proxy.milvus.writes.rows import Records
-from proxy.pgtypes import TEXT, PgType
+from proxy.pgtypes import TEXT, PgType, by_oid
 from proxy.relational import InputColumn, InternalQuery, prepare_subquery
 from proxy.search.embedding import with_lookups
 from proxy.session.context import Context
@@ -185,6 +185,11 @@ class Planner:
         query = await prepare_subquery(self.context, self.statement, oids, parts, supplied)
         self.parameters.declare(query.parameter_oids)
         return KeyedQuery(query, self.destination, is_keyed)
+
+    def parameter_types(self) -> dict[int, PgType]:
+        """Also of those that only the companion uses: a bad one fails even if no row needs it."""
+        known = {number: by_oid(oid) for number, oid in enumerate(self.parameters.oids, 1)}
+        return {number: kind for number, kind in known.items() if kind} | self.parameters.used()
 
     async def keyed_query(
         self, values: Sequence[Piece], *rest: Piece, relations: Sequence[str] = ()

@@ -219,7 +219,7 @@ class _Insert(Prepared):
     ) -> None:
         self._keys = keys
         self.parameter_oids, self.columns = planner.parameters.described(), returning.columns
-        self._destination, self._types = planner.destination, planner.parameters.used()
+        self._destination, self._types = planner.destination, planner.parameter_types()
         self._source, self._conflict, self._returning = source, conflict, returning
         self._ignored = {
             field

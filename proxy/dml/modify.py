@@ -60,7 +60,7 @@ class _Modify(Prepared):
         returning: Returning,
     ) -> None:
         self.parameter_oids, self.columns = planner.parameters.described(), returning.columns
-        self._destination, self._types = planner.destination, planner.parameters.used()
+        self._destination, self._types = planner.destination, planner.parameter_types()
         self._rows, self._assignments, self._returning = rows, assignments, returning
         destination = planner.destination
         self._rechecker = rechecker_of(

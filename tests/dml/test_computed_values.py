@@ -174,3 +174,9 @@ def test_common_values_need_no_companion(milvus_uri, tmp_path, name):
             db.execute(f"DELETE FROM {name} WHERE s <> lower('É')")
         with refused("22007"):
             db.execute(f"UPDATE {name} SET at = %s", ["nonsense"])
+
+
+def test_a_bad_parameter_fails_even_if_no_row_needs_it(agree):
+    agree("UPDATE {t} SET n = 1 RETURNING n IN (%s, 2)", ["many"])
+    agree("UPDATE {t} SET n = greatest(n, %s)", ["many"])
+    agree("UPDATE {t} SET s = greatest(at, %s)", ["infinity"])
