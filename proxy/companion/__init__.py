@@ -39,18 +39,281 @@ cannot forbid a role to alter itself: that is reported as an error and undone, b
 pass on only the kinds of statement that they mean to support.
 """
 
-from proxy.companion.backend import Backend, Batch, read_rows
-from proxy.companion.companion import Companion, Space
-from proxy.companion.relations import column_names
-from proxy.companion.server import find_programs, install_command
+import asyncio
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
-__all__ = [
-    "Backend",
-    "Batch",
-    "Companion",
-    "Space",
-    "column_names",
-    "find_programs",
-    "install_command",
-    "read_rows",
-]
+from proxy.catalog.schema import Collection
+from proxy.companion.backend import Backend, lost
+from proxy.companion.mirror import Mirror
+from proxy.companion.server import (
+    OLDEST_VERSION,
+    Folder,
+    Limits,
+    Server,
+    find_programs,
+    install_command,
+    version_of,
+)
+from proxy.errors import SqlError, State
+
+# temp_file_limit leaves out temporary tables. Their files are named after the backend's slot.
+_OVER_DISK_LIMIT = """
+SELECT pid
+FROM pg_database d, pg_ls_dir('base/' || d.oid, true, false) file
+JOIN pg_locks ON locktype = 'virtualxid' AND virtualxid = virtualtransaction
+    AND starts_with(file, 't' || split_part(virtualxid, '/', 1) || '_')
+GROUP BY pid
+HAVING sum((pg_stat_file('base/' || d.oid || '/' || file, true)).size) > {}
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Login:
+    """What a backend was started with. Those with equal logins are interchangeable."""
+
+    server: Server
+    database: str
+    user: str
+    settings: Mapping[str, str]
+
+
+class Pool:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._places = asyncio.Semaphore(limits.backends)
+        self._shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()  # by user
+        self._lent: dict[Backend, tuple[Login, asyncio.Semaphore]] = {}  # keeps each share alive
+        self._idle: dict[Backend, tuple[Login, float]] = {}  # oldest first
+        self._taken = 0  # places of backends that are lent, or about to be
+
+    async def lease(self, login: Login) -> Backend:
+        share = self._shares.setdefault(login.user, asyncio.Semaphore(self._limits.user_backends))
+        await self._take_place(share)
+        try:
+            backend = await self._reuse(login) or await self._connect(login)
+        except BaseException:
+            self._free_place(share)
+            raise
+        self._lent[backend] = login, share
+        return backend
+
+    def release(self, backend: Backend) -> None:
+        login, share = self._lent.pop(backend)
+        backend.reset()
+        if backend.is_open:
+            self._idle[backend] = (login, time.monotonic())
+        else:  # if it crashed, PostgreSQL is about to end the others
+            self.forget(login.server)
+        self._free_place(share)
+
+    def forget(self, server: Server) -> None:
+        for backend, (login, _) in list(self._idle.items()):
+            if login.server is server:
+                self._retire(backend)
+
+    async def watch(self) -> None:
+        """Enforce the limits that PostgreSQL has no setting for, or lets users change."""
+        while True:
+            await asyncio.sleep(self._limits.check_seconds)
+            self._check_times(time.monotonic())
+            for server in {login.server for login, _ in self._lent.values()}:
+                with suppress(SqlError):  # it is restarting, which empties temporary tables
+                    await self._check_disk(server)
+
+    async def _take_place(self, share: asyncio.Semaphore) -> None:
+        try:
+            async with asyncio.timeout(self._limits.wait_seconds):
+                await share.acquire()
+                try:
+                    await self._places.acquire()
+                except BaseException:
+                    share.release()
+                    raise
+        except TimeoutError:
+            raise SqlError(
+                State.TOO_MANY_CONNECTIONS,
+                "all backends of the SQL engine that this user may have are in use",
+                hint="Sessions hold one while they have cursors or temporary tables.",
+            ) from None
+        self._taken += 1
+
+    def _free_place(self, share: asyncio.Semaphore) -> None:
+        share.release()
+        self._taken -= 1
+        self._places.release()
+
+    async def _reuse(self, login: Login) -> Backend | None:
+        while backend := next((b for b in reversed(self._idle) if self._idle[b][0] == login), None):
+            del self._idle[backend]
+            try:
+                await backend.finish()
+            except SqlError:
+                pass
+            except asyncio.CancelledError:
+                backend.close()
+                raise
+            else:
+                if backend.is_open:
+                    return backend
+            backend.close()
+        return None
+
+    async def _connect(self, login: Login) -> Backend:
+        while self._taken + len(self._idle) > self._limits.backends:
+            self._retire(next(iter(self._idle)))
+        return await login.server.connect(login.database, login.user, login.settings)
+
+    def _retire(self, backend: Backend) -> None:
+        del self._idle[backend]
+        backend.close()
+
+    def _check_times(self, now: float) -> None:
+        for backend, (_, since) in list(self._idle.items()):
+            if now - since > self._limits.idle_seconds:
+                self._retire(backend)
+        seconds = self._limits.statement_seconds
+        for backend in self._lent:
+            if backend.busy_since and now - backend.busy_since > seconds:
+                problem = f"canceling statement at the limit of {seconds:g} seconds"
+                backend.close(SqlError(State.QUERY_CANCELED, problem))
+
+    async def _check_disk(self, server: Server) -> None:
+        megabytes = self._limits.temporary_mb
+        async with server.admin() as admin:
+            pids = await admin.rows(_OVER_DISK_LIMIT.format(megabytes << 20))
+        for backend in self._lent:
+            if [str(backend.pid)] in pids:
+                problem = f"temporary tables are over the limit of {megabytes} MB"
+                backend.close(SqlError(State.DISK_FULL, problem))
+
+
+class Space(NamedTuple):
+    owner: str  # stands for a set of Milvus credentials; "" for the proxy's own
+    database: str
+
+
+class Companion:
+    def __init__(self, programs: Path | str | None = None, **limits: Any) -> None:
+        """`limits` are the fields of `Limits`. Blocks briefly, to look for the programs."""
+        self._limits = Limits(**limits)
+        self._programs = find_programs(Path(programs) if programs else None)
+        major, minor = version_of(self._programs) if self._programs else (OLDEST_VERSION, 0)
+        self.version_settings = {
+            "server_version": f"{major}.{minor}",
+            "server_version_num": f"{major}{minor:04}",
+        }
+        self._pool = Pool(self._limits)
+        self._mirrors: dict[str, Mirror] = {}
+        self._serials = count()
+        self._removals: set[asyncio.Task[None]] = set()
+        # Called with the owners when no more fit. It may `forget` one.
+        self.make_room: Callable[[list[str]], None] = lambda _: None
+        self._running: tuple[asyncio.Task[Folder], asyncio.Task[None]] | None = None
+        self.unavailable: str | None = None
+        if self._programs is None:
+            self.unavailable = (
+                f"The server programs of PostgreSQL {OLDEST_VERSION} or later were not found"
+                f"{f' in {programs}' if programs else ''}. Install them with: {install_command()}"
+            )
+
+    def start(self) -> None:
+        if self._programs:
+            opening = asyncio.create_task(self._open(self._programs))
+            self._running = (opening, asyncio.create_task(self._pool.watch()))
+
+    async def stop(self) -> None:
+        if self._running is None:
+            return
+        (opening, watching), self._running = self._running, None
+        watching.cancel()
+        await asyncio.wait([opening, watching, *self._removals])
+        await asyncio.gather(*(each.server.stop() for each in self._mirrors.values()))
+        if not opening.exception():
+            await opening.result().remove()
+
+    async def lease(
+        self, space: Space, user: str = "", settings: Mapping[str, str] | None = None
+    ) -> Backend:
+        """A backend in a database that was mirrored, with `settings` as its defaults."""
+        mirror = await self._mirror_of(space.owner)
+        login = Login(mirror.server, space.database, user, dict(settings or {}))
+        backend = await self._pool.lease(login)
+        if mirror.is_lost:
+            self._pool.release(backend)
+            raise lost()
+        return backend
+
+    def release(self, backend: Backend) -> None:
+        """Give a backend back, once, in whatever state it is."""
+        self._pool.release(backend)
+
+    def forget(self, owner: str) -> None:
+        """Remove the server of an owner without sessions. That of the proxy's own stays."""
+        if owner and (mirror := self._mirrors.pop(owner, None)):
+            self._pool.forget(mirror.server)
+            removal = asyncio.create_task(mirror.server.remove())
+            self._removals.add(removal)
+            removal.add_done_callback(self._removals.discard)
+
+    async def mirror_databases(self, owner: str, names: Iterable[str]) -> None:
+        """Make pg_database list these, and "default". Others are dropped, with their backends."""
+        await (await self._mirror_of(owner)).set_databases(names)
+
+    async def mirror(
+        self, space: Space, collections: Sequence[Collection], rows: Mapping[str, int] | None = None
+    ) -> None:
+        """Make a database hold just these collections and aliases, with row estimates by name."""
+        mirror = await self._mirror_of(space.owner)
+        await mirror.set_collections(space.database, collections, rows or {})
+
+    async def preview(self, space: Space, collections: list[Collection], backend: Backend) -> None:
+        """As `mirror`, but inside a backend's transaction, which must be rolled back soon."""
+        await (await self._mirror_of(space.owner)).preview(space.database, collections, backend)
+
+    def table_oid(self, space: Space, name: str) -> int:
+        """The OID of a collection's mirror, or 0 if it has none yet."""
+        mirror = self._mirrors.get(space.owner)
+        return mirror.table_oid(space.database, name) if mirror else 0
+
+    async def socket_folder(self, owner: str = "") -> Path:
+        """Where an owner's server listens, for a look with psql."""
+        return (await self._mirror_of(owner)).server.data
+
+    async def _open(self, programs: Path) -> Folder:
+        folder = await asyncio.to_thread(Folder, programs)
+        await folder.guard()
+        self._add_owner(folder, "")
+        return folder
+
+    async def _mirror_of(self, owner: str) -> Mirror:
+        if self.unavailable:
+            problem = "this statement needs PostgreSQL's server programs"
+            raise SqlError(State.FEATURE_NOT_SUPPORTED, problem, hint=self.unavailable)
+        if self._running and owner in self._mirrors:
+            return self._mirrors[owner]
+        try:
+            folder = await asyncio.shield(self._running[0]) if self._running else None
+        except OSError as error:
+            problem = f"the SQL engine has no folder to work in: {error.strerror}"
+            raise SqlError(State.SYSTEM_ERROR, problem) from error
+        if not folder or not self._running:
+            raise SqlError(State.SYSTEM_ERROR, "the SQL engine is not running")
+        return self._mirrors.get(owner) or self._add_owner(folder, owner)
+
+    def _add_owner(self, folder: Folder, owner: str) -> Mirror:
+        if len(self._mirrors) >= self._limits.owners:
+            self.make_room([each for each in self._mirrors if each])
+        if len(self._mirrors) >= self._limits.owners:
+            raise SqlError(
+                State.TOO_MANY_CONNECTIONS,
+                f"the SQL engine serves at most {self._limits.owners} sets of Milvus credentials",
+            )
+        self._mirrors[owner] = Mirror(Server(folder, str(next(self._serials)), self._limits))
+        return self._mirrors[owner]

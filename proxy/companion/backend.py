@@ -8,7 +8,7 @@ from collections.abc import AsyncIterable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from struct import Struct, pack
+from struct import Struct, pack, unpack_from
 from typing import Self
 
 from proxy.errors import SqlError, State
@@ -58,11 +58,6 @@ def row(values: Sequence[bytes | None]) -> bytes:
     """Counted values, as Bind and binary COPY have them."""
     sized = [_NULL if each is None else len(each).to_bytes(4) + each for each in values]
     return b"".join([len(values).to_bytes(2), *sized])
-
-
-def read_oids(body: bytes) -> tuple[int, ...]:
-    reader = BodyReader("ParameterDescription", body)
-    return tuple(reader.uint32() for _ in range(reader.uint16()))
 
 
 def read_columns(body: bytes) -> tuple[ResultColumn, ...]:
@@ -262,7 +257,7 @@ class Link:
             case b"T":
                 batch.columns = read_columns(body)
             case b"t":
-                batch.parameter_oids = read_oids(body)
+                batch.parameter_oids = unpack_from(f"!{int.from_bytes(body[:2])}I", body, 2)
             case b"E":
                 self._note_error(*read_report(body))
             case b"N":

@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 from msgspec import structs
 
 from proxy.catalog.schema import DYNAMIC_FIELD, Field, identifier
-from proxy.companion import column_names
+from proxy.companion.relations import column_names
 from proxy.dml.column_checks import Conversion, assignment, each_value, input_type
 from proxy.dml.dynamic_keys import key_as_text
 from proxy.dml.targets import DEFAULT, Destination, Given

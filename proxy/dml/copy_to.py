@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from proxy.catalog.schema import identifier
-from proxy.companion import read_rows
+from proxy.companion.backend import read_rows
 from proxy.companion.quoting import literal
 from proxy.errors import SqlError, State
 from proxy.expressions.bindings import Argument

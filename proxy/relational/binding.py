@@ -13,7 +13,7 @@ import orjson
 from proxy.catalog.binder import Binder
 from proxy.catalog.schema import DYNAMIC_FIELD, Collection
 from proxy.catalog.scope import Heading, choose_partitions, match_name, score_name
-from proxy.companion import column_names
+from proxy.companion.relations import column_names
 from proxy.errors import SqlError, State
 from proxy.relational.expansion import Expansion, expand_search_calls, parse_text
 from proxy.relational.names import Stored

@@ -10,7 +10,7 @@ from itertools import compress
 from typing import Any
 
 from proxy.catalog.schema import Field, identifier
-from proxy.companion import Backend
+from proxy.companion.backend import Backend
 from proxy.companion.quoting import literal
 from proxy.conditions.filters import all_of, one_of
 from proxy.errors import SqlError, State

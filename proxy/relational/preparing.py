@@ -7,7 +7,7 @@ from functools import partial
 from itertools import zip_longest
 
 from proxy.catalog.schema import Collection, Field
-from proxy.companion import read_rows
+from proxy.companion.backend import read_rows
 from proxy.errors import SqlError, State
 from proxy.expressions.bindings import Argument
 from proxy.pgtypes import TEXT, by_oid

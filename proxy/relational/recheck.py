@@ -9,7 +9,8 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 from proxy.catalog.schema import Collection, Field, identifier
-from proxy.companion import column_names, read_rows
+from proxy.companion.backend import read_rows
+from proxy.companion.relations import column_names
 from proxy.conditions.filters import TEXT_MATCHES
 from proxy.expressions.bindings import Argument
 from proxy.relational.names import Names

@@ -3,8 +3,7 @@
 import asyncio
 from tempfile import SpooledTemporaryFile
 
-from proxy.companion import Backend, Batch
-from proxy.companion.backend import lost
+from proxy.companion.backend import Backend, Batch, lost
 from proxy.errors import SqlError, State
 from proxy.relational.session_calls import Listener
 from proxy.session.context import Context

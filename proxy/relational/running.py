@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from proxy.catalog.schema import identifier
-from proxy.companion import Backend, Batch, read_rows
+from proxy.companion.backend import Backend, Batch, read_rows
 from proxy.errors import SchemaChanged, SqlError, State
 from proxy.expressions.bindings import Argument, Arguments
 from proxy.pgtypes import HALFVEC, SPARSEVEC, TEXT, VECTOR

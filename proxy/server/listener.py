@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, closing, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -205,8 +206,9 @@ class Listener:
 
     async def start(self, sockets: Sequence[socket.socket]) -> None:
         loop = asyncio.get_running_loop()
+        stream = partial(Stream, self._serve, self._limits.message_bytes)
         for each in sockets:
-            self._servers.append(await loop.create_server(self._stream, sock=each, backlog=BACKLOG))
+            self._servers.append(await loop.create_server(stream, sock=each, backlog=BACKLOG))
 
     async def stop(self) -> None:
         """Stop accepting. Statements and transactions get `limits.drain_seconds` to end."""
@@ -224,9 +226,6 @@ class Listener:
         while self._tasks:
             await asyncio.wait(self._tasks)
         await self._parser.close()
-
-    def _stream(self) -> Stream:
-        return Stream(self._serve, self._limits.message_bytes)
 
     def _track(self, task: asyncio.Task[None]) -> None:
         self._tasks.add(task)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from proxy.catalog.schema import identifier
-from proxy.companion import read_rows
+from proxy.companion.backend import read_rows
 from proxy.companion.quoting import literal
 from proxy.errors import NotNative, SqlError, State
 from proxy.expressions import plan_value
@@ -18,7 +18,7 @@ from proxy.pgtypes import TEXT, array_of, by_name, by_oid, can_cast, cast
 from proxy.session.context import Context
 from proxy.session.mirrors import ask
 from proxy.session.prepared import Columns, Formats, Prepared, Result, Rows, Scrollable, Values
-from proxy.session.session import Portal, Session
+from proxy.session.session import Portal, Session, over_limit
 from proxy.session.settings import PARAMETERS, is_own
 from proxy.session.transaction import Status
 from proxy.wire.backend import ResultColumn
@@ -279,6 +279,8 @@ async def _savepoint(session: Session, command: sql.Savepoint) -> str:
     _require_block(session.context, "a savepoint")
     transaction = session.context.transaction
     if command.action == "define":
+        if len(transaction.savepoints) >= (limit := session.context.config.limits.savepoints):
+            raise over_limit(f"{limit} savepoints", "savepoints")
         transaction.define_savepoint(command.name)
     elif command.action == "release":
         transaction.release_savepoint(command.name)

@@ -9,7 +9,8 @@ from typing import Any
 from proxy.catalog.layout import UnknownMetadata
 from proxy.catalog.schema import Collection
 from proxy.catalog.views import is_view, view_of
-from proxy.companion import Backend, Space
+from proxy.companion import Space
+from proxy.companion.backend import Backend
 from proxy.companion.relations import usual_oid
 from proxy.errors import SqlError, State
 from proxy.milvus.writes.admin import Admin

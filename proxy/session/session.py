@@ -77,9 +77,9 @@ class _Named(Generic[_Item]):
             limits, setting = self._limits, self._setting
             what, count = setting.replace("_", " "), getattr(limits, setting)
             if len(self._sizes) >= count:
-                raise _over_limit(f"{count} {what}", setting)
+                raise over_limit(f"{count} {what}", setting)
             if self._bytes >= limits.prepared_bytes:  # so that any one statement fits
-                raise _over_limit(f"{limits.prepared_bytes} bytes of {what}", "prepared_bytes")
+                raise over_limit(f"{limits.prepared_bytes} bytes of {what}", "prepared_bytes")
             self._sizes[name] = size = len(name) + item.size()
             self._bytes += size
         self._named[name] = item
@@ -163,7 +163,7 @@ class Portals(_Named[Portal], Participant):
             await self.discard(name)
 
 
-def _over_limit(amount: str, setting: str) -> SqlError:
+def over_limit(amount: str, setting: str) -> SqlError:
     return SqlError(
         State.PROGRAM_LIMIT_EXCEEDED,
         f"a connection may have up to {amount}",
@@ -219,8 +219,6 @@ class Session:
         self.running.append(portal)
         if parsed.statement:
             self.note_start(parsed.statement.text)
-            if isinstance(command := parsed.statement.command, Savepoint):
-                self._check_savepoints(command)
         if portal.result is None:
             context, prepared = self.context, parsed.prepared
             context.nuls.reset()
@@ -229,11 +227,6 @@ class Session:
             else:
                 portal.result = await prepared.run(context, portal.arguments, portal.formats)
         return portal.result
-
-    def _check_savepoints(self, command: Savepoint) -> None:
-        limit = self.context.config.limits.savepoints
-        if command.action == "define" and len(self.context.transaction.savepoints) >= limit:
-            raise _over_limit(f"{limit} savepoints", "savepoints")
 
     def check_not_failed(self, statement: Statement | None) -> None:
         if self.context.transaction.status is not Status.FAILED or statement is None:

@@ -11,8 +11,8 @@ from typing import Protocol
 
 import orjson
 
-from proxy.companion import Backend, Space
-from proxy.companion.backend import lost
+from proxy.companion import Space
+from proxy.companion.backend import Backend, lost
 from proxy.companion.quoting import literal
 from proxy.errors import SqlError
 from proxy.session.settings import PARAMETERS, is_forwarded

@@ -219,10 +219,6 @@ class _Writes(PendingChange):
             await asyncio.sleep(0)
 
 
-class _Uncommitted(SqlError):
-    """A statement needs changes to be in Milvus that cannot be committed yet."""
-
-
 def _shape(table: Collection) -> list[object]:
     fields = stored_fields(table)
     return [(each.name, each.type, each.modifier, each.nullable, each.embedding) for each in fields]
@@ -368,25 +364,22 @@ class WriteBuffer(Participant):
     async def _read_in_milvus(self, request: Read, view: TableView) -> AsyncGenerator[Batch, None]:
         if view.is_empty and not view.visible:
             return
-        try:
-            await self._commit_early(
-                request.source.collection, "read" if view.is_altered else "search"
-            )
-        except _Uncommitted as error:
-            if isinstance(request, Nearest):  # an exact scan sees the buffered rows
-                raise NotNative(error.message, hint=error.hint) from None
-            raise
+        verb, is_nearest = "read" if view.is_altered else "search", isinstance(request, Nearest)
+        await self._commit_early(request.source.collection, verb, may_scan=is_nearest)
         async with aclosing(self._state.engine.read(request)) as batches:
             async for batch in batches:
                 yield batch
 
-    async def _commit_early(self, table: Collection, verb: str) -> None:
+    async def _commit_early(self, table: Collection, verb: str, may_scan: bool = False) -> None:
         """Commit now, for a statement that needs the changes in Milvus. Refused inside a block."""
         transaction = self._state.transaction
         if transaction.in_block or self.half_written:
-            raise _Uncommitted(
+            message = f'cannot {verb} "{table.name}" in the transaction that has changed it'
+            if may_scan:  # an exact scan sees the buffered rows
+                raise NotNative(message, hint="Commit first.")
+            raise SqlError(
                 State.FEATURE_NOT_SUPPORTED,
-                f'cannot {verb} "{table.name}" in the transaction that has changed it',
+                message,
                 detail="Milvus has no transactions, so changes are held back until COMMIT.",
                 hint="Commit first.",
             )

@@ -3,8 +3,7 @@ from struct import pack
 
 import pytest
 
-from proxy.companion import read_rows
-from proxy.companion.backend import BATCH_BYTES
+from proxy.companion.backend import BATCH_BYTES, read_rows
 from tests.support.companion import HOME, failing, in_loop
 
 

@@ -4,7 +4,8 @@ import psycopg
 import pytest
 
 from proxy.catalog.schema import Embedding, Field, Index, Storage, TextPart
-from proxy.companion import Space, column_names
+from proxy.companion import Space
+from proxy.companion.relations import column_names
 from proxy.pgtypes import INT8, JSONB
 from tests.support.companion import (
     HOME,

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from proxy.companion import Companion, install_command
-from proxy.companion.server import PREFIX
+from proxy.companion import Companion
+from proxy.companion.server import PREFIX, install_command
 from tests.support.companion import HOME, LATEST, PAPERS, failing, in_loop, running
 
 HOLD_A_COMPANION = """

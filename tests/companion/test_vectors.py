@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from pgvector import HalfVector, SparseVector, Vector
 
-from proxy.companion import read_rows
+from proxy.companion.backend import read_rows
 from proxy.pgtypes import by_oid
 from tests.support.companion import failing, in_loop
 

@@ -14,7 +14,7 @@ CATALOG = "SELECT count(*) FROM pg_am"
 # Room for one server beside the proxy's own. That limit has no setting.
 _CRAMPED = """
 import functools, runpy
-from proxy.companion import companion
+from proxy import companion
 companion.Limits = functools.partial(companion.Limits, owners=2)
 runpy.run_module("proxy", run_name="__main__")
 """

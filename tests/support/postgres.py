@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from proxy.companion import find_programs
+from proxy.companion.server import find_programs
 
 # macOS has no C.UTF-8. This pair orders and changes case in the same way.
 _LOCALE = (
