@@ -2,12 +2,12 @@
 
 A `Comparison` knows one kind of column, and what to do with a value that the column cannot hold.
 The functions after them add SQL's NULL logic. Each takes what is known at plan time, then the
-outcome that is asked for, then the bound operands.
+outcome that is asked for, then the bound operands. Most kinds get that logic from `strict`.
 """
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, date, datetime, tzinfo
 from decimal import Decimal
 from typing import Any, Literal
@@ -184,6 +184,20 @@ def fixed(outcome: Outcome, value: Outcome) -> Filter:
     return ALWAYS if value is outcome else NEVER
 
 
+def strict(test: Callable[..., Filter], null: Callable[[Any], Filter]) -> Callable[..., Filter]:
+    """A predicate that is NULL just where one of its operands is.
+
+    `test` takes the subject, the other operands, and whether the FALSE rows are wanted.
+    """
+
+    def rows(outcome: Outcome, subject: Any, *values: Any) -> Filter:
+        if subject is None or None in values:
+            return fixed(outcome, None)
+        return null(subject) if outcome is None else test(subject, *values, not outcome)
+
+    return rows
+
+
 def constants(operator: Operator, outcome: Outcome, left: Any, right: Any) -> Filter:
     if left is None or right is None:
         return fixed(outcome, None)
@@ -192,18 +206,10 @@ def constants(operator: Operator, outcome: Outcome, left: Any, right: Any) -> Fi
     return fixed(outcome, holds(left, operator, right))
 
 
-def comparison(
-    comparison: Comparison,
-    operator: Operator,
-    outcome: Outcome,
-    subject: Subject | None,
-    value: Any,
+def compared(
+    comparison: Comparison, operator: Operator, subject: Any, value: Any, negated: bool
 ) -> Filter:
-    if subject is None or value is None:
-        return fixed(outcome, None)
-    if outcome is None:
-        return comparison.null(subject)
-    return comparison.compare(subject, operator if outcome else NEGATED[operator], value)
+    return comparison.compare(subject, NEGATED[operator] if negated else operator, value)
 
 
 def fields(operator: Operator, outcome: Outcome, left: Field, right: Field) -> Filter:
@@ -244,16 +250,10 @@ def membership(
     return any_of(rows, comparison.null(subject)) if outcome is None else rows
 
 
-def like(
-    comparison: Comparison, outcome: Outcome, subject: Subject | None, pattern: str | None
-) -> Filter:
-    if subject is None or pattern is None:
-        return fixed(outcome, None)
-    if outcome is None:
-        return comparison.null(subject)
+def like(comparison: Comparison, subject: Subject, pattern: str, negated: bool) -> Filter:
     if pattern and not pattern.strip("%"):
-        return comparison.null(subject, negated=True) if outcome else NEVER
-    return comparison.like(subject, pattern, not outcome)
+        return NEVER if negated else comparison.null(subject, negated=True)
+    return comparison.like(subject, pattern, negated)
 
 
 def like_bounds(subject: Subject, pattern: str, negated: bool) -> tuple[Filter, Filter]:
@@ -291,51 +291,36 @@ def standard_pattern(pattern: str, escape: str = "\\") -> str:
     return "".join(written)
 
 
-def text_match(outcome: Outcome, field: Field, text: str | None) -> Filter:
-    if text is None:
-        return fixed(outcome, None)
-    return is_null(field) if outcome is None else TextMatch(field, text, not outcome)
-
-
-def phrase_match(outcome: Outcome, field: Field, text: str | None, slop: int | None) -> Filter:
-    if text is None or slop is None:
-        return fixed(outcome, None)
+def phrase_match(field: Field, text: str, slop: int, negated: bool) -> Filter:
     if slop < 0:
         raise SqlError(State.INVALID_PARAMETER_VALUE, "the slop of phrase_match cannot be negative")
-    return is_null(field) if outcome is None else TextMatch(field, text, not outcome, slop)
+    return TextMatch(field, text, negated, slop)
 
 
 def containment(
-    quantifier: Literal["all", "any"], outcome: Outcome, field: Field, values: Sequence[Any] | None
+    quantifier: Literal["all", "any"], field: Field, values: Sequence[Any], negated: bool
 ) -> Filter:
     """`field @> values`, or `field && values`."""
-    if values is None:
-        return fixed(outcome, None)
-    if outcome is None:
-        return is_null(field)
     if quantifier == "all" and any(isinstance(e, str) and "\ufffd" in e for e in values):
-        singly = (containment("any", outcome, field, [each]) for each in values)  # in either form
-        return all_of(*singly) if outcome else any_of(*singly)
-    stored = _elements(field, values)
-    if stored and (quantifier == "any" or len(stored) == len(values)):
-        return Contains(field, quantifier, tuple(dict.fromkeys(stored)), not outcome)
-    result = quantifier == "all" and not values
-    return is_null(field, negated=True) if result is outcome else NEVER
-
-
-def element(outcome: Outcome, field: Field, value: Any) -> Filter:
-    """`value = ANY (field)`."""
-    if value is not None:
-        return containment("any", outcome, field, [value])
-    if outcome is None:
-        return any_of(is_null(field), IsEmpty(field, negated=True))
-    return NEVER if outcome else IsEmpty(field, negated=False)
-
-
-def _elements(field: Field, values: Sequence[Any]) -> list[Scalar]:
+        singly = (containment("any", field, [each], negated) for each in values)  # in either form
+        return any_of(*singly) if negated else all_of(*singly)
     assert field.element
     comparison = COMPARISONS[field.element]
     stored = [each for value in values if value is not None for each in comparison.stored(value)]
     if any(isinstance(each, float) and not math.isfinite(each) for each in stored):
         raise NotNative("Milvus cannot look for NaN or infinity in an array")
-    return stored
+    if stored and (quantifier == "any" or len(stored) == len(values)):
+        return Contains(field, quantifier, tuple(dict.fromkeys(stored)), negated)
+    result = quantifier == "all" and not values
+    return NEVER if result == negated else is_null(field, negated=True)
+
+
+def element(outcome: Outcome, field: Field, value: Any) -> Filter:
+    """`value = ANY (field)`."""
+    if value is not None:
+        return (
+            is_null(field) if outcome is None else containment("any", field, [value], not outcome)
+        )
+    if outcome is None:
+        return any_of(is_null(field), IsEmpty(field, negated=True))
+    return NEVER if outcome else IsEmpty(field, negated=False)

@@ -25,7 +25,7 @@ import msgspec
 
 from proxy import pgtypes as pg
 from proxy.catalog.schema import Field
-from proxy.conditions.comparisons import Comparison, Outcome, fixed, judge_like, like_bounds
+from proxy.conditions.comparisons import Comparison, judge_like, like_bounds
 from proxy.conditions.filters import (
     ALWAYS,
     NEVER,
@@ -262,21 +262,17 @@ class JsonValues(_Json):
         return self._judged(subject, bounds, lambda _: negated, null=not negated)
 
 
-def containment(outcome: Outcome, subject: Field | Path | None, text: str | None) -> Filter:
+def containment(subject: Field | Path, text: str, negated: bool) -> Filter:
     """`subject @> text`."""
-    if subject is None or text is None:
-        return fixed(outcome, None)
-    if outcome is None:
-        return _is_sql_null(subject)
     path, wanted = _as_path(subject), _constant(text)
     is_scalar = not isinstance(wanted, list | dict)
 
     def judge(value: Any) -> bool:
         # At the top, an array also contains each scalar that it holds.
         found = _contains(value, [wanted] if is_scalar and isinstance(value, list) else wanted)
-        return value is not _No.VALUE and found == outcome
+        return value is not _No.VALUE and found != negated
 
-    if not outcome or "\ufffd" in text or (_is_root(path) and not isinstance(wanted, dict)):
+    if negated or "\ufffd" in text or (_is_root(path) and not isinstance(wanted, dict)):
         return _doubt(path, NEVER, ALWAYS, judge)
     rows, is_exact = _containing(path, wanted)
     if is_scalar:
@@ -286,32 +282,28 @@ def containment(outcome: Outcome, subject: Field | Path | None, text: str | None
 
 
 def existence(
-    every: bool, outcome: Outcome, subject: Field | Path | None, keys: Sequence[str | None] | None
+    every: bool, subject: Field | Path, keys: Sequence[str | None], negated: bool
 ) -> Filter:
     """`subject ?& keys` if `every`, else `subject ?| keys`."""
-    if subject is None or keys is None:
-        return fixed(outcome, None)
-    if outcome is None:
-        return _is_sql_null(subject)
-    tests = [_has_key(_as_path(subject), key, outcome) for key in keys if key is not None]
-    if not tests:
-        return _is_sql_null(subject, negated=True) if every == outcome else NEVER
-    return all_of(*tests) if every == outcome else any_of(*tests)
+    tests = [_has_key(_as_path(subject), key, negated) for key in keys if key is not None]
+    if every == negated:
+        return any_of(*tests)
+    return all_of(*tests) if tests else is_sql_null(subject, negated=True)
 
 
-def _has_key(path: Path, key: str, outcome: bool) -> Filter:
+def _has_key(path: Path, key: str, negated: bool) -> Filter:
     def judge(value: Any) -> bool:
         found = key in value if isinstance(value, list | dict) else value == key
-        return value is not _No.VALUE and found == outcome
+        return value is not _No.VALUE and found != negated
 
     if _ODD_KEY.search(key):
         return _doubt(path, NEVER, ALWAYS, judge)
     sure, doubted = is_null(path.child(key), True), is_null(path.child(key))
-    if outcome and not _is_root(path):
+    if not (negated or _is_root(path)):
         sure = any_of(sure, Contains(path, "any", (key,), False), compare(path, "=", key))
         # Only an object can hold the key with a null, and an object has no first element.
         doubted = all_of(doubted, _is_container(path), is_null(path.child(0)))
-    return _doubt(path, sure if outcome else NEVER, doubted, judge)
+    return _doubt(path, NEVER if negated else sure, doubted, judge)
 
 
 def _containing(path: Path, wanted: Any) -> tuple[Filter, bool]:
@@ -448,7 +440,7 @@ def _is_root(path: Path) -> bool:
     return not (path.keys or path.field.dynamic)
 
 
-def _is_sql_null(subject: Field | Path, negated: bool = False) -> Filter:
+def is_sql_null(subject: Field | Path, negated: bool = False) -> Filter:
     return (JsonValues() if isinstance(subject, Path) else Comparison()).null(subject, negated)
 
 

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from msgspec import structs
+
 from proxy.catalog.scope import Scope
 from proxy.conditions.filters import (
     ALWAYS,
@@ -72,7 +74,7 @@ def plan_condition(
     if expression is None:
         return Condition(lambda _: ALWAYS)
     logic = _Logic(Predicates(scope, parameters), parameters)
-    rows = logic.rows(expression, True, False, "WHERE")
+    rows = logic.rows(expression, True)
     if text and not logic.is_exact:
 
         def marked(bound: Filter) -> Filter:
@@ -89,27 +91,28 @@ class _Logic:
         self._predicates, self._parameters = predicates, parameters
         self._null_tests = 0
 
-    def rows(self, expression: Expression, truth: bool, or_null: bool, clause: str) -> Value:
+    def rows(self, expression: Expression, truth: bool, or_null: bool = False) -> Value:
         """The filter for the rows where the expression has this truth, or is NULL if `or_null`."""
         position = expression.position
+        if opposite := _opposite(expression):
+            return self.rows(opposite, not truth, or_null)
         match expression:
-            case Not(operand):
-                return self.rows(operand, not truth, or_null, "NOT")
             case Logical(word, operands):
-                parts = [self.rows(each, truth, or_null, word.upper()) for each in operands]
+                parts = [self.rows(each, truth, or_null) for each in operands]
                 return _join((word == "and") == truth, parts, position)
             case Between():
-                return self.rows(_spelt_out(expression), truth, or_null, clause)
-            case Is(operand, bool(value), negated):
-                clause = f"IS {'NOT ' * negated}{str(value).upper()}"
-                if truth != negated:
-                    return self.rows(operand, value, False, clause)
-                return self.rows(operand, not value, True, clause)
-            case Is(operand, None, negated) if _is_condition(operand):
-                return self._null_test(operand, truth != negated)
+                return self.rows(_between(expression), truth, or_null)
+            case DistinctFrom():
+                return self.rows(_distinctness(expression, truth), True)
+            case Is(operand, bool(value)):
+                return self.rows(operand, value == truth, or_null=not truth)
+            case Is(operand, None) if _is_condition(operand):
+                return self._null_test(operand, truth)
         try:
             with self._parameters.attempt():
-                predicate = self._predicates.plan(expression, clause)
+                predicate = self._predicates.plan(expression)
+                if isinstance(predicate, Logical):
+                    return self.rows(predicate, truth, or_null)
                 rows = _select(predicate, truth, or_null, position)
         except SqlError as error:
             # PostgreSQL knows more operators and casts than the proxy, but no text_match.
@@ -136,7 +139,7 @@ class _Logic:
             position = condition.position
             return self._unknown(NotNative(problem, position=position), position)
         self._null_tests += 1
-        parts = [self.rows(condition, truth, null, "IS NULL") for truth in (True, False)]
+        parts = [self.rows(condition, truth, null) for truth in (True, False)]
         self._null_tests -= 1
         return _join(null, parts, condition.position)
 
@@ -164,7 +167,34 @@ def _or_doubt(evaluate: Callable[[Bindings], Filter], bindings: Bindings) -> Fil
         return Doubt(NEVER, ALWAYS, cause=error)
 
 
-def _spelt_out(between: Between) -> Expression:
+def _opposite(expression: Expression) -> Expression | None:
+    """What the expression negates, if it is a NOT in any of its spellings."""
+    match expression:
+        case Not(operand):
+            return operand
+        case Between() | DistinctFrom() | InList() | Is() if expression.negated:
+            return structs.replace(expression, negated=False)
+        case Operation("!~~"):
+            return structs.replace(expression, operator="~~")
+        case Quantified("<>", "all", left, array):
+            return Quantified("=", "any", left, array, expression.position)
+    return None
+
+
+def _distinctness(test: DistinctFrom, distinct: bool) -> Expression:
+    """A condition that is TRUE where the two sides are distinct, or where they are not."""
+    position = test.position
+
+    def nulls(left: bool, right: bool) -> Expression:
+        sides = Is(test.left, None, not left, position), Is(test.right, None, not right, position)
+        return Logical("and", sides, position)
+
+    equal = Operation("=", test.left, test.right, position)
+    unequal = Not(equal, position), nulls(True, False), nulls(False, True)
+    return Logical("or", unequal if distinct else (equal, nulls(True, True)), position)
+
+
+def _between(between: Between) -> Expression:
     position = between.position
 
     def within(low: Expression, high: Expression) -> Expression:
@@ -173,8 +203,8 @@ def _spelt_out(between: Between) -> Expression:
 
     test = within(between.low, between.high)
     if between.symmetric:
-        test = Logical("or", (test, within(between.high, between.low)), position)
-    return Not(test, position) if between.negated else test
+        return Logical("or", (test, within(between.high, between.low)), position)
+    return test
 
 
 def _is_condition(expression: Expression) -> bool:

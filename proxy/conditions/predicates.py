@@ -1,16 +1,16 @@
-"""Predicates: which kind each is, and the types of its operands."""
+"""A predicate: which kind it is, and the types of its operands."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any, Literal
+from typing import Literal
 
 from proxy import pgtypes as pg
 from proxy.catalog.schema import Storage
 from proxy.catalog.scope import Scope
 from proxy.conditions import comparisons, json_comparisons
-from proxy.conditions.comparisons import COMPARISONS, Comparison, Outcome
-from proxy.conditions.filters import MIRRORED, NEVER, Filter, Operator, all_of, any_of
+from proxy.conditions.comparisons import COMPARISONS, Comparison, strict
+from proxy.conditions.filters import MIRRORED, TEXT_MATCHES, Filter, Operator, TextMatch, is_null
 from proxy.conditions.terms import Term, plan_term
 from proxy.errors import NotNative, SqlError, State
 from proxy.expressions import plan_typed, plan_value
@@ -28,10 +28,10 @@ from proxy.expressions.coercion import (
 from proxy.pgtypes import PgType
 from sqlparse_ext.expressions import (
     Call,
-    DistinctFrom,
     Expression,
     InList,
     Is,
+    Logical,
     Operation,
     Parameter,
     Quantified,
@@ -39,6 +39,10 @@ from sqlparse_ext.expressions import (
 
 _COMPARISONS: dict[str, Operator] = {each: each for each in MIRRORED}
 _ORDERED = (*NUMBERS, *STRINGS, *MOMENTS, pg.BOOL, pg.INTERVAL)
+_TEXT_MATCH_USAGE = {
+    "text_match": ("a varchar column and a text", "title, 'vitamin fracture'"),
+    "phrase_match": ("a varchar column, a text and perhaps an integer", "title, 'vitamin d', 1"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,12 +50,6 @@ class Predicate:
     rows: Callable[..., Filter]  # of an outcome and the operands' values
     operands: Sequence[Value]
     may_doubt: bool = False  # for some values of the operands
-
-    def negated(self, negated: bool) -> "Predicate":
-        def rows(outcome: Outcome, *values: Any) -> Filter:
-            return self.rows(None if outcome is None else not outcome, *values)
-
-        return Predicate(rows, self.operands, self.may_doubt) if negated else self
 
 
 class Predicates:
@@ -61,31 +59,27 @@ class Predicates:
         self._scope = scope
         self._parameters = parameters
 
-    def plan(self, expression: Expression, clause: str) -> Predicate:
+    def plan(self, expression: Expression) -> Predicate | Logical:
+        """The predicate, or the OR that a list stands for. The caller has taken any NOT off."""
         match expression:
             case Operation(operator, left, right) if left and operator in _COMPARISONS:
                 return self._comparison(left, _COMPARISONS[operator], right)
-            case Operation("~~" | "!~~" as operator, left, right) if left:
-                return self._like(left, operator, right).negated(operator == "!~~")
+            case Operation("~~", left, right) if left:
+                return self._like(left, right)
             case Operation("@>" | "<@" | "&&" as operator, left, right) if left:
                 return self._containment(left, operator, right)
             case Operation("?" | "?|" | "?&" as operator, left, right) if left:
                 return self._existence(left, operator, right)
-            case InList(operand, items, negated):
-                return self._in_list(operand, items).negated(negated)
+            case InList(operand, items, position=position):
+                equalities = (Operation("=", operand, each, position) for each in items)
+                return self._in_list(operand, items) or Logical("or", tuple(equalities), position)
             case Quantified("=", "any", left, array):
                 return self._equals_any(left, array)
-            case Quantified("<>", "all", left, array):
-                return self._equals_any(left, array).negated(True)
-            case Is(operand, None, negated):
-                return self._null_test(operand).negated(negated)
-            case DistinctFrom(left, right, negated):
-                return self._sameness(left, right).negated(not negated)
-            case Call("text_match", arguments):
-                return self._text_match(arguments)
-            case Call("phrase_match", arguments, position=position):
-                return self._phrase_match(arguments, position)
-        return self._boolean(expression, clause)
+            case Is(operand, None):
+                return self._null_test(operand)
+            case Call(name) if name in TEXT_MATCHES:
+                return self._text_match(expression)
+        return self._boolean(expression)
 
     def _term(self, expression: Expression) -> Term | None:
         return plan_term(expression, self._scope, self._parameters)
@@ -96,19 +90,16 @@ class Predicates:
     def _value(self, expression: Expression, wanted: PgType) -> Value:
         return plan_value(expression, self._parameters, _unbounded(wanted))
 
-    def _boolean(self, expression: Expression, clause: str) -> Predicate:
+    def _boolean(self, expression: Expression) -> Predicate:
         term = self._term(expression)
         side = term.meeting(pg.BOOL) if term else self._value(expression, pg.BOOL)
         if side.type is not pg.BOOL:
             raise SqlError(
-                State.DATATYPE_MISMATCH,
-                f"argument of {clause} must be type boolean, not type {side.type.label}",
+                State.DATATYPE_MISMATCH, f"a condition must be boolean, not {side.type.label}"
             )
         if isinstance(side, Value):
             return Predicate(comparisons.fixed, [side])
-        true = constant(True, pg.BOOL, expression.position)
-        rows = partial(comparisons.comparison, side.comparison, "=")
-        return Predicate(rows, [side.subject, true], side.is_path)
+        return _compare_term(side, "=", constant(True, pg.BOOL, expression.position))
 
     def _comparison(self, left: Expression, operator: Operator, right: Expression) -> Predicate:
         first, second = self._term(left), self._term(right)
@@ -122,16 +113,7 @@ class Predicates:
         value = typed or self._value(other, term.type)
         types = (term.type, value.type) if first else (value.type, term.type)
         value = convert(value, _compared_as(types[0], operator, types[1]))
-        _check_days(term, value.type)
-        if term.type is pg.JSONB and operator not in ("=", "<>"):
-            raise NotNative(
-                "Milvus cannot order jsonb values",
-                hint="Use ->> instead of ->, with a cast: (meta->>'year')::numeric > 2015.",
-            )
-        rows = partial(
-            comparisons.comparison, term.comparison, operator if first else MIRRORED[operator]
-        )
-        return Predicate(rows, [term.subject, value], term.is_path)
+        return _compare_term(term, operator if first else MIRRORED[operator], value)
 
     def _compare_values(self, left: Expression, operator: Operator, right: Expression) -> Predicate:
         first, second = self._typed(left), self._typed(right)
@@ -142,28 +124,6 @@ class Predicates:
             raise NotNative(f"Milvus cannot compare values of type {common.label}")
         operands = [convert(first, common), convert(second, common)]
         return Predicate(partial(comparisons.constants, operator), operands)
-
-    def _sameness(self, left: Expression, right: Expression) -> Predicate:
-        """IS NOT DISTINCT FROM: equal, or both NULL."""
-        equal = self._comparison(left, "=", right)
-        nulls = [self._null_test(left), self._null_test(right)]
-
-        def rows(outcome: Outcome, *values: Any) -> Filter:
-            *compared, first, second = values
-            if outcome is None:
-                return NEVER
-
-            def null(truth: bool, other: bool) -> Filter:
-                return all_of(nulls[0].rows(truth, first), nulls[1].rows(other, second))
-
-            by_nulls = null(True, True) if outcome else any_of(null(True, False), null(False, True))
-            return any_of(equal.rows(outcome, *compared), by_nulls)
-
-        return Predicate(
-            rows,
-            [*equal.operands, *nulls[0].operands, *nulls[1].operands],
-            equal.may_doubt,
-        )
 
     def _null_test(self, operand: Expression) -> Predicate:
         if term := self._term(operand):
@@ -184,23 +144,23 @@ class Predicates:
             [value or self._value(operand, pg.TEXT)],
         )
 
-    def _in_list(self, operand: Expression, items: Sequence[Expression]) -> Predicate:
+    def _in_list(self, operand: Expression, items: Sequence[Expression]) -> Predicate | None:
+        """None unless it is one term and several values of one kind."""
         term = self._term(operand)
         if term is None or len(items) == 1 or any(map(self._term, items)):
-            return _either([self._comparison(operand, "=", each) for each in items])
+            return None
         typed = [self._typed(each) for each in items]
         known = [each.type for each in typed if each]
         if term.is_untyped and any(wider(known[0], each) is None for each in known):
-            return _either([self._comparison(operand, "=", each) for each in items])
+            return None
         term = term.meeting(known[0] if known else None)
         # Unlike =, a list is first brought to the common type: `real IN (0.1, 0.2)` has reals.
-        position = operand.position
         common = reduce(lambda a, b: wider(a, b) or _compared_as(a, "=", b), known, term.type)
         values = [
             convert(value or self._value(item, common), common)
             for item, value in zip(items, typed, strict=True)
         ]
-        listed = derive(lambda *each: each, values, common, position, strict=False)
+        listed = derive(lambda *each: each, values, common, operand.position, strict=False)
         return _membership(term, listed)
 
     def _equals_any(self, left: Expression, right: Expression) -> Predicate:
@@ -213,7 +173,7 @@ class Predicates:
             raise NotNative("Milvus needs a column on one side of ANY or ALL")
         values = self._value(right, pg.array_of(_unbounded(term.meeting(None).type)))
         if values.type.element is None:
-            raise _needs_array()
+            raise NotNative("ANY and ALL need an array on the right")
         term = term.meeting(values.type.element)
         common = _compared_as(term.type, "=", values.type.element)
         return _membership(term, convert(values, pg.array_of(common)))
@@ -226,7 +186,8 @@ class Predicates:
             wanted = self._value(right, pg.JSONB)
             if term.type is not pg.JSONB or wanted.type is not pg.JSONB:
                 raise no_operator(term.type, operator, wanted.type)
-            return Predicate(json_comparisons.containment, [term.subject, wanted], True)
+            rows = strict(json_comparisons.containment, json_comparisons.is_sql_null)
+            return Predicate(rows, [term.subject, wanted], True)
         if term is None or term.type is pg.JSONB:
             raise NotNative(f"Milvus evaluates {operator} only to look for values in a column")
         values = self._value(right, term.type)
@@ -235,8 +196,8 @@ class Predicates:
             raise no_operator(term.type, operator, values.type)
         _element_type(term)
         quantifier: Literal["all", "any"] = "any" if operator == "&&" else "all"
-        operands = [term.subject, convert(values, common)]
-        return Predicate(partial(comparisons.containment, quantifier), operands)
+        rows = strict(partial(comparisons.containment, quantifier), is_null)
+        return Predicate(rows, [term.subject, convert(values, common)])
 
     def _existence(self, left: Expression, operator: str, right: Expression) -> Predicate:
         term = self._term(left)
@@ -247,12 +208,11 @@ class Predicates:
             raise no_operator(term.type, operator, keys.type)
         if operator == "?":
             keys = derive(lambda key: [key], [keys], pg.array_of(pg.TEXT), keys.position)
-        rows = partial(json_comparisons.existence, operator == "?&")
-        return Predicate(rows, [term.subject, keys], True)
+        test = partial(json_comparisons.existence, operator == "?&")
+        return Predicate(strict(test, json_comparisons.is_sql_null), [term.subject, keys], True)
 
-    def _like(self, left: Expression, operator: str, right: Expression) -> Predicate:
+    def _like(self, left: Expression, right: Expression) -> Predicate:
         if (term := self._term(left)) is None:
-            self._typed(left)
             raise NotNative("Milvus needs a column on the left of LIKE")
         term = term.meeting(None)
         match right:
@@ -263,34 +223,26 @@ class Predicates:
         texts = [self._value(each, pg.TEXT) for each in parts]
         for text in texts:
             if term.type not in STRINGS or text.type not in STRINGS:
-                raise no_operator(term.type, operator, text.type)
+                raise no_operator(term.type, "~~", text.type)
         pattern = derive(comparisons.standard_pattern, texts, pg.TEXT, right.position)
-        return Predicate(partial(comparisons.like, term.comparison), [term.subject, pattern], True)
+        rows = strict(partial(comparisons.like, term.comparison), term.comparison.null)
+        return Predicate(rows, [term.subject, pattern], True)
 
-    def _text_match(self, arguments: Sequence[Expression]) -> Predicate:
-        if len(arguments) == 2 and (term := self._term(arguments[0])):
-            text = self._value(arguments[1], pg.TEXT)
-            if term.field.storage is Storage.VARCHAR and text.type in STRINGS:
-                return Predicate(comparisons.text_match, [term.subject, text])
-        raise SqlError(
-            State.UNDEFINED_FUNCTION,
-            "text_match takes a varchar column and a text",
-            hint="For example: text_match(title, 'vitamin fracture').",
-        )
-
-    def _phrase_match(self, arguments: Sequence[Expression], position: int) -> Predicate:
-        if len(arguments) in (2, 3) and (term := self._term(arguments[0])):
-            text = self._value(arguments[1], pg.TEXT)
-            given = [self._value(each, pg.INT4) for each in arguments[2:]]
-            slop = given[0] if given else constant(0, pg.INT4, position)
+    def _text_match(self, call: Call) -> Predicate:
+        takes, example = _TEXT_MATCH_USAGE[call.name]
+        counts = (2, 3) if call.name == "phrase_match" else (2,)
+        if len(call.arguments) in counts and (term := self._term(call.arguments[0])):
+            text = self._value(call.arguments[1], pg.TEXT)
+            given = [self._value(each, pg.INT4) for each in call.arguments[2:]]
+            slop = given[0] if given else constant(0, pg.INT4, call.position)
             is_text = term.field.storage is Storage.VARCHAR and text.type in STRINGS
+            if is_text and call.name == "text_match":
+                return Predicate(strict(TextMatch, is_null), [term.subject, text])
             if is_text and slop.type in (pg.INT2, pg.INT4):
-                return Predicate(comparisons.phrase_match, [term.subject, text, slop])
-        raise SqlError(
-            State.UNDEFINED_FUNCTION,
-            "phrase_match takes a varchar column, a text and perhaps an integer",
-            hint="For example: phrase_match(title, 'vitamin d', 1).",
-        )
+                rows = strict(comparisons.phrase_match, is_null)
+                return Predicate(rows, [term.subject, text, slop])
+        hint = f"For example: {call.name}({example})."
+        raise SqlError(State.UNDEFINED_FUNCTION, f"{call.name} takes {takes}", hint=hint)
 
 
 def _unbounded(of: PgType) -> PgType:
@@ -311,16 +263,21 @@ def _check_days(term: Term, other: PgType) -> None:
         )
 
 
-def _needs_array() -> SqlError:
-    return SqlError(State.WRONG_OBJECT_TYPE, "op ANY/ALL (array) requires array on right side")
-
-
 def _element_type(array: Term) -> PgType:
-    if array.type.element is None and not array.is_untyped:
-        raise _needs_array()
     if array.type.element is None or array.field.element not in COMPARISONS:
         raise NotNative(f'Milvus cannot look for values in "{array.field.name}"')
     return array.type.element
+
+
+def _compare_term(term: Term, operator: Operator, value: Value) -> Predicate:
+    _check_days(term, value.type)
+    if term.type is pg.JSONB and operator not in ("=", "<>"):
+        raise NotNative(
+            "Milvus cannot order jsonb values",
+            hint="Use ->> instead of ->, with a cast: (meta->>'year')::numeric > 2015.",
+        )
+    rows = strict(partial(comparisons.compared, term.comparison, operator), term.comparison.null)
+    return Predicate(rows, [term.subject, value], term.is_path)
 
 
 def _compare_fields(left: Term, operator: Operator, right: Term) -> Predicate:
@@ -340,19 +297,3 @@ def _membership(term: Term, values: Value) -> Predicate:
     _check_days(term, values.type.element or values.type)
     rows = partial(comparisons.membership, term.comparison)
     return Predicate(rows, [term.subject, values], term.is_path)
-
-
-def _either(choices: Sequence[Predicate]) -> Predicate:
-    """OR over predicates of two operands each."""
-
-    def rows(outcome: Outcome, *values: Any) -> Filter:
-        def each(wanted: Outcome) -> list[Filter]:
-            pairs = zip(choices, values[::2], values[1::2], strict=True)
-            return [choice.rows(wanted, left, right) for choice, left, right in pairs]
-
-        if outcome is None:
-            return all_of(any_of(*each(None)), *map(any_of, each(False), each(None)))
-        return any_of(*each(True)) if outcome else all_of(*each(False))
-
-    operands = [operand for choice in choices for operand in choice.operands]
-    return Predicate(rows, operands, any(each.may_doubt for each in choices))

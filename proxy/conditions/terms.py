@@ -1,7 +1,7 @@
 """The side of a predicate that reads the row: a column, or a path in JSON, perhaps cast."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from proxy import pgtypes as pg
@@ -15,9 +15,15 @@ from proxy.expressions import plan_value, resolve_type
 from proxy.expressions.bindings import ParameterTypes, Value, constant, derive, session
 from proxy.expressions.coercion import INTEGERS, NUMBERS, STRINGS, no_operator, wider
 from proxy.pgtypes import PgType
-from sqlparse_ext.expressions import Call, Cast, Column, Expression, Operation
+from sqlparse_ext.expressions import Cast, Column, Expression, Operation
 
 _JSON_CASTS = (*INTEGERS, pg.NUMERIC, pg.FLOAT8, pg.BOOL)
+_JSON_COMPARISONS: dict[PgType, Comparison] = {
+    **dict.fromkeys(STRINGS, JsonTexts()),
+    **dict.fromkeys(NUMBERS, JsonNumbers()),
+    pg.BOOL: JsonCasts(pg.BOOL, of_text=True),
+    pg.JSONB: JsonValues(),
+}
 _ARRAY_PLACE = re.compile(r"\s*[-+]?[0-9]+")
 
 
@@ -38,16 +44,13 @@ class Term:
     def comparison(self) -> Comparison:
         if self.is_day:
             return Days()
-        comparison = COMPARISONS.get(self.field.storage)
-        if self.cast:
-            comparison = self.cast
-        elif self.is_path:
-            comparison = _json_comparison(self.type)
-        if comparison is None:
-            raise NotNative(f'Milvus cannot compare "{self.field.name}" as {self.type.label}')
-        return comparison
+        by_path = self.cast or _JSON_COMPARISONS.get(self.type)
+        if comparison := by_path if self.is_path else COMPARISONS.get(self.field.storage):
+            return comparison
+        raise NotNative(f'Milvus cannot compare "{self.field.name}" as {self.type.label}')
 
     def meeting(self, other: PgType | None) -> "Term":
+        """The term beside a value of this type, which a bare dynamic key then takes."""
         if not self.is_untyped:
             return self
         # Decimals, so that the key's 1.5 is not measured by the other side's integer type.
@@ -56,7 +59,7 @@ class Term:
 
 
 def plan_term(expression: Expression, scope: Scope, parameters: ParameterTypes) -> Term | None:
-    """The term, or None if the expression is none: then it had better be a value."""
+    """The expression as a term, or None if it has another form."""
     match expression:
         case Column(name=name) if name.text in SCORES and scope.find(expression) is None:
             raise NotNative(f"only a search has a {name.text}", position=expression.position)
@@ -70,38 +73,17 @@ def plan_term(expression: Expression, scope: Scope, parameters: ParameterTypes) 
             subject = Path(field, ()) if field.dynamic else field
             value = constant(subject, field.type, expression.position)
             return Term(field, field.type, value, field.dynamic, field.dynamic)
-        case Operation("->" | "->>", left) if left and (base := plan_term(left, scope, parameters)):
-            return _step(base, expression, plan_value(expression.right, parameters))
-        case Operation("#>" | "#>>", left) if left and (base := plan_term(left, scope, parameters)):
-            keys = plan_value(expression.right, parameters, pg.array_of(pg.TEXT))
-            return _step(base, expression, keys)
+        case Operation("->" | "->>" | "#>" | "#>>", left) if left:
+            base = plan_term(left, scope, parameters)
+            return base and _step(base, expression, parameters)
         case Cast(operand) if base := plan_term(operand, scope, parameters):
             return _cast(base, expression)
-        case Operation(operator, left, right) if operator not in ("->", "->>"):
-            _check_inside((left, right), scope, parameters)
-        case Call(_, arguments):
-            _check_inside(arguments, scope, parameters)
     return None
 
 
-def _check_inside(
-    operands: Iterable[Expression | None], scope: Scope, parameters: ParameterTypes
-) -> None:
-    """A misspelt column is a better error than the expression around it."""
-    for operand in filter(None, operands):
-        plan_term(operand, scope, parameters)
-
-
-def _json_comparison(kind: PgType) -> Comparison | None:
-    if kind in STRINGS:
-        return JsonTexts()
-    if kind is pg.BOOL:
-        return JsonCasts(kind, of_text=True)
-    return JsonValues() if kind is pg.JSONB else JsonNumbers() if kind in NUMBERS else None
-
-
-def _step(base: Term, step: Operation, key: Value) -> Term:
+def _step(base: Term, step: Operation, parameters: ParameterTypes) -> Term:
     by_path = step.operator.startswith("#")
+    key = plan_value(step.right, parameters, pg.array_of(pg.TEXT) if by_path else None)
     fits = key.type.element in STRINGS if by_path else key.type in (*STRINGS, pg.INT2, pg.INT4)
     if base.type is not pg.JSONB or not fits:
         raise no_operator(base.type, step.operator, key.type).at(step.position)

@@ -14,30 +14,8 @@ from typing import Any
 
 from proxy.catalog.capabilities import Capabilities
 from proxy.catalog.schema import DYNAMIC_FIELD, Field, Storage
-from proxy.conditions.filters import (
-    ALWAYS,
-    NEGATED,
-    NEVER,
-    AllOf,
-    AnyOf,
-    Compare,
-    CompareFields,
-    Contains,
-    Doubt,
-    Filter,
-    Holds,
-    IsEmpty,
-    IsNull,
-    Like,
-    OneOf,
-    Operator,
-    Path,
-    Scalar,
-    Subject,
-    TextMatch,
-    can_be_named,
-    holds,
-)
+from proxy.conditions import filters
+from proxy.conditions.filters import ALWAYS, NEGATED, NEVER, Filter, Operator, Path, Scalar, Subject
 from proxy.errors import NotNative, SqlError, State
 
 MAX_DEPTH = 64  # Milvus parses and evaluates a filter by recursion
@@ -68,40 +46,40 @@ class _Writer:
 
     def write(self, rows: Filter, depth: int = 0) -> str:
         match rows:
-            case Compare(subject, operator, value):
+            case filters.Compare(subject, operator, value):
                 return self._compare(subject, operator, value)
-            case AllOf() | AnyOf():
+            case filters.AllOf() | filters.AnyOf():
                 return self._group(rows, depth)
-            case Holds():
+            case filters.Holds():
                 return self._holds(rows)
-            case Doubt(cause=SqlError() as cause):
+            case filters.Doubt(cause=SqlError() as cause):
                 raise cause
-            case OneOf(Path() as path, values, negated):
+            case filters.OneOf(Path() as path, values, negated):
                 return self._path_one_of(path, values, negated)
-            case OneOf(Field() as field, values, negated):
+            case filters.OneOf(Field() as field, values, negated):
                 return self._one_of(field, values, negated)
-            case IsNull(Path() as path, negated) if not self._capabilities.json_null:
+            case filters.IsNull(Path() as path, negated) if not self._capabilities.json_null:
                 return f"({_is_scalar(write_name(path))})" if negated else self._every_row()
-            case IsNull(subject, negated):
+            case filters.IsNull(subject, negated):
                 return f"{write_name(subject)} is {'not null' if negated else 'null'}"
-            case CompareFields():
+            case filters.CompareFields():
                 return _compare_fields(rows)
-            case Like():
+            case filters.Like():
                 return self._like(rows)
-            case Contains(subject, quantifier, values, negated):
+            case filters.Contains(subject, quantifier, values, negated):
                 kind = "json" if isinstance(subject, Path) else "array"
                 listed = self._under(negated)._value([*values])
                 call = f"{kind}_contains_{quantifier}({write_name(subject)}, {listed})"
                 return _negation(subject, call) if negated else call
-            case IsEmpty(field, negated):
+            case filters.IsEmpty(field, negated):
                 return _present(
                     field, f"array_length({write_name(field)}) {'>' if negated else '=='} 0"
                 )
-            case TextMatch():
+            case filters.TextMatch():
                 return self._match(rows)
         raise AssertionError(rows)
 
-    def _group(self, group: AllOf | AnyOf, depth: int) -> str:
+    def _group(self, group: filters.AllOf | filters.AnyOf, depth: int) -> str:
         if group is NEVER:
             return "({0} < {1} and {0} > {1})".format(*self._some_key())
         if depth > MAX_DEPTH:
@@ -111,7 +89,7 @@ class _Writer:
                 hint="Flat lists of AND or OR may be of any length.",
             )
         parts = [self.write(each, depth + 1) for each in group.filters]
-        word = "and" if isinstance(group, AllOf) else "or"
+        word = "and" if isinstance(group, filters.AllOf) else "or"
         return _joined(word, parts) if depth else f" {word} ".join(parts)
 
     def _every_row(self) -> str:
@@ -163,7 +141,7 @@ class _Writer:
             (math.inf, f"{name} > {largest}"),
             (math.nan, _is_nan(field)),
         )
-        tests = [test for sample, test in stretches if holds(sample, operator, value)]
+        tests = [test for sample, test in stretches if filters.holds(sample, operator, value)]
         return _joined("or", tests) if tests else self.write(NEVER)
 
     def _one_of(self, field: Field, values: Sequence[Scalar], negated: bool) -> str:
@@ -191,9 +169,9 @@ class _Writer:
             if unequal := [self._test(path, "<>", each) for each in alike]:
                 others = [test for other in kinds if other != kind for test in kinds[other]]
                 tests.append(_joined("or", [_joined("and", unequal), *others]))
-        return _joined("and", [self.write(IsNull(path, negated=True)), *tests])
+        return _joined("and", [self.write(filters.IsNull(path, negated=True)), *tests])
 
-    def _holds(self, test: Holds) -> str:
+    def _holds(self, test: filters.Holds) -> str:
         name, able = write_name(test.path), self._capabilities
         if test.what == "nothing":
             return f"{name} is null" if able.json_null and able.empty_json else self.write(NEVER)
@@ -204,18 +182,18 @@ class _Writer:
             return hidden[0] if hidden else self.write(NEVER)
         return _joined("or", [_negation(test.path, _is_scalar(name)), *hidden])
 
-    def _like(self, like: Like) -> str:
+    def _like(self, like: filters.Like) -> str:
         name, own = write_name(like.subject), self._under(like.negated)
         tests = [
             f"{name} {operator} {(own._pattern if operator == 'like' else own._value)(text)}"
-            for operator, text in rewrite_like(like.pattern)
+            for operator, text in _like_tests(like.pattern)
         ]
         text = _joined("and", tests)
         if like.negated and isinstance(like.subject, Path):
             return f'({name} >= "" and (not ({text})))'
         return _negation(like.subject, text) if like.negated else text
 
-    def _match(self, match: TextMatch) -> str:
+    def _match(self, match: filters.TextMatch) -> str:
         arguments = f"{write_name(match.field)}, {self._pattern(match.text)}"
         if match.slop is None:
             call = f"text_match({arguments})"
@@ -264,7 +242,7 @@ def _is_nan(field: Field) -> str:
     return _negation(field, f"{write_name(field)} < 0.0 or {write_name(field)} >= 0.0")
 
 
-def _compare_fields(comparison: CompareFields) -> str:
+def _compare_fields(comparison: filters.CompareFields) -> str:
     left, operator, right = comparison.left, comparison.operator, comparison.right
     test = f"{write_name(left)} {_SYMBOLS[operator]} {write_name(right)}"
     if left.storage in _LARGEST:
@@ -280,15 +258,13 @@ def _compare_fields(comparison: CompareFields) -> str:
     return _present(left, _present(right, test))
 
 
-Test = tuple[str, str]  # a comparison or "like", and its text
-
 _TOKEN = re.compile(r"\\?.", re.DOTALL)
 _WILDCARDS = ("%", "_")
 _SURROGATES = range(0xD800, 0xE000)
 
 
-def rewrite_like(pattern: str) -> list[Test]:
-    """Tests that must all hold."""
+def _like_tests(pattern: str) -> list[tuple[str, str]]:
+    """A LIKE pattern as operators and their texts, which must all hold."""
     written = _TOKEN.findall(pattern)
     tokens = [
         each for each, before in zip(written, ["", *written], strict=False) if each + before != "%%"
@@ -297,17 +273,14 @@ def rewrite_like(pattern: str) -> list[Test]:
     if any(each in _WILDCARDS for each in stem):
         return [("like", "".join(tokens))]
     text = "".join(each[-1] for each in stem)
-    return [("==", text)] if stem == tokens else _starts_with(text)
-
-
-def _starts_with(prefix: str) -> list[Test]:
-    """A range: it needs no escapes, travels as template values, and any index serves it."""
-    stem = prefix.rstrip(chr(sys.maxunicode))
-    if not stem:
-        return [(">=", prefix)]
-    following = ord(stem[-1]) + 1
+    if stem == tokens:
+        return [("==", text)]
+    # A prefix is a range: it needs no escapes, travels as template values, and any index serves it.
+    if not (start := text.rstrip(chr(sys.maxunicode))):
+        return [(">=", text)]
+    following = ord(start[-1]) + 1
     following = _SURROGATES.stop if following in _SURROGATES else following
-    return [(">=", prefix), ("<", stem[:-1] + chr(following))]
+    return [(">=", text), ("<", start[:-1] + chr(following))]
 
 
 # The escapes that every release reads. Anything else goes raw.
@@ -329,19 +302,10 @@ def write_literal(value: Scalar | list[Scalar]) -> str:
 
 def write_name(subject: Subject) -> str:
     field, keys = (subject.field, subject.keys) if isinstance(subject, Path) else (subject, ())
-    if field.dynamic:
-        return DYNAMIC_FIELD + _subscripts((field.name, *keys))
-    return _checked(field.name) + _subscripts(keys) if keys else _checked(field.name)
-
-
-def _subscripts(keys: tuple[str | int, ...]) -> str:
-    return "".join(f"[{write_literal(key)}]" for key in keys)
-
-
-def _checked(name: str) -> str:
-    if not can_be_named(name):
+    name, keys = (DYNAMIC_FIELD, (field.name, *keys)) if field.dynamic else (field.name, keys)
+    if not filters.can_be_named(name):
         raise NotNative(
             f'Milvus cannot filter on a field named "{name}"',
             hint="Its filter language reserves the name, and has no quoting. Rename the field.",
         )
-    return name
+    return name + "".join(f"[{write_literal(key)}]" for key in keys) if keys else name
