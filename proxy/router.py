@@ -23,7 +23,6 @@ from proxy.errors import (
 )
 from proxy.explain import prepare_explain
 from proxy.expressions.bindings import Argument
-from proxy.relational.running import is_alike
 from proxy.search.native import prepare_select
 from proxy.search.reading import WATCHER
 from proxy.session.commands import SESSION_COMMANDS, prepare_command
@@ -125,7 +124,9 @@ class Routed(Prepared):
             other = await _relational(context, self._statement, self.parameter_oids)
         except SqlError as failure:
             raise failure if scrolls else error from None
-        if not (scrolls or is_alike(plan, other)):
+        # The client has been told the types of the first plan's columns.
+        told, found = ([c.type_oid for c in each.columns or ()] for each in (plan, other))
+        if not (scrolls or told == found):
             raise error
         return other
 
@@ -179,7 +180,7 @@ async def _native(
         return None
     elif len(select.targets) == 1:
         select = _counting_rows(select, select.targets[0])
-    rechecker_of = partial(relational.rechecker_of, statement)
+    rechecker_of = partial(relational.CompanionRechecker, statement)
     plan = partial(prepare_select, context, select, oids, rechecker_of)
     return await _cached(context, "native", statement, oids, plan)
 

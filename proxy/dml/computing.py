@@ -25,7 +25,9 @@ from proxy.expressions import plan_value
 from proxy.expressions.bindings import Bindings, ParameterTypes, Value
 from proxy.milvus.writes.rows import Records
 from proxy.pgtypes import TEXT, PgType, by_oid
-from proxy.relational import InputColumn, InternalQuery, prepare_subquery
+from proxy.relational import Relational, prepare_text
+from proxy.relational.plan import InputColumn
+from proxy.relational.text import composed
 from proxy.search.embedding import with_lookups
 from proxy.session.context import Context
 from proxy.session.prepared import Columns, Formats, Result, Rows, Values, spread
@@ -74,10 +76,10 @@ class Formula:
 class KeyedQuery:
     """A SELECT that the companion evaluates, whose first column tells its rows apart."""
 
-    def __init__(self, query: InternalQuery, destination: Destination, is_keyed: bool) -> None:
+    def __init__(self, query: Relational, destination: Destination, is_keyed: bool) -> None:
         self._query, self._destination = query, destination
         self._is_keyed = is_keyed  # the first column is the table's key
-        self.columns, self.types = query.columns, query.types
+        self.columns, self.types = query.columns or (), query.types
 
     async def batches(
         self, run: Run, encoded: Mapping[int, bool] = {}, /, **relations: Sequence[Records]
@@ -177,13 +179,12 @@ class Planner:
         self, *pieces: Piece, relations: Sequence[str] = (), is_keyed: bool = False
     ) -> KeyedQuery:
         prelude: list[Piece] = [self.command.prelude] if self.command.prelude else []
-        parts = [part for piece in (*prelude, *pieces) for part in (piece, " ")]
+        text = composed(self.statement, [*prelude, *pieces])
         fields, names = self.destination.fields, self._names()
         columns = [InputColumn(names[each.name], each.type, each.modifier) for each in fields]
         supplied = dict.fromkeys(relations, columns)
-        oids = self.parameters.oids
-        query = await prepare_subquery(self.context, self.statement, oids, parts, supplied)
-        self.parameters.declare(query.parameter_oids)
+        query = await prepare_text(self.context, text, self.parameters.oids, supplied)
+        self.parameters.declare(query.oids)
         return KeyedQuery(query, self.destination, is_keyed)
 
     def parameter_types(self) -> dict[int, PgType]:

@@ -10,7 +10,7 @@ from proxy.dml.writing import Run, Writing, plan_against, writing_to
 from proxy.expressions.bindings import Argument, ParameterTypes
 from proxy.milvus.requests import Scan, Source
 from proxy.milvus.writes.rows import Records
-from proxy.relational import rechecker_of
+from proxy.relational import CompanionRechecker
 from proxy.search.embedding import with_lookups
 from proxy.search.reading import Reading, read
 from proxy.session.context import Context
@@ -63,7 +63,7 @@ class _Modify(Prepared):
         self._destination, self._types = planner.destination, planner.parameter_types()
         self._rows, self._assignments, self._returning = rows, assignments, returning
         destination = planner.destination
-        self._rechecker = rechecker_of(
+        self._rechecker = CompanionRechecker(
             planner.statement, planner.command.table, destination.collection, self.parameter_oids
         )
         if assignments.fields:

@@ -28,35 +28,33 @@ from proxy.search.select import BoundSelect
 from proxy.session.context import Context
 from proxy.session.prepared import Values
 
-Supply = Mapping[str, Sequence[Values]]
-
 _SMALL_ROWS, _SMALL_CELLS = 4096, 1 << 18
 _SLICE_CELLS = 1 << 16  # encoded between two turns of the event loop
 
 
 class Inputs:
-    """One run of a plan."""
+    """The inputs of one run: what has been read, and how the statement is to get it."""
 
     def __init__(
         self,
         context: Context,
         backend: Callable[[], Awaitable[Backend]],
-        parameters: list[tuple[int, Argument]],
-        recheckers: Mapping[int, Rechecker],
         arguments: Sequence[Argument],
-        readers: Mapping[int, Reader],
+        recheckers: Mapping[int, Rechecker],
     ) -> None:
-        """By the position of an input, a search has a rechecker, and a scan may have a reader."""
-        self._recheckers, self._arguments, self._readers = recheckers, arguments, readers
-        self._read_ahead: dict[int, list[Values]] = {}
+        """`backend` gives the one to stage tables in. `recheckers` are by an input's position."""
         self.edits: list[Edit] = []
-        self.parameters = parameters  # the statement's own, and then those that carry rows
+        self.parameters: list[tuple[int, Argument]] = []  # the statement's, then those with rows
         self.tables: list[str] = []
-        self._workspace, self._context, self._backend = context.workspace, context, backend
-        self._small: dict[int, dict[str, Sequence[Any]]] = {}  # by input and field
+        self.readers: dict[int, Reader] = {}  # this and the next two are by an input's position
+        self.ready: dict[int, Sequence[Values]] = {}
+        self._small: dict[int, dict[str, Sequence[Any]]] = {}  # then by field
+        self._context, self._backend = context, backend
+        self._arguments, self._recheckers = arguments, recheckers
         self._pulled = 0
 
-    async def feed(self, inputs: Sequence[Input], arguments: Arguments, supply: Supply) -> None:
+    async def load(self, inputs: Sequence[Input], arguments: Arguments) -> None:
+        """Read each input and hand it over, in the order that lets keys narrow the most scans."""
         waiting = await self._bind(inputs, arguments)
         if watcher := WATCHER.get():
             readings = (self._reading(wanted, bound) for wanted, bound in waiting if bound)
@@ -64,19 +62,15 @@ class Inputs:
         for wanted, bound in waiting:
             # A recheck is a query of its own, whose end would drop what has been staged.
             if bound and bound.request and needs_recheck(bound.request):
-                rows = [each async for each in self._read(wanted, bound)]
-                self._read_ahead[wanted.span.start] = rows
+                self.ready[wanted.span.start] = [each async for each in self._read(wanted, bound)]
         for link in (link for each in inputs for link in each.links if link.temporary):
-            keys = await temporary_keys(await self._backend(), link, _SMALL_ROWS)
-            if keys is not None:
+            if (keys := await _temporary_keys(await self._backend(), link)) is not None:
                 self._small.setdefault(link.provider, {})[link.provided] = keys
         while waiting:
             waiting.remove(pair := min(waiting, key=lambda pair: self._turn(pair[0])))
             wanted, bound = pair
-            if bound is None:
-                await self._hand_over(wanted, _chained(supply[wanted.name]))
-            elif wanted.span.start in self._read_ahead:
-                await self._hand_over(wanted, _chained(self._read_ahead.pop(wanted.span.start)))
+            if bound is None or wanted.span.start in self.ready:
+                await self._hand_over(wanted, _chained(self.ready.pop(wanted.span.start)))
             elif wanted.used:
                 await self._hand_over(wanted, self._read(wanted, bound))
             else:
@@ -131,7 +125,7 @@ class Inputs:
             return
         kept = wanted.best[1](bound.bindings) if wanted.best else None
         best: Values = [[] for _ in wanted.used]
-        reader, request = self._readers.get(wanted.span.start), reading.request
+        reader, request = self.readers.get(wanted.span.start), reading.request
         if reader and isinstance(request, Scan):
             batches = reader(request)
         else:
@@ -146,7 +140,7 @@ class Inputs:
                     best = _least(_joined([best, values]), place, kept)
                     if len(best[0]) <= _SMALL_ROWS:
                         continue
-                    values, best = best, [[] for _ in wanted.used]  # too many ties to hold
+                    values, best = best, [[] for _ in wanted.used]  # too many ties to keep
                 yield values
         yield best
 
@@ -168,27 +162,20 @@ class Inputs:
     async def _hand_over(self, wanted: Input, batches: AsyncGenerator[Values, None]) -> None:
         small = min(_SMALL_ROWS, _SMALL_CELLS // _width(wanted.used))
         async with aclosing(batches):
-            held: list[Values] = [[[] for _ in wanted.used]]
+            first: list[Values] = [[[] for _ in wanted.used]]
             async for batch in batches:
-                held.append(batch)
-                if sum(len(each[0]) for each in held) > small:
-                    await self._stage(wanted, _chained(held, batches))
+                first.append(batch)
+                if sum(len(each[0]) for each in first) > small:
+                    await self._stage(wanted, _chained(first, batches))
                     return
-        values = _joined(held)
-        self._note_keys(wanted, values)
+        values = _joined(first)
+        if wanted.read:
+            pairs = zip((each.source for each in wanted.read.outputs), values, strict=True)
+            self._small[wanted.span.start] = {f.name: v for f, v in pairs if isinstance(f, Field)}
         arrays = [self._array(*pair) for pair in zip(wanted.used, values, strict=True)]
         calls = ", ".join(f"pg_catalog.unnest({each})" for each in arrays)
         names = ", ".join(f"c{place}" for place in range(len(arrays)))
         self.edits.append(wanted.over(f"ROWS FROM ({calls}) AS input ({names})"))
-
-    def _note_keys(self, wanted: Input, values: Values) -> None:
-        if wanted.read:
-            sources = (each.source for each in wanted.read.outputs)
-            self._small[wanted.span.start] = {
-                source.name: column
-                for source, column in zip(sources, values, strict=True)
-                if isinstance(source, Field)
-            }
 
     def _array(self, column: InputColumn, values: Sequence[Any]) -> str:
         kind = array_of(column.carrier)
@@ -199,7 +186,8 @@ class Inputs:
         return f"${len(self.parameters)}"
 
     async def _stage(self, wanted: Input, batches: AsyncIterable[Values]) -> None:
-        backend, table = await self._backend(), f"pg_temp.{self._workspace.new_name('input')}"
+        backend = await self._backend()
+        table = f"pg_temp.{self._context.workspace.new_name('input')}"
         types = [each.carrier for each in wanted.used]
         columns = ", ".join(f"c{place} {type_name(kind)}" for place, kind in enumerate(types))
         await backend.execute(f"CREATE TABLE {table} ({columns}) ON COMMIT DROP")
@@ -273,7 +261,7 @@ _TYPE = """SELECT atttypid FROM pg_catalog.pg_attribute
 WHERE attrelid = pg_catalog.to_regclass({}) AND attname = {} AND attnum > 0"""
 
 
-async def temporary_keys(backend: Backend, link: Link, most: int) -> list[Any] | None:
+async def _temporary_keys(backend: Backend, link: Link) -> list[Any] | None:
     """The values of a small temporary table's column, to look a collection's rows up by.
 
     None if the table has more rows, or no such column of a type that Milvus compares alike.
@@ -283,7 +271,8 @@ async def temporary_keys(backend: Backend, link: Link, most: int) -> list[Any] |
     kind = by_oid(int(found[0][0] or 0)) if found else None
     if kind is None or not are_comparable(kind, link.field.type):
         return None
-    rows = await backend.rows(f"SELECT {identifier(link.provided)} FROM {table} LIMIT {most + 1}")
-    if len(rows) > most:
+    column = identifier(link.provided)
+    rows = await backend.rows(f"SELECT {column} FROM {table} LIMIT {_SMALL_ROWS + 1}")
+    if len(rows) > _SMALL_ROWS:
         return None
     return [kind.input(text, Style()) for [text] in rows if text is not None]

@@ -24,29 +24,13 @@ from proxy.search.select import SelectPlan
 from sqlparse_ext.expressions import Column, Operation, Parameter, Star
 from sqlparse_ext.statements import Block, Item, Span
 
-Supplied = Mapping[Item, Sequence[InputColumn]]
 
-
-def plan_statement(
-    names: Names,
-    supplied: Supplied,
-    oids: Sequence[int],
-    values: Numbers,
-    unsearchable: Container[str],
-) -> Plan:
-    """`unsearchable` names the tables of which the transaction has rows that Milvus lacks."""
-    return _Planner(names, ParameterTypes(oids), values, unsearchable).plan(supplied)
-
-
-class _Planner:
+class Planner:
     def __init__(
-        self,
-        names: Names,
-        parameters: ParameterTypes,
-        values: Numbers,
-        unsearchable: Container[str],
+        self, names: Names, oids: Sequence[int], values: Numbers, unsearchable: Container[str]
     ) -> None:
-        self._names, self._parameters, self._values = names, parameters, values
+        """`unsearchable` names the tables of which the transaction has rows that Milvus lacks."""
+        self._names, self._parameters, self._values = names, ParameterTypes(oids), values
         self._edits: list[Edit] = []
         self._gone: list[Span] = []  # text that the companion does not evaluate
         self._searches: dict[Block, Search] = {}
@@ -55,10 +39,10 @@ class _Planner:
             if not self._is_gone(_place(block)):
                 self._plan_search(block, unsearchable)
         rest = [b for b in blocks if b not in self._searches and not self._is_gone(_place(b))]
-        self._pushdown = Pushdown(names, parameters, rest, values)
+        self._pushdown = Pushdown(names, self._parameters, rest, values)
         self._gone += self._pushdown.pushed + self._pushdown.milvus_only
 
-    def plan(self, supplied: Supplied) -> Plan:
+    def plan(self, supplied: Mapping[Item, Sequence[InputColumn]]) -> Plan:
         names, statement = self._names, self._names.statement
         distances = {
             item: self._distances(item) for item in names.stored if not self._is_gone_table(item)

@@ -1,80 +1,54 @@
-"""Prepares a relational statement: binds it, plans it, and has PostgreSQL describe it."""
+"""Prepares a relational statement: binds it, plans it, and has PostgreSQL describe it.
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+Two kinds of smaller statement are prepared on the way, each like any other: the `values` that are
+evaluated ahead, and the queries with which a `CompanionRechecker` judges rows.
+"""
+
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import zip_longest
+from typing import Any
 
-from proxy.catalog.schema import Collection, Field
-from proxy.companion.backend import read_rows
+import orjson
+
+from proxy.catalog.schema import Collection, Field, identifier
 from proxy.errors import SqlError, State
 from proxy.expressions.bindings import Argument
-from proxy.pgtypes import TEXT, by_oid
+from proxy.pgtypes import TEXT
 from proxy.relational.binding import Bound, Relations, bind, show_uncommitted, too_many_queries
 from proxy.relational.expansion import parse_text
-from proxy.relational.inputs import Supply
 from proxy.relational.names import Names
 from proxy.relational.plan import Plan
-from proxy.relational.planner import plan_statement
-from proxy.relational.recheck import CompanionRechecker, without_text_matches
-from proxy.relational.running import CopyIntoTemporary, Relational, unsearchable
-from proxy.relational.searches import check_sort_keys, is_search
+from proxy.relational.planner import Planner
+from proxy.relational.running import CopyIntoTemporary, Relational, circumstances, unsearchable
+from proxy.relational.searches import check_sort_keys, column_sql, is_search, without_text_matches
 from proxy.relational.session_calls import EmbedCalls, check_calls, find_clock_literals
 from proxy.relational.spelling import Spelling
-from proxy.relational.text import Edit, Piece, Text, covers, edited, numbering
+from proxy.relational.text import Edit, Part, Text, composed, covers, edited
 from proxy.relational.values import values_ahead
+from proxy.search.reading import WATCHER
+from proxy.search.recheck import Reader
 from proxy.session.context import Context
-from proxy.session.mirrors import Mirrors
-from proxy.session.prepared import Columns, Prepared, Values
+from proxy.session.mirrors import Mirrors, ask
+from proxy.session.prepared import Columns, Prepared
 from proxy.session.tables import means_temporary
 from proxy.threads import run_in_thread_if_large
 from proxy.wire.backend import ResultColumn
-from sqlparse_ext.statements import Span, Statement, Table
+from sqlparse_ext.statements import Block, Span, Statement, Table
 
-_SET_FUNCTIONS = """SELECT proname, pg_catalog.bool_or(prokind = 'a')::pg_catalog.text
-FROM pg_catalog.pg_proc WHERE prokind <> 'f' OR proretset GROUP BY 1"""
-_VOLATILE_FUNCTIONS = "SELECT proname FROM pg_catalog.pg_proc WHERE provolatile = 'v'"
+# Aggregates and functions that return sets, with whether each is an aggregate; then the volatile.
+_FUNCTIONS = """pg_catalog.json_build_array(
+    (SELECT pg_catalog.json_object_agg(proname, aggregates) FROM (
+        SELECT proname, pg_catalog.bool_or(prokind = 'a') AS aggregates
+        FROM pg_catalog.pg_proc WHERE prokind <> 'f' OR proretset GROUP BY 1) AS found),
+    ARRAY(SELECT proname FROM pg_catalog.pg_proc WHERE provolatile = 'v'))"""
 _ON_TEMPORARIES = {
     *("SelectStmt", "InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt", "CopyStmt"),
     *("CreateStmt", "CreateTableAsStmt", "CreateSeqStmt", "IndexStmt", "AlterTableStmt"),
     *("RenameStmt", "DropStmt", "TruncateStmt", "VacuumStmt"),
 }
-
-
-class InternalQuery:
-    """A SELECT that another route has put together, and reads as values."""
-
-    def __init__(self, query: Relational) -> None:
-        self.parameter_oids = query.oids
-        self.columns: Columns = query.columns or ()
-        self.types = tuple(by_oid(each.type_oid) or TEXT for each in self.columns)
-        self._query = query
-        self._binary = tuple(by_oid(each.type_oid) is not None for each in self.columns)
-
-    async def batches(
-        self,
-        context: Context,
-        arguments: Sequence[Argument],
-        rows: Supply | None = None,
-        encoded: Mapping[int, bool] = {},
-    ) -> AsyncGenerator[Values, None]:
-        """The result, in batches that are never empty. `rows` are those of the relations.
-
-        The columns at the places in `encoded` stay bytes: binary where it has True, else text.
-        """
-        formats = tuple(encoded.get(place, each) for place, each in enumerate(self._binary))
-        readers = [bytes if n in encoded else kind.receive for n, kind in enumerate(self.types)]
-        result = await self._query.run(context, arguments, formats, rows)
-        try:
-            while fetched := await result.fetch(0, formats):
-                columns = zip(*read_rows(b"".join(fetched)), strict=True)
-                yield [
-                    [None if cell is None else read(cell) for cell in column]
-                    for read, column in zip(readers, columns, strict=True)
-                ]
-        finally:
-            await result.close()
 
 
 async def prepare(context: Context, statement: Statement, oids: Sequence[int]) -> Relational:
@@ -99,10 +73,7 @@ async def _origins_in_views(context: Context, written: Statement, prepared: Rela
     if all(map(mirrors.mirrored_oid, views)):
         try:
             with suppress(SqlError):
-                backend, text = (
-                    await context.workspace.backend(),
-                    edited(written, numbering(written)),
-                )
+                backend, text = await context.workspace.backend(), composed(written, [written.span])
                 _, columns = await backend.describe(text.sql, prepared.parameter_oids)
                 if columns and len(columns) == len(prepared.columns or ()):
                     return columns
@@ -114,25 +85,9 @@ async def _origins_in_views(context: Context, written: Statement, prepared: Rela
 async def prepare_text(
     context: Context, text: Text, oids: Sequence[int], relations: Relations | None = None
 ) -> Relational:
+    """Prepare SQL that the proxy has put together. `relations` are tables for it alone."""
     bound = await bind(context, await parse_text(text), text, relations)
     return await _Preparation(context, bound).prepare(oids)
-
-
-async def prepare_subquery(
-    context: Context,
-    statement: Statement,
-    oids: Sequence[int],
-    parts: Sequence[Span | str],
-    relations: Relations | None = None,
-) -> InternalQuery:
-    # Each ? is numbered by its place in the statement, not in the new text.
-    numbered, pieces = numbering(statement), list[Piece]()
-    for part in parts:
-        if isinstance(part, str):
-            pieces.append((part, None, False))
-        else:
-            pieces += edited(statement, numbered, part).pieces
-    return InternalQuery(await prepare_text(context, Text(pieces), oids, relations))
 
 
 async def prepare_temporary(
@@ -154,10 +109,65 @@ async def prepare_temporary(
     return await prepare(context, statement, oids)
 
 
-def rechecker_of(
-    statement: Statement, table: Table, collection: Collection, oids: Sequence[int]
-) -> CompanionRechecker:
-    return CompanionRechecker(prepare_text, statement, table, collection, oids)
+class CompanionRechecker:
+    """The companion's verdict on the rows of one table that a condition leaves in doubt.
+
+    It is asked `SELECT key FROM table WHERE condition`, in the user's own words, so the condition
+    may have whatever PostgreSQL takes. Only the table is read differently: through
+    `search.recheck`, which lets just the rows in doubt through.
+    """
+
+    def __init__(
+        self, statement: Statement, table: Table, collection: Collection, oids: Sequence[int]
+    ) -> None:
+        self.oids = oids
+        self._statement, self._table, self._collection = statement, table, collection
+        self._queries: dict[Span, Relational] = {}
+
+    def source(self, condition: Span) -> str:
+        return self._statement.source(condition)
+
+    async def query(self, context: Context, condition: Span) -> Relational:
+        query = self._queries.get(condition)
+        if query is None or context.write_buffer.tables or not await query.is_current(context):
+            query = await prepare_text(context, self._text(condition), self.oids)
+            self._queries[condition] = query
+        return query
+
+    async def passing(
+        self, context: Context, arguments: Sequence[Argument], condition: Span, read: Reader
+    ) -> list[Any]:
+        token = WATCHER.set(None)  # EXPLAIN reports it as one step
+        try:
+            batches = (await self.query(context, condition)).batches(context, arguments, read)
+            return [key async for [keys] in batches for key in keys]
+        finally:
+            WATCHER.reset(token)
+
+    def _text(self, condition: Span) -> Text:
+        statement, table = self._statement, self._table
+        parts: list[Part] = []
+        queries = _with_queries(statement, condition)
+        for place, (span, _) in enumerate(queries):
+            opening = "WITH RECURSIVE" if any(each.recursive for _, each in queries) else "WITH"
+            parts += ["," if place else opening, span]
+        key = column_sql(self._collection, self._collection.key)
+        select = f"SELECT {identifier((table.alias or table.name).text)}.{key} FROM"
+        return composed(statement, [*parts, select, table.span, "WHERE", condition])
+
+
+def _with_queries(statement: Statement, condition: Span) -> list[tuple[Span, Block]]:
+    """The WITH queries outside a condition that it reads, also through one another."""
+    found: dict[Span, Block] = {}
+    readers = [(each.position, each.query) for each in statement.items() if each.shared]
+    texts = [condition]
+    for text in texts:  # which grows
+        for position, query in readers:
+            is_read = covers([text], position)
+            if is_read and query and query.span and not covers(texts, query.span.start):
+                found[query.span] = query
+                texts.append(query.span)
+    return sorted(found.items(), key=lambda each: each[0])
 
 
 @dataclass(frozen=True)
@@ -168,15 +178,17 @@ class _Preparation:
     is_rewritten: bool = False  # by `without_text_matches`
 
     async def prepare(self, oids: Sequence[int]) -> Relational:
-        statement, mirrors = self.bound.statement, Mirrors(self.context)
-        with self.bound.origin.map_error_positions():
-            check_calls(statement)
-            check_sort_keys(statement)
+        bound, account, mirrors = self.bound, self.context.account, Mirrors(self.context)
+        with bound.origin.map_error_positions():
+            check_calls(bound.statement)
+            check_sort_keys(bound.statement)
             self._check_changed()
-        await mirrors.include(each.collection for each in self.bound.stored.values())
-        if self.bound.needs_mirrors:
+        await mirrors.include(each.collection for each in bound.stored.values())
+        if bound.needs_mirrors:
             await mirrors.refresh()
-        await self._learn_functions()
+        if bound.stored and not account.set_functions:
+            sets, volatile = orjson.loads(await ask(self.context, _FUNCTIONS) or "")
+            account.set_functions, account.volatile_functions = sets, frozenset(volatile)
         try:
             return await self._prepare(list(oids))
         except RecursionError:
@@ -190,20 +202,6 @@ class _Preparation:
                     f'"{path[-1]}" is not temporary, and cannot be changed in this statement',
                     hint="Give it a statement of its own.",
                 )
-
-    async def _learn_functions(self) -> None:
-        account, workspace = self.context.account, self.context.workspace
-        if self.bound.stored and not account.set_functions:
-            try:
-                backend = await workspace.backend()
-                rows, volatile = (
-                    await backend.rows(_SET_FUNCTIONS),
-                    await backend.rows(_VOLATILE_FUNCTIONS),
-                )
-            finally:
-                await workspace.finish()
-            account.volatile_functions = frozenset(str(name) for [name] in volatile)
-            account.set_functions = {str(name): aggregates == "true" for name, aggregates in rows}
 
     async def _prepare(self, oids: list[int]) -> Relational:
         context, bound = self.context, self.bound
@@ -232,11 +230,8 @@ class _Preparation:
             clock_literals=await find_clock_literals(
                 bound.statement, partial(self._describe, plan, resolved)
             ),
-            temporaries=context.temporaries.version,
-            search_path=context.settings["search_path"],
-            table_oids=tuple(map(Mirrors(context).mirrored_oid, plan.collections)),
             recheckers=recheckers,
-            unsearchable=unsearchable(context, bound),
+            circumstances=circumstances(context, bound, plan),
         )
 
     async def _prepare_again(self, text: Text, oids: Sequence[int]) -> Relational:
@@ -253,9 +248,8 @@ class _Preparation:
         recheckers = {}
         for start, read in ((each.span.start, each.read) for each in plan.inputs):
             if read and read.is_search:
-                rechecker = rechecker_of(
-                    plan.statement, tables[start], read.source.collection, oids
-                )
+                table, collection = tables[start], read.source.collection
+                rechecker = CompanionRechecker(plan.statement, table, collection, oids)
                 recheckers[start] = rechecker
                 for each in read.conditions:
                     if each.obstacle and each.text:  # its mistakes have to show now
@@ -277,8 +271,7 @@ class _Preparation:
         searches = set(filter(is_search, statement.blocks))
         volatile = self.context.account.volatile_functions
         for part in values_ahead(self._names(), searches, oids, volatile):
-            alone = edited(statement, numbering(statement), part.span).within(self.bound.origin)
-            text = Text([(part.opening, None, False), *alone.pieces])
+            text = composed(statement, [part.opening, part.span]).within(self.bound.origin)
             with suppress(SqlError):  # PostgreSQL will say what is wrong with it
                 bound = await bind(self.context, await parse_text(text), text)
                 inner = _Preparation(self.context, bound, around=self._embedded_columns())
@@ -289,15 +282,11 @@ class _Preparation:
     async def _plan(
         self, oids: Sequence[int], value_oids: Sequence[int], numbers: Mapping[int, int]
     ) -> Plan:
-        names = self._names()
+        supplied = self.bound.supplied
+        names, excluded = self._names(), unsearchable(self.context, self.bound)
         plan = await run_in_thread_if_large(
             len(names.statement.text),
-            plan_statement,
-            names,
-            self.bound.supplied,
-            [*oids, *value_oids],
-            numbers,
-            unsearchable(self.context, self.bound),
+            lambda: Planner(names, [*oids, *value_oids], numbers, excluded).plan(supplied),
         )
         spelling = Spelling(names, plan.removed, len(oids))
         if spelling.open_keys:

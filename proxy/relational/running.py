@@ -1,6 +1,6 @@
 """A prepared relational statement, and COPY into a temporary table."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,9 +8,9 @@ from proxy.catalog.schema import identifier
 from proxy.companion.backend import Backend, Batch, read_rows
 from proxy.errors import SchemaChanged, SqlError, State
 from proxy.expressions.bindings import Argument, Arguments
-from proxy.pgtypes import HALFVEC, SPARSEVEC, TEXT, VECTOR
+from proxy.pgtypes import HALFVEC, SPARSEVEC, TEXT, VECTOR, by_oid
 from proxy.relational.binding import Bound, refuse_uncommitted, show_uncommitted
-from proxy.relational.inputs import Inputs, Supply
+from proxy.relational.inputs import Inputs
 from proxy.relational.plan import Plan
 from proxy.relational.replies import Cursor, Reply
 from proxy.relational.searches import is_search
@@ -20,7 +20,7 @@ from proxy.relational.values import VALUE_ERRORS
 from proxy.search.recheck import Reader, Rechecker
 from proxy.session.context import Context
 from proxy.session.mirrors import Mirrors
-from proxy.session.prepared import Columns, Formats, Prepared, Result
+from proxy.session.prepared import Columns, Formats, Prepared, Result, Values
 from proxy.session.workspace import Workspace
 from sqlparse_ext.statements import Declare, Statement, StringLiteral
 
@@ -29,9 +29,15 @@ _DEFINITIONS = ("AlterTableStmt", "CreateStmt", "IndexStmt")
 _ROW_CHANGES = ("SelectStmt", "InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt")
 _NULL: Argument = (None, False)
 
+# What a caller may give in the place of Milvus: the rows of relations by their names, or a reader
+# for the statement's first table.
+Supply = Mapping[str, Sequence[Values]] | Reader | None
+
 
 @dataclass(eq=False, kw_only=True)
 class Relational(Prepared):
+    """A statement that the companion evaluates over inputs from Milvus."""
+
     plan: Plan
     bound: Bound
     oids: tuple[int, ...]  # 0 for a parameter that the text does not mention
@@ -39,15 +45,13 @@ class Relational(Prepared):
     values: Mapping[int, "Relational"]  # the parts that are evaluated ahead, by their parameter
     embed_calls: EmbedCalls
     clock_literals: Sequence[StringLiteral]  # 'now' and its kin, where they are times
-    temporaries: object  # their version
-    search_path: str
-    table_oids: tuple[int, ...]
     recheckers: Mapping[int, Rechecker]  # by the position of a search's table
-    unsearchable: frozenset[str]
+    circumstances: object
 
     def __post_init__(self) -> None:
         self.statement, self.origin = self.bound.statement, self.bound.origin
         self.parameter_oids = tuple(oid or TEXT.oid for oid in self.oids)
+        self.types = tuple(by_oid(each.type_oid) or TEXT for each in self.columns or ())
         replaced = [*self.plan.pushed, *self.plan.removed]
         # PostgreSQL also gets those that only a recheck uses, so that a bad value always fails.
         self._evaluated = {
@@ -57,38 +61,28 @@ class Relational(Prepared):
         }
 
     async def is_current(self, context: Context) -> bool:
-        if context.temporaries.version is not self.temporaries:
-            return False
-        if unsearchable(context, self.bound) != self.unsearchable:
-            return False
-        mirrors = Mirrors(context)
-        for planned, oid in zip(self.plan.collections, self.table_oids, strict=True):
+        for planned in (*self.plan.collections, *self.bound.views):
             if await context.collection(planned.name) != planned:
                 return False
-            if mirrors.mirrored_oid(planned) != oid:
-                return False
-        for view in self.bound.views:
-            if await context.collection(view.name) != view:
-                return False
-        return context.settings["search_path"] == self.search_path
+        return circumstances(context, self.bound, self.plan) == self.circumstances
 
     async def run(
         self,
         context: Context,
         arguments: Sequence[Argument],
         formats: Formats,
-        supply: Supply | None = None,
-        reader: Reader | None = None,
+        supply: Supply = None,
     ) -> Result:
-        """`supply` has the rows of its relations. `reader` reads its first table for it."""
         workspace, lasts = context.workspace, bool(self.statement.changed)
         if lasts:
-            self._check_not_read_only(context)
+            if self._defines() and context.settings["transaction_read_only"] == "on":
+                message = "cannot define temporary tables in a read-only transaction"
+                raise SqlError(State.READ_ONLY_SQL_TRANSACTION, message)
             refuse_uncommitted(context, self.bound)
         keeping = partial(workspace.in_transaction, changing=True)
         staging = keeping if lasts else partial(workspace.for_query, staging=True)
         try:
-            inputs, text = await self._feed(context, arguments, staging, supply or {}, reader)
+            inputs, text = await self._load(context, arguments, staging, supply)
             is_preview = not lasts and await show_uncommitted(context, self.bound)
             backend = await (keeping() if lasts else workspace.for_query())
             if lasts:
@@ -99,13 +93,39 @@ class Relational(Prepared):
                 await reply.start(await _open(backend, text.sql, inputs, formats))
             if lasts:
                 await reply.complete()
-                await self._note_changes(workspace)
+                if self._defines():
+                    await workspace.list_temporaries()
             elif is_preview:
                 await reply.spool()
         except BaseException:
             await _abandon(workspace)
             raise
         return reply
+
+    async def batches(
+        self,
+        context: Context,
+        arguments: Sequence[Argument],
+        supply: Supply = None,
+        encoded: Mapping[int, bool] = {},
+    ) -> AsyncGenerator[Values, None]:
+        """The result as values of its `types`, for the proxy's own use. No batch is empty.
+
+        The columns at the places in `encoded` stay bytes: binary where it has True, else text.
+        """
+        columns = enumerate(self.columns or ())
+        formats = tuple(encoded.get(n, by_oid(each.type_oid) is not None) for n, each in columns)
+        readers = [bytes if n in encoded else kind.receive for n, kind in enumerate(self.types)]
+        result = await self.run(context, arguments, formats, supply)
+        try:
+            while fetched := await result.fetch(0, formats):
+                cells = zip(*read_rows(b"".join(fetched)), strict=True)
+                yield [
+                    [None if cell is None else read(cell) for cell in column]
+                    for read, column in zip(readers, cells, strict=True)
+                ]
+        finally:
+            await result.close()
 
     async def open_cursor(
         self, context: Context, arguments: Sequence[Argument], command: Declare
@@ -117,7 +137,7 @@ class Relational(Prepared):
         name = workspace.new_name("cursor")
         kind = f"{'SCROLL ' * command.scroll}CURSOR{' WITH HOLD' * command.hold}"
         try:
-            inputs, text = await self._feed(context, arguments, workspace.in_transaction, {})
+            inputs, text = await self._load(context, arguments, workspace.in_transaction, None)
             declare = Text([(f"DECLARE {name} {kind} FOR ", None, False), (text.sql, 0, True)])
             with (
                 self.origin.map_error_positions(),
@@ -130,36 +150,36 @@ class Relational(Prepared):
             await _abandon(workspace)
         return Cursor(context, name, self.columns, inputs.tables)
 
-    async def _feed(
+    async def _load(
         self,
         context: Context,
         arguments: Sequence[Argument],
         staging: Callable[[], Awaitable[Backend]],
         supply: Supply,
-        reader: Reader | None = None,
     ) -> tuple[Inputs, Text]:
+        """Hand the inputs over. Gives them, and the statement as PostgreSQL is to get it."""
         plan, mirrors = self.plan, Mirrors(context)
         if self.bound.needs_mirrors:
             await mirrors.refresh()
         await mirrors.include([])
         if not await self.is_current(context):
-            raise SchemaChanged(
-                ", ".join(each.name for each in (*self.bound.views, *plan.collections))
-            )
-        own = [
+            raise SchemaChanged(", ".join(e.name for e in (*self.bound.views, *plan.collections)))
+        inputs = Inputs(context, staging, arguments, self.recheckers)
+        inputs.parameters += [
             (oid, pinned_argument(context, oid, argument) if number in self._evaluated else _NULL)
             for number, (oid, argument) in enumerate(
                 zip(self.parameter_oids, arguments, strict=True), 1
             )
         ]
-        first = self.statement.blocks[0].items[0].table if reader else None
-        readers = {first.span.start: reader} if first and reader else {}
-        inputs = Inputs(context, staging, own, self.recheckers, arguments, readers)
+        if isinstance(supply, Mapping):
+            inputs.ready = {e.span.start: supply[e.name] for e in plan.inputs if e.read is None}
+        elif supply and (first := self.statement.blocks[0].items[0].table):
+            inputs.readers[first.span.start] = supply
         with self.origin.map_error_positions():
             embedded = await self.embed_calls.edits(context, arguments)
         for_milvus = await self._for_milvus(context, arguments)
         with self.origin.map_error_positions():
-            await inputs.feed(plan.inputs, for_milvus, supply)
+            await inputs.load(plan.inputs, for_milvus)
         edits = [*inputs.edits, *embedded, *((span, "true") for span in plan.pushed), *plan.edits]
         if self.statement.kind not in _DEFINITIONS:
             edits += await session_edits(context, self.statement, self.clock_literals)
@@ -172,7 +192,9 @@ class Relational(Prepared):
         for number, subquery in self.values.items():
             if number in needed:
                 try:
-                    given[number] = await subquery._value(context, arguments), True
+                    batches = subquery.batches(context, arguments, encoded={0: True})
+                    [[[value]]] = [each async for each in batches]
+                    given[number] = value, True
                 except SqlError as error:
                     if not error.sqlstate.startswith(VALUE_ERRORS):
                         raise
@@ -186,45 +208,23 @@ class Relational(Prepared):
             failures=failures,
         )
 
-    async def _value(self, context: Context, arguments: Sequence[Argument]) -> bytes | None:
-        result = await self.run(context, arguments, (True,))
-        try:
-            [[value]] = read_rows(b"".join(await result.fetch(0, (True,))))
-        finally:
-            await result.close()
-        return value
-
-    def _check_not_read_only(self, context: Context) -> None:
-        if self._defines() and context.settings["transaction_read_only"] == "on":
-            raise SqlError(
-                State.READ_ONLY_SQL_TRANSACTION,
-                "cannot define temporary tables in a read-only transaction",
-            )
-
     def _defines(self) -> bool:
         selects_into = self.statement.kind == "SelectStmt" and self.columns is None
         return selects_into or self.statement.kind not in _ROW_CHANGES
 
-    async def _note_changes(self, workspace: Workspace) -> None:
-        if self._defines():
-            await workspace.list_temporaries()
+
+def circumstances(context: Context, bound: Bound, plan: Plan) -> object:
+    """What a plan depends on, beside the definitions of its tables and views."""
+    oids = tuple(map(Mirrors(context).mirrored_oid, plan.collections))
+    search_path = context.settings["search_path"]
+    return context.temporaries.version, search_path, oids, unsearchable(context, bound)
 
 
 def unsearchable(context: Context, bound: Bound) -> frozenset[str]:
     """The searched tables of which the transaction has rows that Milvus lacks."""
     buffer = context.write_buffer
     tables = (each.collection for item, each in bound.stored.items() if is_search(item.block))
-    return (
-        frozenset(each.name for each in tables if not buffer.can_search(each))
-        if buffer.pending
-        else frozenset()
-    )
-
-
-def is_alike(one: Prepared, other: Prepared) -> bool:
-    """Whether a client that was told of one statement's columns can read the other's."""
-    types = [[column.type_oid for column in each.columns or ()] for each in (one, other)]
-    return types[0] == types[1]
+    return frozenset(e.name for e in tables if buffer.pending and not buffer.can_search(e))
 
 
 async def _open(backend: Backend, sql: str, inputs: Inputs, formats: Formats) -> Batch:

@@ -14,6 +14,7 @@ from sqlparse_ext.expressions import Name
 from sqlparse_ext.statements import Item, Span, Statement
 
 Edit = tuple[Span, str]
+Part = str | Span  # our own SQL, or some of the user's
 Piece = tuple[str, int | None, bool]  # text, its position in the source, whether it is a copy
 
 _NAME_LENGTH = 63
@@ -88,6 +89,17 @@ def _outermost_first(edit: Edit) -> tuple[int, bool, int]:
 def numbering(statement: Statement) -> list[Edit]:
     """Each ? as its $n."""
     return [(span, f"${n}") for span, n in statement.parameters if statement.source(span) == "?"]
+
+
+def composed(statement: Statement, parts: Iterable[Part]) -> Text:
+    """A new text from parts. Each ? is numbered by its place in the statement, not in this text."""
+    numbered, pieces = numbering(statement), list[Piece]()
+    for part in parts:
+        if isinstance(part, str):
+            pieces.append((f" {part} ", None, False))
+        else:
+            pieces += edited(statement, numbered, part).pieces
+    return Text(pieces)
 
 
 def without_schemas(statement: Statement, items: Iterable[Item]) -> Iterator[Edit]:

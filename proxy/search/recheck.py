@@ -45,7 +45,7 @@ _FEW = 16  # keys that are not worth the longer filter of an exclusion
 
 
 class Rechecker(Protocol):
-    """The conditions of one statement, in the companion. See `relational.recheck`."""
+    """The conditions of one statement, in the companion. See `relational.preparing`."""
 
     def source(self, condition: Span) -> str: ...
 
