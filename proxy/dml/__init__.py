@@ -1,10 +1,10 @@
 """INSERT, UPDATE, DELETE and COPY. A write is checked whole, and buffered until its commit.
 
-`insert`, `modify` and `copy_from` are the statements. They get their values from `computing`, and
-give the rows to `writing`.
+`insert`, `modify` and `copy` are the statements. They get their values from `computing`, and give
+the rows to `writing`, which has the `destination` check each column.
 """
 
-from proxy.dml.copy_from import prepare_copy
+from proxy.dml.copy import prepare_copy
 from proxy.dml.dynamic_keys import requiring_keys
 from proxy.dml.insert import prepare_insert
 from proxy.dml.modify import prepare_modify

@@ -16,30 +16,36 @@ from msgspec import structs
 
 from proxy.catalog.schema import DYNAMIC_FIELD, Field, identifier
 from proxy.companion.relations import column_names
-from proxy.dml.column_checks import Conversion, assignment, each_value, input_type
+from proxy.dml.destination import (
+    DEFAULT,
+    Conversion,
+    Destination,
+    Given,
+    assignment,
+    each_value,
+    input_type,
+)
 from proxy.dml.dynamic_keys import key_as_text
-from proxy.dml.targets import DEFAULT, Destination, Given
-from proxy.dml.writing import Run
+from proxy.dml.writing import Writing, writing_to
 from proxy.errors import NATIVE_GAPS, NotNative, SqlError, State, is_declined
 from proxy.expressions import plan_value
-from proxy.expressions.bindings import Bindings, ParameterTypes, Value
+from proxy.expressions.bindings import Argument, Bindings, ParameterTypes, Value
 from proxy.milvus.writes.rows import Records
 from proxy.pgtypes import TEXT, PgType, by_oid
 from proxy.relational import Relational, prepare_text
 from proxy.relational.plan import InputColumn
-from proxy.relational.text import composed
-from proxy.search.embedding import with_lookups
+from proxy.relational.searches import column_sql
+from proxy.relational.text import Part, composed
 from proxy.session.context import Context
-from proxy.session.prepared import Columns, Formats, Result, Rows, Values, spread
+from proxy.session.prepared import Columns, Formats, Prepared, Result, Rows, Values, spread
 from proxy.wire.backend import ResultColumn
 from sqlparse_ext.dml import Assignment, Change, Fragment, Modify
 from sqlparse_ext.expressions import Column, Constant, Expression, Name, Star
-from sqlparse_ext.statements import Span, Statement, Target
+from sqlparse_ext.statements import Statement, Target
 
 Sight = Literal["nothing", "row", "excluded"]  # which rows' columns an expression may name
-Piece = str | Span  # our own SQL, or some of the user's
 Found = dict[Any, tuple[Any, ...]]  # rows of an answer, by their first column
-ROWS, EXCLUDED = "pgmilvus_rows", "pgmilvus_excluded"  # relations that hold rows of ours
+ROWS, EXCLUDED = "pgmilvus_rows", "pgmilvus_excluded"  # relations that have rows of ours
 
 
 # The companion encodes its part of RETURNING, which may have types and values that we lack.
@@ -77,18 +83,15 @@ class KeyedQuery:
     """A SELECT that the companion evaluates, whose first column tells its rows apart."""
 
     def __init__(self, query: Relational, destination: Destination, is_keyed: bool) -> None:
-        self._query, self._destination = query, destination
+        self._query, self._table, self._fields = query, destination.collection, destination.fields
         self._is_keyed = is_keyed  # the first column is the table's key
         self.columns, self.types = query.columns or (), query.types
 
     async def batches(
-        self, run: Run, encoded: Mapping[int, bool] = {}, /, **relations: Sequence[Records]
+        self, writing: Writing, encoded: Mapping[int, bool] = {}, /, **relations: Sequence[Records]
     ) -> AsyncGenerator[Values, None]:
-        nuls, table, fields = (
-            run.context.nuls,
-            self._destination.collection,
-            self._destination.fields,
-        )
+        context, table, fields = writing.context, self._table, self._fields
+        nuls = context.nuls
         supply = {
             name: [[rows[each.name] for each in fields] for rows in parts]
             for name, parts in relations.items()
@@ -96,14 +99,14 @@ class KeyedQuery:
         for columns in chain(*supply.values()):
             nuls.report(table, fields, columns)
             nuls.remember_keys(table, columns[fields.index(table.key)])
-        async with aclosing(self._query.batches(run.context, run.sent, supply, encoded)) as batches:
+        async with aclosing(self._query.batches(context, writing.sent, supply, encoded)) as batches:
             async for first, *rest in batches:
                 yield [nuls.stored_keys(table, first) if self._is_keyed else first, *rest]
 
     async def gather(
-        self, run: Run, encoded: Mapping[int, bool] = {}, /, **relations: Sequence[Records]
+        self, writing: Writing, encoded: Mapping[int, bool] = {}, /, **relations: Sequence[Records]
     ) -> Found:
-        async with aclosing(self.batches(run, encoded, **relations)) as batches:
+        async with aclosing(self.batches(writing, encoded, **relations)) as batches:
             found, count = Found(), 0
             async for batch in batches:
                 found |= by_key(batch)
@@ -118,7 +121,7 @@ def no_single_value() -> SqlError:
     return SqlError(State.FEATURE_NOT_SUPPORTED, message)
 
 
-def one_value(item: Fragment, field: Field, row_key: str | None = None) -> list[Piece]:
+def one_value(item: Fragment, field: Field, row_key: str | None = None) -> list[Part]:
     """A column's value as an item of a select list, in which no aggregate, window or set may be.
 
     Unless it names the row, PostgreSQL evaluates it once for all rows, even `random()`.
@@ -150,7 +153,8 @@ class Planner:
 
     @property
     def key(self) -> str:
-        return identifier(self._names()[self.destination.collection.key.name])
+        table = self.destination.collection
+        return column_sql(table, table.key)
 
     def formula(self, expression: Expression, wanted: PgType | None, sees: Sight) -> Formula | None:
         """The expression as the proxy computes it, or None if the companion has to."""
@@ -176,38 +180,32 @@ class Planner:
         return Formula(value, tuple(operands), isinstance(expression, Column))
 
     async def query(
-        self, *pieces: Piece, relations: Sequence[str] = (), is_keyed: bool = False
+        self, *parts: Part, relations: Sequence[str] = (), is_keyed: bool = False
     ) -> KeyedQuery:
-        prelude: list[Piece] = [self.command.prelude] if self.command.prelude else []
-        text = composed(self.statement, [*prelude, *pieces])
-        fields, names = self.destination.fields, self._names()
+        prelude: list[Part] = [self.command.prelude] if self.command.prelude else []
+        text = composed(self.statement, [*prelude, *parts])
+        table, fields = self.destination.collection, self.destination.fields
+        names = dict(zip((each.name for each in table.fields), column_names(table), strict=True))
         columns = [InputColumn(names[each.name], each.type, each.modifier) for each in fields]
         supplied = dict.fromkeys(relations, columns)
         query = await prepare_text(self.context, text, self.parameters.oids, supplied)
         self.parameters.declare(query.oids)
         return KeyedQuery(query, self.destination, is_keyed)
 
-    def parameter_types(self) -> dict[int, PgType]:
-        """Also of those that only the companion uses: a bad one fails even if no row needs it."""
-        known = {number: by_oid(oid) for number, oid in enumerate(self.parameters.oids, 1)}
-        return {number: kind for number, kind in known.items() if kind} | self.parameters.used()
-
     async def keyed_query(
-        self, values: Sequence[Piece], *rest: Piece, relations: Sequence[str] = ()
+        self, values: Sequence[Part], *rest: Part, relations: Sequence[str] = ()
     ) -> KeyedQuery:
         """The key of each row, and then the values, each of which starts with its comma."""
         select = f"SELECT {self.alias}.{self.key}"
         return await self.query(select, *values, "FROM", *rest, relations=relations, is_keyed=True)
 
-    def _names(self) -> dict[str, str]:
-        table = self.destination.collection
-        return dict(zip((each.name for each in table.fields), column_names(table), strict=True))
 
-
-def convert(run: Run, field: Field, conversion: Conversion | None, values: Sequence[Any]) -> Any:
+def convert(
+    writing: Writing, field: Field, conversion: Conversion | None, values: Sequence[Any]
+) -> Any:
     if conversion is None:
         return values
-    style = run.bindings.style
+    style = writing.bindings.style
     return each_value(lambda value: conversion(value, style), values, field.name)
 
 
@@ -218,9 +216,9 @@ class Computed:
         self._key = planner.destination.collection.key.name
         self._answers = 0
         self.parts: list[Formula | int] = []
-        self.foreign: list[Piece] = []
+        self.foreign: list[Part] = []
 
-    def add(self, formula: Formula | None, text: Sequence[Piece]) -> None:
+    def add(self, formula: Formula | None, text: Sequence[Part]) -> None:
         if formula is None:
             self.foreign += text
             self._answers += 1
@@ -281,15 +279,15 @@ class Assignments:
         pairs = zip(self.computed.types(query), self._valued, strict=True)
         self._conversions = [assignment(kind, f, item.span.start) for kind, (f, item) in pairs]
 
-    async def evaluate(self, run: Run, rows: Records, excluded: Records, found: Found) -> Given:
+    async def evaluate(
+        self, writing: Writing, rows: Records, excluded: Records, found: Found
+    ) -> Given:
         given: dict[Field, Any] = {f: [DEFAULT] * rows.size for f in self.fields if not f.function}
-        columns = await with_lookups(
-            run.context,
-            run.bindings,
-            lambda bindings: self.computed.evaluate(bindings, rows, excluded, found),
+        columns = await writing.compute(
+            lambda bindings: self.computed.evaluate(bindings, rows, excluded, found)
         )
         for (field, _), how, values in zip(self._valued, self._conversions, columns, strict=True):
-            given[field] = convert(run, field, how, values)
+            given[field] = convert(writing, field, how, values)
         return given
 
 
@@ -319,26 +317,27 @@ class Returning:
         self.columns = tuple(self._describe(*each) for each in described) or None
         return self
 
-    def keep(self, run: Run, rows: Records) -> None:
+    def keep(self, writing: Writing, rows: Records) -> None:
         if self.columns and rows:
             table, fields = self._planner.destination.collection, self._computed.fields
-            run.context.nuls.report(table, fields, [rows.of(each) for each in fields])
+            writing.context.nuls.report(table, fields, [rows.of(each) for each in fields])
             names = self.reads | {table.key.name}
-            run.returned.append(Records(rows.size, {name: rows[name] for name in names}))
+            writing.returned.append(Records(rows.size, {name: rows[name] for name in names}))
 
-    async def result(self, run: Run, formats: Formats, tag: str) -> Result:
+    async def result(self, writing: Writing, formats: Formats, tag: str) -> Result:
         """The statement's result, computed whole so that an error still fails the statement."""
         if self.columns is None:
             return Result(tag)
         found, parts = Found(), self._computed.parts
-        if self._query and run.returned:
+        if self._query and writing.returned:
             pairs = zip(parts, spread(formats, len(parts)), strict=True)
             encoded = {part: binary for part, binary in pairs if isinstance(part, int)}
-            found = await self._query.gather(run, encoded, **{ROWS: run.returned})
-            if len(found) < sum(map(len, run.returned)):
+            found = await self._query.gather(writing, encoded, **{ROWS: writing.returned})
+            if len(found) < sum(map(len, writing.returned)):
                 raise no_single_value()
         batches = [
-            self._computed.evaluate(run.bindings, rows, rows, found) for rows in run.returned
+            self._computed.evaluate(writing.bindings, rows, rows, found)
+            for rows in writing.returned
         ]
 
         async def rest() -> AsyncGenerator[Any, None]:
@@ -346,7 +345,7 @@ class Returning:
                 yield batch
 
         types = [_ENCODED if isinstance(each, int) else each.value.type for each in parts]
-        return Rows(run.context, self.columns, types, next(iter(batches), None), rest(), tag)
+        return Rows(writing.context, self.columns, types, next(iter(batches), None), rest(), tag)
 
     def _spread(self, target: Target) -> list[Target]:
         destination, command = self._planner.destination, self._planner.command
@@ -369,6 +368,30 @@ class Returning:
         field = part.operands[0].field
         kind = field.type
         return ResultColumn(target.alias or field.name, kind.oid, kind.size, field.modifier)
+
+
+class Write(Prepared):
+    """A prepared INSERT, UPDATE or DELETE. It is made last, once the parameters have types."""
+
+    def __init__(self, planner: Planner, verb: str, returning: Returning) -> None:
+        parameters = planner.parameters
+        self.parameter_oids, self.columns = parameters.described(), returning.columns
+        self._destination, self._verb, self._returning = planner.destination, verb, returning
+        # Those that only the companion uses are decoded too: a bad one fails if no row needs it.
+        known = {number: by_oid(oid) for number, oid in enumerate(parameters.oids, 1)}
+        self._types = {number: kind for number, kind in known.items() if kind} | parameters.used()
+
+    async def run(
+        self, context: Context, arguments: Sequence[Argument], formats: Formats
+    ) -> Result:
+        verb = self._verb
+        async with writing_to(context, self._destination, verb, arguments, self._types) as writing:
+            await self._write(writing)
+            tag = f"{'INSERT 0' if verb == 'INSERT' else verb} {writing.count}"
+            return await self._returning.result(writing, formats, tag)
+
+    async def _write(self, writing: Writing) -> None:
+        raise NotImplementedError
 
 
 def _operand(column: Column, destination: Destination, in_conflict: bool) -> Operand:

@@ -1,45 +1,45 @@
 """INSERT: its rows, from VALUES or a query, and its ON CONFLICT."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from proxy.catalog.schema import Field
-from proxy.dml.column_checks import Conversion, assignment, input_type
 from proxy.dml.computing import (
     EXCLUDED,
     ROWS,
     Assignments,
     KeyedQuery,
-    Piece,
     Planner,
     Returning,
+    Write,
     convert,
     one_value,
     unknowable,
 )
+from proxy.dml.destination import DEFAULT, Conversion, Given, assignment, input_type
 from proxy.dml.dynamic_keys import ConflictCheck, conflict_keys
-from proxy.dml.targets import DEFAULT, Destination, Given
-from proxy.dml.writing import Run, Writing, plan_against, writing_to
+from proxy.dml.writing import Writing, find_destination
 from proxy.errors import SqlError, State
 from proxy.expressions import plan_value
-from proxy.expressions.bindings import Argument, Bindings, ParameterTypes, Value, constant
+from proxy.expressions.bindings import Bindings, ParameterTypes, Value, constant
 from proxy.expressions.coercion import convert as cast
 from proxy.milvus.writes.rows import Records, joined
 from proxy.pgtypes import TEXT, TIMESTAMPTZ
-from proxy.search.embedding import with_lookups
+from proxy.relational.text import Part
 from proxy.session.context import Context
-from proxy.session.prepared import Formats, Prepared, Result
+from proxy.session.prepared import Prepared
 from proxy.session.write_log import CALL_ROWS
 from sqlparse_ext.dml import Fragment, Insert, OnConflict, Selection
 from sqlparse_ext.expressions import Constant, Expression
 from sqlparse_ext.statements import Statement
 
 _Batches = AsyncGenerator[tuple[Given, int], None]  # rows, and how many they are
-_ITEMS_PER_QUERY = 1600  # a select list holds 1664
+_Action = Callable[[Writing, Records], Awaitable[Records]]  # gives the rows that it has written
+_ITEMS_PER_QUERY = 1600  # a select list has room for 1664
 _ITEMS_PER_TURN = 500
 _IDENTITIES = ("always", "by default")
 
@@ -58,10 +58,10 @@ class _Values:
     cells: Sequence[Sequence[_Cell]]
     queries: Sequence[KeyedQuery]
 
-    async def rows(self, run: Run) -> _Batches:
+    async def rows(self, writing: Writing) -> _Batches:
         foreign: list[Any] = []
         for query in self.queries:
-            (row,) = (await query.gather(run)).values()
+            (row,) = (await query.gather(writing)).values()
             foreign += row[1:]
 
         def evaluate(cell: _Cell, bindings: Bindings) -> Any:
@@ -76,7 +76,7 @@ class _Values:
             return [[evaluate(cell, bindings) for cell in row] for row in cells]
 
         for start in range(0, len(self.cells), CALL_ROWS):
-            rows = await with_lookups(run.context, run.bindings, partial(batch, start))
+            rows = await writing.compute(partial(batch, start))
             columns = map(list, zip(*rows, strict=True))
             yield dict(zip(self.fields, columns, strict=True)), len(rows)
 
@@ -90,26 +90,20 @@ class _Query:
     untyped: dict[int, Value]
     conversions: Sequence[Conversion | None]
 
-    async def rows(self, run: Run) -> _Batches:
+    async def rows(self, writing: Writing) -> _Batches:
         fixed = {
-            place: await with_lookups(run.context, run.bindings, value.evaluate)
-            for place, value in self.untyped.items()
+            place: await writing.compute(value.evaluate) for place, value in self.untyped.items()
         }
-        async with aclosing(self.query.batches(run)) as batches:
+        async with aclosing(self.query.batches(writing)) as batches:
             async for batch in batches:
                 size, columns = len(batch[0]), list(batch)
                 for place, value in fixed.items():
                     columns[place] = [value] * size
                 parts = zip(self.fields, self.conversions, columns, strict=True)
-                yield {field: convert(run, field, how, each) for field, how, each in parts}, size
-
-
-async def _plan_source(planner: Planner, insert: Insert) -> _Values | _Query:
-    destination = planner.destination
-    fields = destination.columns(insert.columns) or destination.collection.fields
-    if isinstance(insert.source, Selection):
-        return await _plan_selection(planner, insert, insert.source, fields)
-    return await _plan_values(planner, insert, insert.source, fields)
+                yield (
+                    {field: convert(writing, field, how, each) for field, how, each in parts},
+                    size,
+                )
 
 
 def _matched(insert: Insert, fields: Sequence[Field], count: int, position: int) -> Sequence[Field]:
@@ -192,107 +186,97 @@ async def _plan_selection(
 async def prepare_insert(
     context: Context, statement: Statement, insert: Insert, oids: tuple[int, ...]
 ) -> Prepared:
-    async def plan(destination: Destination) -> Prepared:
-        planner = Planner(context, statement, insert, destination, ParameterTypes(oids))
-        destination.home()
-        source = await _plan_source(planner, insert)
-        conflict = await _plan_conflict(planner, insert.conflict) if insert.conflict else None
-        returning, key = await Returning(planner).plan(), destination.collection.key
-        if destination.has_milvus_keys and key.name in returning.reads:
-            raise unknowable(key, insert.returning[0].span.start)
-        reads_keys = isinstance(conflict, _DoUpdate) and destination.collection.has_dynamic_fields
-        keys = await conflict_keys(context, statement) if reads_keys else {}
-        return _Insert(planner, insert, source, conflict, returning, keys)
+    destination = await find_destination(context, insert.table)
+    planner = Planner(context, statement, insert, destination, ParameterTypes(oids))
+    destination.home()
+    table, source = destination.collection, insert.source
+    fields = destination.columns(insert.columns) or table.fields
+    rows = await (
+        _plan_selection(planner, insert, source, fields)
+        if isinstance(source, Selection)
+        else _plan_values(planner, insert, source, fields)
+    )
+    action = await _plan_conflict(planner, insert.conflict) if insert.conflict else _insert
+    returning = await Returning(planner).plan()
+    if destination.has_milvus_keys and table.key.name in returning.reads:
+        raise unknowable(table.key, insert.returning[0].span.start)
+    reads_keys = isinstance(action, _DoUpdate) and table.has_dynamic_fields
+    keys = await conflict_keys(context, statement) if reads_keys else {}
+    return _Insert(planner, insert, rows, action, returning, keys)
 
-    return await plan_against(context, insert.table, plan)
 
-
-class _Insert(Prepared):
+class _Insert(Write):
     def __init__(
         self,
         planner: Planner,
         insert: Insert,
         source: _Values | _Query,
-        conflict: "_DoNothing | _DoUpdate | None",
+        action: _Action,
         returning: Returning,
         keys: dict[str, int | None],
     ) -> None:
-        self._keys = keys
-        self.parameter_oids, self.columns = planner.parameters.described(), returning.columns
-        self._destination, self._types = planner.destination, planner.parameter_types()
-        self._source, self._conflict, self._returning = source, conflict, returning
+        super().__init__(planner, "INSERT", returning)
+        self._source, self._action, self._keys = source, action, keys
         self._ignored = {
             field
             for field in source.fields
             if field.is_generated or (insert.overriding == "user" and field.sequence in _IDENTITIES)
         }
 
-    async def run(
-        self, context: Context, arguments: Sequence[Argument], formats: Formats
-    ) -> Result:
-        run, conflict = await Run.start(context, arguments, self._types), self._conflict
-        check = ConflictCheck(context, self._destination.collection, self._keys)
-        async with (
-            writing_to(context, self._destination, "INSERT") as writing,
-            aclosing(self._source.rows(run)) as batches,
-        ):
+    async def _write(self, writing: Writing) -> None:
+        check = ConflictCheck(writing.context, self._destination.collection, self._keys)
+        async with aclosing(self._source.rows(writing)) as batches:
             async for given, size in batches:
-                wanted = {
-                    field: each for field, each in given.items() if field not in self._ignored
-                }
+                wanted = {f: values for f, values in given.items() if f not in self._ignored}
                 rows = await writing.new_rows(wanted, size)
-                if conflict:
-                    await check.see(rows)
-                    rows = await conflict.write(run, writing, rows)
-                else:
-                    rows = await writing.generate(rows)
-                    await writing.insert(rows)
-                self._returning.keep(run, rows)
-            check.finish()
-            return await self._returning.result(run, formats, f"INSERT 0 {writing.count}")
+                await check.see(rows)
+                self._returning.keep(writing, await self._action(writing, rows))
+        check.finish()
 
 
-class _DoNothing:
-    async def write(self, run: Run, writing: Writing, rows: Records) -> Records:
-        """Insert the rows whose keys are free, and return them."""
-        name, is_current, fresh = writing.key.name, False, []
-        while not is_current:
-            commits = await writing.commits()
-            taken = set((await writing.fetch(rows[name], [writing.key]))[name])
-            is_current = await writing.lock([k for k in rows[name] if k not in taken], commits)
-        for place, key in enumerate(rows[name]):
-            if key not in taken:
-                taken.add(key)
-                fresh.append(place)
-        rows = await writing.generate(rows.take(fresh))
-        await writing.insert(rows, conditional=True)
-        return rows
+async def _insert(writing: Writing, rows: Records, *, conditional: bool = False) -> Records:
+    rows = await writing.generate(rows)
+    await writing.insert(rows, conditional=conditional)
+    return rows
+
+
+async def _do_nothing(writing: Writing, rows: Records) -> Records:
+    """ON CONFLICT DO NOTHING: insert the rows whose keys are free."""
+    name, is_current, fresh = writing.key.name, False, []
+    while not is_current:
+        commits = await writing.commits()
+        taken = set((await writing.fetch(rows[name], [writing.key]))[name])
+        is_current = await writing.lock([k for k in rows[name] if k not in taken], commits)
+    for place, key in enumerate(rows[name]):
+        if key not in taken:
+            taken.add(key)
+            fresh.append(place)
+    return await _insert(writing, rows.take(fresh), conditional=True)
 
 
 class _DoUpdate:
+    """ON CONFLICT DO UPDATE. `query` has its WHERE, and the values left to the companion."""
+
     def __init__(
         self, planner: Planner, assignments: Assignments, query: KeyedQuery | None
     ) -> None:
         self._assignments, self._query = assignments, query
-        self._fields = planner.destination.fields
-        self._may_read_embeddings = bool(query) or assignments.computed.reads_embeddings
-        if query is None:
-            self._fields = planner.destination.to_read(
-                assignments.fields, assignments.computed.reads
-            )
+        destination, computed = planner.destination, assignments.computed
+        self._fields = destination.to_read(() if query else assignments.fields, computed.reads)
+        self._may_read_embeddings = bool(query) or computed.reads_embeddings
 
-    async def write(self, run: Run, writing: Writing, rows: Records) -> Records:
+    async def __call__(self, writing: Writing, rows: Records) -> Records:
         """A key may come again if WHERE has left its row alone, so each repeat starts a part."""
         parts, places = [], dict[Any, int]()
         for place, key in enumerate(rows[writing.key.name]):
             if key in places:
-                parts.append(await self._write(run, writing, rows.take([*places.values()])))
+                parts.append(await self._write(writing, rows.take([*places.values()])))
                 places.clear()
             places[key] = place
-        last = await self._write(run, writing, rows.take([*places.values()]) if parts else rows)
+        last = await self._write(writing, rows.take([*places.values()]) if parts else rows)
         return joined([*parts, last], last.columns) if parts else last
 
-    async def _write(self, run: Run, writing: Writing, rows: Records) -> Records:
+    async def _write(self, writing: Writing, rows: Records) -> Records:
         name = writing.key.name
         places = {key: place for place, key in enumerate(rows[name])}
         if writing.already_written(list(places)):
@@ -311,12 +295,12 @@ class _DoUpdate:
         await writing.insert(fresh, conditional=True)
         found: dict[Any, Any] = {}
         if self._query and old:
-            found = await self._query.gather(run, **{ROWS: [old], EXCLUDED: [rows]})
+            found = await self._query.gather(writing, **{ROWS: [old], EXCLUDED: [rows]})
             old = old.take([place for place, key in enumerate(old[name]) if key in found])
         if not old:
             return fresh
         excluded = rows.take([places[key] for key in old[name]])
-        given = await self._assignments.evaluate(run, old, excluded, found)
+        given = await self._assignments.evaluate(writing, old, excluded, found)
         new = await writing.changed_rows(given, old)
         await writing.update(old, new)
         order = [places[key] for key in (*fresh[name], *old[name])]
@@ -324,7 +308,7 @@ class _DoUpdate:
         return written.take(sorted(range(written.size), key=order.__getitem__))
 
 
-async def _plan_conflict(planner: Planner, conflict: OnConflict) -> _DoNothing | _DoUpdate:
+async def _plan_conflict(planner: Planner, conflict: OnConflict) -> _Action:
     table = planner.destination.collection
     if conflict.constraint not in (None, table.key_constraint):
         message = f'constraint "{conflict.constraint}" for table "{table.name}" does not exist'
@@ -337,11 +321,11 @@ async def _plan_conflict(planner: Planner, conflict: OnConflict) -> _DoNothing |
             hint=f'Only the primary key, "{table.key.name}", is unique.',
         )
     if not conflict.assignments:
-        return _DoNothing()
+        return _do_nothing
     assignments, query = Assignments(planner, conflict.assignments, "excluded"), None
     if assignments.computed.foreign or conflict.where:
         alias, key = planner.alias, planner.key
-        rest: list[Piece] = [
+        rest: list[Part] = [
             f"{ROWS} AS {alias} JOIN {EXCLUDED} AS excluded ON {alias}.{key} = excluded.{key}",
             *(("WHERE", conflict.where.span) if conflict.where else ()),
         ]

@@ -7,15 +7,14 @@ transaction's write log; Milvus gets the rows at COMMIT.
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from proxy import pgtypes as pg
 from proxy.catalog.schema import Embedding, Field, Storage, TextPart
-from proxy.dml.column_checks import BadValue, each_value
-from proxy.dml.targets import DEFAULT, Destination, Given, default_values
+from proxy.dml.destination import DEFAULT, BadValue, Destination, Given, default_values, each_value
 from proxy.errors import SchemaChanged, SqlError, State
 from proxy.expressions.bindings import Argument, Arguments, Bindings
 from proxy.milvus.writes.rows import Records
@@ -23,7 +22,6 @@ from proxy.milvus.writes.writer import Writer
 from proxy.pgtypes import PgType
 from proxy.search.embedding import with_lookups
 from proxy.session.context import Context
-from proxy.session.prepared import Prepared
 from proxy.session.tables import require_partitioned
 from proxy.session.write_buffer import TableView
 from proxy.session.write_log import CALL_ROWS, Entry, Kind, digests, duplicate_key
@@ -34,17 +32,27 @@ _SMALL_LOOKUPS = 16
 _WORTHWHILE_LOOKUP_ROWS = 50
 _SYNC_BYTES = 10  # with a Flush
 
+_Result = TypeVar("_Result")
 
+
+@dataclass(eq=False)
 class Writing:
-    """A table that is open for one statement, as its transaction sees it."""
+    """One run of a write: its arguments, and its table as the transaction sees it."""
 
-    def __init__(
-        self, context: Context, destination: Destination, view: TableView, writer: Writer
-    ) -> None:
-        self.context = context
-        self.key = destination.collection.key
+    context: Context
+    sent: Sequence[Argument]
+    bindings: Bindings
+    _destination: Destination
+    _view: TableView
+    _writer: Writer
+
+    def __post_init__(self) -> None:
+        self.key = self._destination.collection.key
         self.count = 0  # for the command tag
-        self._destination, self._view, self._writer = destination, view, writer
+        self.returned: list[Records] = []  # for RETURNING
+
+    async def compute(self, evaluate: Callable[[Bindings], _Result]) -> _Result:
+        return await with_lookups(self.context, self.bindings, evaluate)
 
     async def new_rows(self, given: Given, size: int) -> Records:
         """Whole rows, but for their embeddings: `generate` adds those to the rows that are kept."""
@@ -216,38 +224,21 @@ def _stand_in_keys(key: Field, count: int) -> list[Any]:
     return list(map(str, numbers) if key.storage is Storage.VARCHAR else numbers)
 
 
-@dataclass(frozen=True, slots=True)
-class Run:
-    """One execution of a write: its arguments, and the rows that it keeps for RETURNING."""
-
-    context: Context
-    sent: Sequence[Argument]
-    bindings: Bindings
-    returned: list[Records]
-
-    @staticmethod
-    async def start(
-        context: Context, sent: Sequence[Argument], types: Mapping[int, PgType]
-    ) -> "Run":
-        given = Arguments(sent, types, context.settings.style, context.transaction.now)
-        return Run(context, sent, await with_lookups(context, given, Arguments.bindings), [])
-
-
-_Prepared = TypeVar("_Prepared", bound=Prepared)
-
-
-async def plan_against(
-    context: Context, table: Table, plan: Callable[[Destination], Awaitable[_Prepared]]
-) -> _Prepared:
+async def find_destination(context: Context, table: Table) -> Destination:
     collection, partitions = await require_partitioned(context, table)
-    capabilities = await context.engine.capabilities()
-    return await plan(Destination(collection, table, partitions, capabilities))
+    return Destination(collection, table, partitions, await context.engine.capabilities())
 
 
 @asynccontextmanager
 async def writing_to(
-    context: Context, destination: Destination, verb: str
+    context: Context,
+    destination: Destination,
+    verb: str,
+    sent: Sequence[Argument] = (),
+    types: Mapping[int, PgType] = {},
 ) -> AsyncIterator[Writing]:
+    given = Arguments(sent, types, context.settings.style, context.transaction.now)
+    bindings = await with_lookups(context, given, Arguments.bindings)
     context.require_writable(verb)
     write_buffer, planned = context.write_buffer, destination.collection
     await context.locks.write_to(planned.real_name)
@@ -256,7 +247,7 @@ async def writing_to(
     view, writer = await write_buffer.open(planned)
     try:
         write_buffer.target, view.statement_start = planned.real_name, view.visible
-        yield Writing(context, destination, view, writer)
+        yield Writing(context, sent, bindings, destination, view, writer)
     except SchemaChanged as change:
         if write_buffer.half_written:  # so the session must not run it again
             raise SqlError(change.sqlstate, change.message, hint=change.hint) from None

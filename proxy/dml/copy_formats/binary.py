@@ -8,8 +8,8 @@ import numpy as np
 
 from proxy import pgtypes as pg
 from proxy.catalog.schema import Field
-from proxy.dml.column_checks import BadValue, each_value
 from proxy.dml.copy_formats import PART_ROWS, BadLine, Part, bad_value
+from proxy.dml.destination import BadValue, each_value
 from proxy.pgtypes.arrays import NUMBER_CODES
 
 _SIGNATURE = b"PGCOPY\n\xff\r\n\0"

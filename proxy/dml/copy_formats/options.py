@@ -1,4 +1,4 @@
-"""The options of COPY FROM."""
+"""The options of COPY, in either direction."""
 
 import re
 from collections.abc import Sequence
@@ -15,8 +15,9 @@ _FORMATS = ("text", "csv", "binary")
 _OPTIONS = {
     **dict.fromkeys(("format", "freeze", "encoding"), _FORMATS),
     **dict.fromkeys(("delimiter", "null", "header"), _TEXTUAL),
-    **dict.fromkeys(("quote", "escape", "force_null", "force_not_null"), _CSV),
+    **dict.fromkeys(("quote", "escape", "force_quote", "force_null", "force_not_null"), _CSV),
 }
+_REFUSED = {"FROM": ("force_quote",), "TO": ("force_null", "force_not_null", "freeze")}
 _ENCODINGS = {
     **dict.fromkeys(("utf8", "unicode"), "utf-8"),
     **{f"win{page}": f"cp{page}" for page in (866, 874, *range(1250, 1259))},
@@ -44,12 +45,15 @@ class Options:
     header: bool | Literal["match"]
     quote: str
     escape: str
-    force_null: frozenset[int]  # columns, by their place
+    force_quote: frozenset[int]  # columns, by their place
+    force_null: frozenset[int]
     force_not_null: frozenset[int]
     encoding: str  # Python's name for it
 
 
-def read_options(options: Sequence[CopyOption], columns: Sequence[str]) -> Options:
+def read_options(
+    options: Sequence[CopyOption], columns: Sequence[str], direction: str = "FROM"
+) -> Options:
     given: dict[str, CopyOption] = {}
     for option in options:
         if option.name not in _OPTIONS:
@@ -64,6 +68,9 @@ def read_options(options: Sequence[CopyOption], columns: Sequence[str]) -> Optio
         if form not in _OPTIONS[name] and not (name == "header" and not _header(option)):
             message = f"COPY {name.upper()} is not available in {form} format"
             raise _error(option, message, State.FEATURE_NOT_SUPPORTED)
+        if name in _REFUSED[direction]:
+            message = f"COPY {name.upper()} is not available in COPY {direction}"
+            raise _error(option, message, State.FEATURE_NOT_SUPPORTED)
     quote = _character(given.get("quote"), '"')
     read = Options(
         form,
@@ -72,9 +79,10 @@ def read_options(options: Sequence[CopyOption], columns: Sequence[str]) -> Optio
         _header(given.get("header")),
         quote,
         _character(given.get("escape"), quote),
+        _places(given.get("force_quote"), columns, State.UNDEFINED_COLUMN),
         _places(given.get("force_null"), columns),
         _places(given.get("force_not_null"), columns),
-        _encoding(given.get("encoding")),
+        _encoding(given.get("encoding") if direction == "FROM" else None),
     )
     if problem := _clash(read):
         raise SqlError(State.INVALID_PARAMETER_VALUE, problem)
@@ -128,7 +136,9 @@ def _header(option: CopyOption | None) -> bool | Literal["match"]:
         raise _error(option, message, State.SYNTAX_ERROR) from None
 
 
-def _places(option: CopyOption | None, columns: Sequence[str]) -> frozenset[int]:
+def _places(
+    option: CopyOption | None, columns: Sequence[str], state: str = State.INVALID_COLUMN_REFERENCE
+) -> frozenset[int]:
     if option is None:
         return frozenset()
     names = columns if option.value == "*" else option.value
@@ -137,8 +147,8 @@ def _places(option: CopyOption | None, columns: Sequence[str]) -> frozenset[int]
     for name in names:
         if name not in columns:
             message = f'{option.name.upper()} column "{name}" not referenced by COPY'
-            raise _error(option, message, State.INVALID_COLUMN_REFERENCE)
-    return frozenset(map(columns.index, names))
+            raise _error(option, message, state)
+    return frozenset(place for place, name in enumerate(columns) if name in names)
 
 
 def _encoding(option: CopyOption | None) -> str:

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from proxy.catalog.schema import Field
-from proxy.dml.column_checks import BadValue, each_value, input_type
 from proxy.dml.copy_formats import PART_ROWS, BadLine, Part, bad_value
 from proxy.dml.copy_formats.options import Options
+from proxy.dml.destination import BadValue, each_value, input_type
 from proxy.errors import SqlError, State
 from proxy.expressions.bindings import Bindings, read_text
 from proxy.expressions.coercion import NUMBERS

@@ -1,14 +1,19 @@
-"""COPY ... TO STDOUT: the rows of any query, as text, as CSV or in binary."""
+"""COPY FROM STDIN into a collection, and COPY TO STDOUT of the rows of any query."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 
 from proxy.catalog.schema import identifier
 from proxy.companion.backend import read_rows
 from proxy.companion.quoting import literal
+from proxy.dml.copy_formats import BadLine, Part, bad_value
+from proxy.dml.copy_formats.binary import BinaryReader
+from proxy.dml.copy_formats.options import read_options
+from proxy.dml.copy_formats.textual import TextReader
+from proxy.dml.destination import BadValue, Destination
+from proxy.dml.writing import Writing, find_destination, writing_to
 from proxy.errors import SqlError, State
 from proxy.expressions.bindings import Argument
-from proxy.pgtypes import BOOL, Style
 from proxy.relational.expansion import parse_text
 from proxy.relational.text import UNCHANGED, Text
 from proxy.session.context import Context
@@ -16,19 +21,76 @@ from proxy.session.prepared import Formats, Prepared, Result
 from proxy.session.settings import PARAMETERS
 from proxy.session.tables import find_collection, is_on_path, is_temporary
 from proxy.wire import backend
+from sqlparse_ext.dml import CopyFrom
 from sqlparse_ext.statements import CopyTo, Statement, Table
+
+_GULP_BYTES = 1 << 20
+
+
+async def prepare_copy(
+    context: Context, statement: Statement, copy: CopyFrom, oids: tuple[int, ...]
+) -> Prepared:
+    return _CopyFrom(await find_destination(context, copy.table), copy)
+
+
+class _CopyFrom(Prepared):
+    def __init__(self, destination: Destination, copy: CopyFrom) -> None:
+        self._destination = destination
+        self._fields = destination.columns(copy.columns) or [
+            each for each in destination.fields if not (each.auto_id or each.embedding)
+        ]
+        for field, name in zip(self._fields, copy.columns, strict=False):
+            destination.check_writable(field, name.position, overriding=True)
+        self._options = read_options(copy.options, [each.name for each in self._fields])
+
+    async def run(
+        self, context: Context, arguments: Sequence[Argument], formats: Formats
+    ) -> Result:
+        is_binary = self._options.format == "binary"
+        async with writing_to(context, self._destination, "COPY FROM") as writing:
+            context.write_buffer.half_written = True  # the data cannot be asked for again
+            context.client.send(backend.copy_in_response(is_binary, len(self._fields)))
+            try:
+                async for part in self._parts(context, is_binary):
+                    await self._write(writing, part)
+            except BadLine as error:
+                column = f", column {error.column}" if error.column else ""
+                error.where = f"COPY {self._destination.collection.name}, line {error.line}{column}"
+                raise
+        return Result(f"COPY {writing.count}")
+
+    async def _parts(self, context: Context, is_binary: bool) -> AsyncIterator[Part]:
+        fields, limit = self._fields, context.config.limits.message_bytes
+        reader = BinaryReader(fields) if is_binary else TextReader(fields, self._options)
+        chunks: list[bytes] = []
+        size = 0
+        async for chunk in context.client.copy_in():
+            chunks.append(chunk)
+            # A long row is looked at again only once it has doubled, which keeps the work linear.
+            if (size := size + len(chunk)) >= max(_GULP_BYTES, reader.unread):
+                for part in reader.read(chunks, last=False):
+                    yield part
+                chunks, size = [], 0
+                if reader.unread > limit:
+                    message = f"a row is longer than the limit of {limit} bytes"
+                    hint = "Is a quote left open? If not, raise limits.message_bytes."
+                    raise BadLine(reader.line, message, hint, State.PROGRAM_LIMIT_EXCEEDED)
+        for part in reader.read(chunks, last=True):
+            yield part
+
+    async def _write(self, writing: Writing, part: Part) -> None:
+        given = dict(zip(self._fields, await writing.compute(part.columns), strict=True))
+        try:
+            rows = await writing.generate(await writing.new_rows(given, len(part.lines)))
+        except BadValue as error:
+            raise bad_value(error, part.lines[error.place], error.column) from None
+        await writing.insert(rows, part.lines)
+
 
 _SIGNATURE, _TRAILER = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff"
 _ESCAPES = dict(zip(b"\b\f\n\r\t\v", b"bfnrtv", strict=True))
 _COLUMNS = """SELECT attname, attgenerated FROM pg_catalog.pg_attribute
 WHERE attrelid = pg_catalog.to_regclass({}) AND attnum > 0 AND NOT attisdropped ORDER BY attnum"""
-# Each format's options, with their defaults.
-_TEXT = {"delimiter": "\t", "null": "\\N", "header": "false", "encoding": "utf8"}
-_FORMATS = {
-    "binary": {"header": "false", "encoding": "utf8"},
-    "text": _TEXT,
-    "csv": _TEXT | {"delimiter": ",", "null": "", "quote": '"', "escape": "", "force_quote": ""},
-}
 
 
 async def copied_query(
@@ -93,21 +155,21 @@ class Copying(Prepared):
 
 
 class _Layout:
+    """How COPY TO writes a row."""
+
     def __init__(self, command: CopyTo, names: Sequence[str]) -> None:
         self.names = names
-        form, options, forced = _read_options(command)
-        self.is_binary, self._is_csv = form == "binary", form == "csv"
-        self.has_header = BOOL.input(options["header"], Style())
-        PARAMETERS["client_encoding"].parse(options["encoding"])
-        self._null = options.get("null", "").encode()
-        self._delimiter = _one_byte("delimiter", options.get("delimiter", ","))
-        self._quote = _one_byte("quote", options.get("quote", '"'))
-        self._escape = _one_byte("escape", options.get("escape") or self._quote.decode())
-        self._forced = [forced == "*" or name in forced for name in names]
-        if missing := [name for name in forced if forced != "*" and name not in names]:
-            raise SqlError(State.UNDEFINED_COLUMN, f'column "{missing[0]}" does not exist')
-        if problem := self._clash():
-            raise SqlError(State.INVALID_PARAMETER_VALUE, problem)
+        options = read_options(command.options, names, "TO")
+        if options.header == "match":
+            raise SqlError(State.FEATURE_NOT_SUPPORTED, 'cannot use "match" with HEADER in COPY TO')
+        for option in command.options:
+            if option.name == "encoding":  # rows go out as they are encoded for the session
+                PARAMETERS["client_encoding"].parse(str(option.value))
+        self.is_binary, self._is_csv = options.format == "binary", options.format == "csv"
+        self.has_header = options.header
+        self._null, self._delimiter = options.null.encode(), options.delimiter.encode()
+        self._quote, self._escape = options.quote.encode(), options.escape.encode()
+        self._forced = [place in options.force_quote for place in range(len(names))]
         special = self._quote + b"\r\n" if self._is_csv else b"\\" + bytes(_ESCAPES)
         self._special = re.compile(b"[%s]" % re.escape(special + self._delimiter))
         self._quoted = re.compile(b"[%s]" % re.escape(self._quote + self._escape))
@@ -133,42 +195,3 @@ class _Layout:
             escaped = self._quoted.sub(lambda found: self._escape + found[0], value)
             return self._quote + escaped + self._quote
         return value
-
-    def _clash(self) -> str | None:
-        delimiter, null = self._delimiter, self._null
-        if self.is_binary and self.has_header:
-            return "cannot specify HEADER in BINARY mode"
-        if re.search(b"[\r\n]", delimiter + null):
-            return "COPY delimiter and null cannot hold a line break"
-        if not self._is_csv and re.match(rb"[\\.a-z\d]", delimiter):
-            return "COPY delimiter cannot be this character"
-        if self._is_csv and delimiter == self._quote:
-            return "COPY delimiter and quote must be different"
-        if delimiter in null:
-            return "COPY delimiter must not appear in the NULL specification"
-        if self._is_csv and self._quote in null:
-            return "CSV quote must not appear in the NULL specification"
-        return None
-
-
-def _read_options(command: CopyTo) -> tuple[str, dict[str, str], str | tuple[str, ...]]:
-    given = {each.name: "true" if each.value is None else each.value for each in command.options}
-    if len(given) < len(command.options):
-        raise SqlError(State.SYNTAX_ERROR, "conflicting or redundant options")
-    form = str(given.get("format", "text"))
-    if form not in _FORMATS:
-        raise SqlError(State.INVALID_PARAMETER_VALUE, f'COPY format "{form}" not recognized')
-    for option in command.options:
-        if (name := option.name) != "format" and name not in _FORMATS[form]:
-            state = State.FEATURE_NOT_SUPPORTED if name in _FORMATS["csv"] else State.SYNTAX_ERROR
-            problem = f'COPY TO has no option "{name}" in the {form} format'
-            raise SqlError(state, problem, position=option.position)
-    forced = given.pop("force_quote", ())
-    return form, _FORMATS[form] | {name: str(value) for name, value in given.items()}, forced
-
-
-def _one_byte(name: str, text: str) -> bytes:
-    if len(text.encode()) != 1:
-        problem = f"COPY {name} must be a single one-byte character"
-        raise SqlError(State.FEATURE_NOT_SUPPORTED, problem)
-    return text.encode()
