@@ -3,16 +3,36 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from proxy.catalog.schema import Storage
 from proxy.conditions.filters import ALWAYS, Filter, all_of, one_of
-from proxy.explain.recording import Step
 from proxy.explain.report import Node
+from proxy.milvus import requests
 from proxy.milvus.reads.ranking import has_bounds, ring_of
 from proxy.milvus.requests import Branch, Count, Hybrid, Nearest, Read, Scan, Source, reading
+from proxy.search.reading import Reading
 from proxy.session.context import Context
+
+
+@dataclass(slots=True)
+class Step:
+    """One request, and what came back."""
+
+    reading: Reading
+    node: Node
+    ahead: bool  # for a subquery whose value another request is made of
+    seconds: float = 0.0
+    rows: int = 0
+    place: int | None = None  # of the row with the KEY, from 0
+    candidates: Sequence[requests.Candidates] = ()
+    parts: list[Sequence[requests.Part]] = field(default_factory=list)
+
+    @property
+    def kept(self) -> range:
+        """The places of the rows that outlast the cut."""
+        return range(self.rows)[self.reading.cut or slice(None)]
 
 
 def analyse_branches(step: Step) -> Iterator[Node]:
@@ -54,7 +74,7 @@ _DEPTH = 10_000  # to which a branch is searched for the row's rank
 
 
 class Inquiry:
-    """Asks Milvus about the row until the reason is known."""
+    """Finds why a read did or did not return the row of a key, by asking Milvus about that row."""
 
     def __init__(self, context: Context, step: Step, key: Any) -> None:
         self._context, self._step, self._key = context, step, key

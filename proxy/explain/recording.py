@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -10,9 +10,10 @@ from proxy.catalog.capabilities import Capabilities
 from proxy.catalog.schema import Collection
 from proxy.conditions.filters import Recheck
 from proxy.errors import SqlError, State
+from proxy.explain.analysis import Step
 from proxy.explain.report import Node, Options, outline
 from proxy.expressions.bindings import Argument
-from proxy.milvus.requests import Batch, Candidates, Count, Hybrid, Part, Read, reading
+from proxy.milvus.requests import Batch, Count, Hybrid, Read, reading
 from proxy.pgtypes import decode
 from proxy.relational.plan import Input, Plan
 from proxy.relational.running import Relational
@@ -26,30 +27,13 @@ from sqlparse_ext.statements import Span
 _EFFECTS = ("pg_", "set_config", "nextval", "setval")
 
 
-@dataclass(slots=True)
-class Step:
-    """One request, and what came back."""
-
-    reading: Reading
-    node: Node
-    ahead: bool  # for a subquery whose value another request is made of
-    seconds: float = 0.0
-    rows: int = 0
-    place: int | None = None  # of the row with the KEY, from 0
-    candidates: Sequence[Candidates] = ()
-    parts: list[Sequence[Part]] = field(default_factory=list)
-
-    @property
-    def kept(self) -> range:
-        """The places of the rows that outlast the cut."""
-        return range(self.rows)[self.reading.cut or slice(None)]
-
-
 class _StopError(Exception):
     """Stops a statement before its first read."""
 
 
 class Recorder:
+    """Runs a prepared read as far as EXPLAIN needs, and notes what it asks of Milvus."""
+
     def __init__(self, context: Context, capabilities: Capabilities, options: Options) -> None:
         self.steps: list[Step] = []
         self.plan: Plan | None = None  # on the relational route

@@ -23,15 +23,7 @@ _SWITCHES = (
     *("analyze", "timing", "summary"),
     *("verbose", "costs", "buffers", "settings", "wal", "memory"),
 )
-_TRUTHS = {
-    None: True,
-    "true": True,
-    "on": True,
-    "1": True,
-    "false": False,
-    "off": False,
-    "0": False,
-}
+_TRUE, _FALSE = (None, "true", "on", "1"), ("false", "off", "0")
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,12 +63,12 @@ def read_options(written: Sequence[ExplainOption]) -> Options:
 
 
 def _truth(option: ExplainOption) -> bool:
-    truth = _TRUTHS.get(option.value and option.value.lower())
-    if truth is None:
+    word = option.value and option.value.lower()
+    if word not in (*_TRUE, *_FALSE):
         raise SqlError(
             State.SYNTAX_ERROR, f"{option.name} requires a Boolean value", position=option.position
         )
-    return truth
+    return word in _TRUE
 
 
 def _is_json(option: ExplainOption) -> bool:
@@ -100,6 +92,7 @@ _SHOWN = 4  # of a vector's values
 
 
 def outline(request: Read, capabilities: Capabilities, window: int) -> Node:
+    """The node of a request. `window` is the most rows that Milvus returns for one."""
     source = request.source
     key = source.collection.key
     node: Node = {
@@ -270,6 +263,5 @@ def _value(name: str, value: Any) -> str:
 
 def _literal(value: Any) -> str:
     if isinstance(value, list | tuple):
-        rest = [f"... {len(value) - _LISTED} more"] * (len(value) > _LISTED)
-        return f"[{', '.join([*map(_literal, value[:_LISTED]), *rest])}]"
+        return f"[{_listed([*map(_literal, value[:_LISTED])], len(value))}]"
     return orjson.dumps(value).decode()

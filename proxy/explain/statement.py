@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from time import perf_counter
 
 from proxy.errors import SqlError, State
-from proxy.explain.analysis import Inquiry, analyse_branches
-from proxy.explain.recording import Recorder, Step
+from proxy.explain.analysis import Inquiry, Step, analyse_branches
+from proxy.explain.recording import Recorder
 from proxy.explain.report import Node, Options, as_json, as_text, read_options
 from proxy.expressions.bindings import Argument
 from proxy.milvus.requests import Hybrid, Nearest

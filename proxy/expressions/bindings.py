@@ -9,7 +9,6 @@ with empty `Lookups`, in which every value notes what it lacks and stands as NUL
 fetched at once, and a last evaluation finds it. See `search.embedding.with_lookups`.
 """
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -50,11 +49,13 @@ class _Malformed(SqlError):
 
 
 class _NeedsCompanion(NeedsLookups, NotNative):
-    pass
+    """A lookup that, if it cannot be had, leaves the whole statement to the companion."""
 
 
 @dataclass(slots=True)
 class Bindings:
+    """All that the values of one run may depend on."""
+
     arguments: Sequence[Any]  # decoded to the resolved parameter types
     style: Style
     now: datetime
@@ -233,10 +234,6 @@ def late(compute: Late[_T], inputs: Iterable[Value]) -> Late[_T]:
     return compute
 
 
-# One pair of brackets around all, a nested list of numbers, or one that is cut off.
-_LIST = re.compile(r"\s*[\[{](([^\]}]*|[-+.,\deE\s\[\]{}]*)[\]}]\s*|[-+.,\deE\s\[]*)")
-
-
 def embed(text: str, model: str | None, bindings: Bindings) -> Any:
     """The vector of a text, or None while it is missing."""
     if bindings.lookups is None:
@@ -274,8 +271,3 @@ def read_text(kind: PgType, text: str, bindings: Bindings) -> Any:
             raise _Malformed(error.sqlstate, error.message, hint=error.hint) from None
     respelt = lookups.get(kind.name, text)
     return respelt and kind.input(respelt, bindings.style)
-
-
-def means_a_vector(text: str) -> bool:
-    """Also a malformed or cut-off one: that must fail, and not be searched for as words."""
-    return _LIST.fullmatch(text) is not None

@@ -13,7 +13,8 @@ from decimal import Decimal
 from functools import partial
 from typing import Any
 
-from proxy.errors import NotNative
+from proxy import pgtypes as pg
+from proxy.errors import NotNative, SqlError, State
 from proxy.expressions.arithmetic import (
     in_range,
     multiply_interval,
@@ -33,7 +34,6 @@ from proxy.pgtypes import (
     TEXT,
     TIMESTAMP,
     TIMESTAMPTZ,
-    VECTOR,
     PgType,
 )
 from proxy.pgtypes.datetimes import microseconds
@@ -64,10 +64,6 @@ def _zoned(takes: tuple[PgType, ...], function: Callable[..., Any]) -> Routine:
 
 def _clock(gives: PgType, function: Callable[[Any], Any]) -> list[Routine]:
     return [Routine((), gives, lambda at: function(at.now.astimezone(at.style.timezone)), True)]
-
-
-def _recase(function: str) -> list[Routine]:
-    return [Routine((TEXT,), TEXT, partial(change_case, function), True)]
 
 
 def _commuted(*routines: Routine) -> list[Routine]:
@@ -122,11 +118,11 @@ FUNCTIONS: dict[str, list[Routine]] = {
     "transaction_timestamp": _NOW,
     "current_date": _clock(DATE, lambda now: now.date()),
     "localtimestamp": _clock(TIMESTAMP, lambda now: now.replace(tzinfo=None)),
-    "lower": _recase("lower"),
-    "upper": _recase("upper"),
+    "lower": [Routine((TEXT,), TEXT, partial(change_case, "lower"), True)],
+    "upper": [Routine((TEXT,), TEXT, partial(change_case, "upper"), True)],
     "embed": [
-        Routine((TEXT,), VECTOR, lambda text, bindings: embed(text, None, bindings), True),
-        Routine((TEXT, TEXT), VECTOR, embed, True),
+        Routine((TEXT,), pg.VECTOR, lambda text, bindings: embed(text, None, bindings), True),
+        Routine((TEXT, TEXT), pg.VECTOR, embed, True),
     ],
 }
 
@@ -153,4 +149,11 @@ def choose_operator(name: str, given: Sequence[PgType | None]) -> Routine | None
         # PostgreSQL first tries an untyped operand as the other one's type.
         if alike := choose(OPERATORS[name], (left, right)):
             return alike
+        if name == "+" and None in given and DATE in given:  # days, an interval, or a time of day
+            signature = " + ".join(each.label if each else "unknown" for each in given)
+            raise SqlError(
+                State.AMBIGUOUS_FUNCTION,
+                f"operator is not unique: {signature}",
+                hint="Add a cast, such as ::integer or ::interval.",
+            )
     return choose(OPERATORS[name], given)

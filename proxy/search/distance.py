@@ -1,37 +1,26 @@
 """`field operator query`: the metric that an operator means, and the query in Milvus's form."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeGuard
 
+import numpy as np
+
+from proxy import pgtypes as pg
 from proxy.catalog.metrics import METRICS, Metric, metrics_for
 from proxy.catalog.schema import Field, Storage
 from proxy.catalog.scope import Scope
 from proxy.errors import NotNative, SqlError, State
 from proxy.expressions import plan_value
-from proxy.expressions.bindings import (
-    Bindings,
-    Late,
-    ParameterTypes,
-    Value,
-    embed,
-    late,
-    means_a_vector,
-)
+from proxy.expressions.bindings import Bindings, Late, ParameterTypes, Value, embed, late
 from proxy.milvus.requests import QueryValue
-from proxy.pgtypes import (
-    HALFVEC,
-    JSON,
-    JSONB,
-    SPARSEVEC,
-    TEXT,
-    VARBIT,
-    VECTOR,
-    PgType,
-    can_cast,
-    cast,
-)
+from proxy.pgtypes import HALFVEC, TEXT, VARBIT, VECTOR, PgType, Style, can_cast, cast
 from sqlparse_ext.expressions import Column, Constant, ConstantKind, Expression, Operation
+
+# A text that means a vector, even a malformed one, which must fail and not be searched for as
+# words: one pair of brackets around all, a nested list of numbers, or one that is cut off.
+_LIST = re.compile(r"\s*[\[{](([^\]}]*|[-+.,\deE\s\[\]{}]*)[\]}]\s*|[-+.,\deE\s\[]*)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,7 +124,7 @@ def _check_operator(field: Field, metric: Metric, operation: Operation) -> None:
 def _query_type(field: Field, metric: Metric) -> PgType:
     if metric is Metric.BM25:
         return TEXT
-    types = {Storage.SPARSE_FLOAT_VECTOR: SPARSEVEC, Storage.BINARY_VECTOR: VARBIT}
+    types = {Storage.SPARSE_FLOAT_VECTOR: pg.SPARSEVEC, Storage.BINARY_VECTOR: VARBIT}
     return types.get(field.storage, VECTOR)
 
 
@@ -150,7 +139,7 @@ def _written_type(field: Field, metric: Metric, query: Expression) -> PgType | N
 
 
 def _for_generated(value: Value, field: Field) -> Value:
-    """The query with words embedded, and with every embed() in it held to the column's model."""
+    """The query with words embedded, and with every embed() in it using the column's model."""
     is_text = _is_text(value.type)
     if value.is_constant and not is_text:
         return value
@@ -160,7 +149,7 @@ def _for_generated(value: Value, field: Field) -> Value:
         query = value.evaluate(bindings)
         if query is None or not is_text:
             return query
-        if not means_a_vector(query):
+        if not _LIST.fullmatch(query):
             return embed(query, None, bindings)
         try:
             vector = VECTOR.input(query, bindings.style)
@@ -174,8 +163,8 @@ def _for_generated(value: Value, field: Field) -> Value:
 
 
 def _converts(source: PgType, target: PgType) -> bool:
-    if source in (JSON, JSONB):
-        return target is SPARSEVEC
+    if source in (pg.JSON, pg.JSONB):
+        return target is pg.SPARSEVEC
     return _is_text(source) if target is TEXT else can_cast(source, target)
 
 
@@ -190,15 +179,22 @@ def _evaluate(value: Value, target: PgType, field: Field, bindings: Bindings) ->
     if query is None:
         return None
     try:
-        source = TEXT if value.type in (JSON, JSONB) else value.type
+        source = TEXT if value.type in (pg.JSON, pg.JSONB) else value.type
         converted: QueryValue = cast(query, source, target, bindings.style)
         _check_size(converted, target, field)
-        if target is VECTOR and field.type is HALFVEC:  # pgvector rounds the query to this type
-            halved = cast(converted, VECTOR, HALFVEC, bindings.style)
-            converted = cast(halved, HALFVEC, VECTOR, bindings.style)
+        return _rounded(converted, field) if isinstance(converted, bytes) else converted
     except SqlError as error:
         raise error.at(value.position) from None
-    return converted
+
+
+def _rounded(query: bytes, field: Field) -> bytes:
+    """The query as precise as the column, which is how Milvus searches and pgvector measures."""
+    if field.type is HALFVEC:
+        return bytes(cast(cast(query, VECTOR, HALFVEC, Style()), HALFVEC, VECTOR, Style()))
+    if (codec := field.storage.row.narrowing) and codec.widen:
+        narrow = codec.narrow(np.frombuffer(query, "<f4"))
+        return query if narrow is None else codec.widen(narrow.tobytes()).tobytes()
+    return query
 
 
 def _check_size(query: Any, kind: PgType, field: Field) -> None:

@@ -5,14 +5,15 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from proxy.catalog.schema import Collection, Field
-from proxy.errors import SchemaChanged, SqlError
-from proxy.expressions.bindings import Argument, Arguments, Value
+from proxy.catalog.scope import Scope
+from proxy.errors import NotNative, SchemaChanged, SqlError, State
+from proxy.expressions.bindings import Argument, Arguments, ParameterTypes, Value
 from proxy.pgtypes import PgType
 from proxy.search.embedding import bind_selects, with_lookups
-from proxy.search.outputs import Output
+from proxy.search.outputs import Output, plan_outputs
 from proxy.search.reading import Reading, read
 from proxy.search.recheck import Rechecker
-from proxy.search.select import BoundSelect, ConstantsPlan, SelectPlan, plan_constants, plan_select
+from proxy.search.select import BoundSelect, SelectPlan, plan_select
 from proxy.session.context import Context
 from proxy.session.mirrors import Mirrors
 from proxy.session.prepared import Columns, Formats, Prepared, Result, Rows, Values
@@ -37,9 +38,21 @@ class _Planned(Prepared):
 
 
 class Constants(_Planned):
-    def __init__(self, plan: ConstantsPlan) -> None:
-        super().__init__(plan.outputs, plan.parameter_types)
-        self.plan = plan
+    """A SELECT of one row, from no table."""
+
+    def __init__(self, select: Select, oids: Sequence[int]) -> None:
+        position, parameters = select.position, ParameterTypes(oids)
+        if select.hybrid or select.options:
+            raise SqlError(State.SYNTAX_ERROR, "a search needs a FROM", position=position)
+        if select.where or select.order or select.limit or select.offset:
+            raise NotNative("a SELECT without FROM takes no other clause", position=position)
+        outputs = plan_outputs(select, Scope(None, None), parameters)
+        super().__init__(outputs, parameters.resolved())
+        self._values = [each.source for each in outputs if isinstance(each.source, Value)]
+
+    def _row(self, arguments: Arguments) -> Values:
+        bindings = arguments.bindings()
+        return [[each.evaluate(bindings)] for each in self._values]
 
     async def is_current(self, context: Context) -> bool:
         return True
@@ -47,8 +60,7 @@ class Constants(_Planned):
     async def run(
         self, context: Context, arguments: Sequence[Argument], formats: Formats
     ) -> Result:
-        given = self._arguments(context, arguments)
-        row = await with_lookups(context, given, self.plan.evaluate)
+        row = await with_lookups(context, self._arguments(context, arguments), self._row)
         return Rows(context, self.columns, self._types, row)
 
 
@@ -109,7 +121,7 @@ async def prepare_select(
 ) -> Prepared:
     """`rechecker_of` takes the table, and the types that planning has given the parameters."""
     if select.table is None:
-        return Constants(plan_constants(select, oids))
+        return Constants(select, oids)
     collection, partitions = await require_partitioned(context, select.table)
     length = select.span.end - select.span.start
     plan = await run_in_thread_if_large(length, plan_select, select, collection, partitions, oids)

@@ -70,9 +70,10 @@ class Tuning:
 
 @dataclass(frozen=True, slots=True)
 class BranchPlan:
+    """One search of one column: a branch of a HYBRID, or the whole of a plain search."""
+
     distance: Distance
-    conditions: tuple[Condition, ...]
-    options: Options
+    conditions: tuple[Condition, ...]  # the statement's WHERE, then in a HYBRID its own
     tuning: Late[Tuning]
 
     def bind(
@@ -110,17 +111,11 @@ def plan_branch(
     distance: Distance,
     conditions: tuple[Condition, ...],
     written: Iterable[Option],
-    outer_options: Iterable[str],
     parameters: ParameterTypes,
 ) -> BranchPlan:
-    misplaced = dict.fromkeys(
-        outer_options, "It belongs in the WITH at the end of a HYBRID search."
-    )
-    misplaced["limit"] = "Write LIMIT before WITH."
-    misplaced["offset"] = "Write OFFSET after the statement's own LIMIT."
-    options = plan_options(written, BRANCH_OPTIONS, misplaced, parameters)
+    options = plan_options(written, BRANCH_OPTIONS, _NOT_IN_A_BRANCH, parameters)
     tuning = late(lambda bindings: _tune(distance, options, bindings), option_values(options))
-    return BranchPlan(distance, conditions, options, tuning)
+    return BranchPlan(distance, conditions, tuning)
 
 
 def _defaults_for(index: Index, defaults: Mapping[str, int], depth: int) -> dict[str, Any]:
@@ -180,6 +175,11 @@ OUTER_OPTIONS = {
     "round_decimal": integer(-1, 6),
     **RERANKER_OPTIONS,
     **_GROUP_OPTIONS,
+}
+_NOT_IN_A_BRANCH = {
+    **dict.fromkeys(OUTER_OPTIONS, "It belongs in the WITH at the end of a HYBRID search."),
+    "limit": "Write LIMIT before WITH.",
+    "offset": "Write OFFSET after the statement's own LIMIT.",
 }
 _MISPLACED = {
     **dict.fromkeys(BRANCH_OPTIONS, "It belongs in a branch's own WITH, after its LIMIT."),

@@ -15,14 +15,7 @@ from proxy.expressions.bindings import ParameterTypes, Value
 from proxy.milvus.requests import Part
 from proxy.pgtypes import FLOAT4, FLOAT8, INT4, INT8, PgType
 from proxy.search.distance import Distance, is_distance, plan_distance
-from sqlparse_ext.expressions import (
-    Call,
-    Column,
-    Constant,
-    ConstantKind,
-    Expression,
-    Star,
-)
+from sqlparse_ext.expressions import Call, Column, Constant, ConstantKind, Expression, Star
 from sqlparse_ext.statements import Select, Target
 
 _SEARCH_IT = "Search it in ORDER BY. A computed query needs brackets: column <?> ('a ' || $1)."

@@ -14,13 +14,9 @@ from proxy.milvus import requests
 from proxy.milvus.requests import Read, Source
 from proxy.pgtypes import INT8, can_cast, cast
 from proxy.search.distance import check_brackets, check_index, is_distance, plan_distance
-from proxy.search.options import OUTER_OPTIONS, BranchPlan, Fusion, plan_branch, plan_fusion
+from proxy.search.options import BranchPlan, Fusion, plan_branch, plan_fusion
 from proxy.search.outputs import Output, is_score
-from sqlparse_ext.expressions import (
-    Column,
-    Expression,
-    Operation,
-)
+from sqlparse_ext.expressions import Column, Expression, Operation
 from sqlparse_ext.statements import Block, Branch, Hybrid, Select, Span
 
 MAX_BRANCHES = 1024  # Milvus's own
@@ -37,10 +33,8 @@ class Window:
     offset: int
 
 
-@dataclass(slots=True)
-class Bound:
-    request: Read | None  # None if no row can come back
-    cut: slice | None = None  # of the rows that come back
+# A request, or None if no row can come back; and the cut that the proxy makes of its rows.
+Bound = tuple[Read | None, slice | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,60 +67,42 @@ class HybridPlan:
             raise _missing_limit(self.position)
         else:
             limit, offset, cut = window.limit, window.offset, None
-        if window.limit == 0:
-            return Bound(None)
         request = requests.Hybrid(
             source, branches, fusion.reranker, limit, offset, fusion.round_decimal, fusion.grouping
         )
-        return Bound(request, cut)
+        return (None, None) if window.limit == 0 else (request, cut)
 
 
 @dataclass(frozen=True, slots=True)
 class NearestPlan:
     branch: BranchPlan
     window: Late[Window]
-    takes_null: bool = False  # as its query: all distances are then NULL, so any rows will do
+    takes_null: bool = False  # a NULL query makes it a scan, as all distances are then NULL
 
     def bind(self, source: Source, arguments: Arguments, bindings: Bindings) -> Bound:
         window = self.window(bindings)
         if self.takes_null and self.branch.distance.operand(bindings) is None:
-            return ScanPlan(self.branch.conditions[0], self.window).bind(
-                source, arguments, bindings
-            )
+            scan = ScanPlan(self.branch.conditions[0], self.window)
+            return scan.bind(source, arguments, bindings)
         branch = self.branch.bind(arguments, bindings, window.limit, window.offset)
-        return Bound(None if window.limit == 0 else requests.Nearest(source, branch, window.offset))
+        return None if window.limit == 0 else requests.Nearest(source, branch, window.offset), None
 
 
 @dataclass(frozen=True, slots=True)
 class ScanPlan:
     condition: Condition
     window: Late[Window]
+    counts: bool = False
 
     def bind(self, source: Source, arguments: Arguments, bindings: Bindings) -> Bound:
-        window = self.window(bindings)
-        scan = requests.Scan(source, self.condition.bind(bindings), window.limit, window.offset)
-        return Bound(None if window.limit == 0 else scan)
+        window, rows = self.window(bindings), self.condition.bind(bindings)
+        if self.counts:
+            return requests.Count(source, rows), _cut(window)
+        scan = requests.Scan(source, rows, window.limit, window.offset)
+        return None if window.limit == 0 else scan, None
 
 
-@dataclass(frozen=True, slots=True)
-class CountPlan:
-    condition: Condition
-    window: Late[Window]
-
-    def bind(self, source: Source, arguments: Arguments, bindings: Bindings) -> Bound:
-        count = requests.Count(source, self.condition.bind(bindings))
-        return Bound(count, _cut(self.window(bindings)))
-
-
-RowsPlan = HybridPlan | NearestPlan | ScanPlan | CountPlan
-
-
-def conditions_of(rows: RowsPlan) -> list[Condition]:
-    if isinstance(rows, ScanPlan | CountPlan):
-        return [rows.condition]
-    if isinstance(rows, NearestPlan):
-        return list(rows.branch.conditions)
-    return [rows.branches[0][0].conditions[0], *(each.conditions[1] for each, _ in rows.branches)]
+RowsPlan = HybridPlan | NearestPlan | ScanPlan
 
 
 def plan_hybrid(
@@ -154,7 +130,7 @@ def plan_nearest(
     condition = _plan_search_condition(select, scope, parameters)
     distance = plan_distance(key, scope, parameters)
     check_index(distance)
-    branch = plan_branch(distance, (condition,), select.options, OUTER_OPTIONS, parameters)
+    branch = plan_branch(distance, (condition,), select.options, parameters)
     return NearestPlan(branch, plan_window(select, parameters))
 
 
@@ -218,7 +194,7 @@ def _plan_branch(
             position=written_limit.position,
         )
 
-    plan = plan_branch(distance, (shared, local), branch.options, OUTER_OPTIONS, parameters)
+    plan = plan_branch(distance, (shared, local), branch.options, parameters)
     return plan, candidates
 
 

@@ -7,17 +7,16 @@ from typing import Any
 from proxy.catalog.schema import Collection, Field
 from proxy.catalog.scope import Scope, choose_partitions
 from proxy.conditions import Condition, plan_condition
-from proxy.errors import NotNative, SqlError, State
-from proxy.expressions.bindings import Arguments, Bindings, ParameterTypes, Value
+from proxy.errors import SqlError, State
+from proxy.expressions.bindings import Arguments, Bindings, ParameterTypes
 from proxy.milvus.requests import Batch, Hybrid, Nearest, Read, Source, reading
 from proxy.pgtypes import PgType
 from proxy.search.distance import Distance
 from proxy.search.outputs import BranchPart, Output, Special, is_count, plan_outputs
 from proxy.search.reads import (
-    CountPlan,
+    NearestPlan,
     RowsPlan,
     ScanPlan,
-    conditions_of,
     distance_key,
     plan_hybrid,
     plan_nearest,
@@ -35,22 +34,21 @@ class SelectPlan:
 
     @property
     def is_search(self) -> bool:
-        return not isinstance(self.rows, ScanPlan | CountPlan)
+        return not isinstance(self.rows, ScanPlan)
 
     @property
     def conditions(self) -> list[Condition]:
-        return conditions_of(self.rows)
+        return _conditions(self.rows)
 
     def bind(self, arguments: Arguments) -> "BoundSelect":
         bindings = arguments.bindings()
-        bound = self.rows.bind(self.source, arguments, bindings)
-        request = bound.request
+        request, cut = self.rows.bind(self.source, arguments, bindings)
         for output in self.outputs:
             if request and isinstance(distance := output.source, Distance):
                 request = _measuring(request, distance, bindings)
             elif isinstance(output.source, BranchPart) and isinstance(request, Hybrid):
                 request = _explaining(request, output.source)
-        return BoundSelect(request, bound.cut, self.outputs, bindings)
+        return BoundSelect(request, cut, self.outputs, bindings)
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,19 +83,6 @@ class BoundSelect:
                 return [source.evaluate(self.bindings)] * batch.size
 
 
-@dataclass(frozen=True, slots=True)
-class ConstantsPlan:
-    """A SELECT of one row, from no table."""
-
-    outputs: tuple[Output, ...]
-    parameter_types: Mapping[int, PgType]
-
-    def evaluate(self, arguments: Arguments) -> list[list[Any]]:
-        bindings = arguments.bindings()
-        sources = [each.source for each in self.outputs]
-        return [[each.evaluate(bindings)] for each in sources if isinstance(each, Value)]
-
-
 def plan_select(
     select: Select,
     collection: Collection,
@@ -108,7 +93,7 @@ def plan_select(
     scope, parameters = Scope(collection, select.table), ParameterTypes(oids)
     chosen = choose_partitions(select.table, collection, partitions) if select.table else ()
     rows = plan_rows(select, collection, scope, parameters)
-    for condition in conditions_of(rows):
+    for condition in _conditions(rows):
         if condition.obstacle:  # the companion has to type its parameters, and report its mistakes
             raise condition.obstacle
     outputs = plan_outputs(select, scope, parameters)
@@ -116,16 +101,6 @@ def plan_select(
     fields = {each.source.name: each.source for each in outputs if isinstance(each.source, Field)}
     source = Source(collection, chosen, tuple(fields.values()))
     return SelectPlan(source, rows, outputs, parameters.resolved())
-
-
-def plan_constants(select: Select, oids: Sequence[int]) -> ConstantsPlan:
-    if select.hybrid or select.options:
-        raise SqlError(State.SYNTAX_ERROR, "a search needs a FROM", position=select.position)
-    if select.where or select.order or select.limit or select.offset:
-        raise NotNative("a SELECT without FROM takes no other clause", position=select.position)
-    parameters = ParameterTypes(oids)
-    outputs = plan_outputs(select, Scope(None, None), parameters)
-    return ConstantsPlan(outputs, parameters.resolved())
 
 
 def plan_rows(
@@ -142,15 +117,23 @@ def plan_rows(
             position=select.options[0].name.position,
             hint="Add ORDER BY column operator query.",
         )
-    kind = CountPlan if any(is_count(each.expression) for each in select.targets) else ScanPlan
+    counts = any(is_count(each.expression) for each in select.targets)
     condition = plan_condition(select.where, scope, parameters, select.where_span)
-    return kind(condition, plan_window(select, parameters))
+    return ScanPlan(condition, plan_window(select, parameters), counts)
+
+
+def _conditions(rows: RowsPlan) -> list[Condition]:
+    if isinstance(rows, ScanPlan):
+        return [rows.condition]
+    if isinstance(rows, NearestPlan):
+        return list(rows.branch.conditions)
+    return [rows.branches[0][0].conditions[0], *(each.conditions[1] for each, _ in rows.branches)]
 
 
 def _check_aggregate(select: Select, rows: RowsPlan, outputs: Sequence[Output]) -> None:
     sources = [each.source for each in outputs]
     per_row = any(isinstance(each, Field | Distance) for each in sources)
-    if Special.COUNT in sources and (per_row or not isinstance(rows, CountPlan)):
+    if Special.COUNT in sources and (per_row or not isinstance(rows, ScanPlan)):
         raise SqlError(
             State.GROUPING_ERROR,
             "count(*) cannot stand beside columns or a search",

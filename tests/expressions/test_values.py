@@ -37,7 +37,8 @@ EXPRESSIONS = """
     interval '1 day' + timestamptz '2024-11-02 01:30'
     timestamptz '2024-03-10 03:00Z'::date; date '2024-03-10'::timestamptz; date '2024-01-01' + 1.5
     interval '1 day' * 7; 1.5 * interval '1 month 1 day'; -interval '1 day'
-    timestamptz 'never'
+    timestamptz 'never'; date '2024-01-01' + '1 day'; '1' + date '2024-01-01'
+    date '2024-01-01' + NULL; date '2024-01-01' + '1'::int2; timestamp '2024-01-01' + '1 day'
 """
 FOR_THE_COMPANION = """
     1.0 / 0; 1 / 3.0; 10 / 4.0; 1e10 / 3; 0.0001 / 7; 0 / 3.0; -2 / 3.0; 5.5 % 2; '1' / 3.0

@@ -148,3 +148,15 @@ def test_a_search_that_meets_no_odd_row_is_one_call(
         relay.clear()
         db.execute(f"SELECT id FROM {name} {clauses}")
     assert (len(relay.sent("Search")), relay.sent("Query")) == (1, [])
+
+
+@pytest.mark.parametrize("kind", ["halfvec", "bfloat16_vector"])
+def test_a_search_and_a_scan_round_the_query_alike(db, kind):
+    db.execute(f"CREATE TABLE narrow_{kind} (id int PRIMARY KEY, v {kind}(2))")
+    db.execute(f"CREATE INDEX ON narrow_{kind} USING autoindex (v) WITH (metric_type = 'L2')")
+    db.execute(f"INSERT INTO narrow_{kind} VALUES (1, '[0.1,0.2]'), (2, '[0.3,0.7]')")
+    search = f"SELECT id, v <-> '[0.1,0.2]' AS d FROM narrow_{kind} ORDER BY d"
+    searched, scanned = (db.execute(each).fetchall() for each in (search, f"{search}, id"))
+    db.execute(f"DROP TABLE narrow_{kind}")
+    assert searched[0] == (1, 0)
+    assert scanned == [(key, close(distance)) for key, distance in searched]
