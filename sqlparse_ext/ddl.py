@@ -122,4 +122,4 @@ class DropView(Command, frozen=True):
 
 class Vacuum(Command, frozen=True):
     verb: str  # VACUUM or ANALYZE
-    tables: tuple[Table, ...]
+    tables: tuple[tuple[Table, tuple[Name, ...]], ...]  # each with the columns listed for it

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from sqlparse_ext import ddl, milvus_commands
 from sqlparse_ext.errors import SYNTAX_ERROR, ParseError
 from sqlparse_ext.expressions import Constant, ConstantKind, Name
+from sqlparse_ext.parse_dml import read_names
 from sqlparse_ext.parse_expressions import read_expression, read_type
 from sqlparse_ext.parse_query import read_table
 from sqlparse_ext.reader import Node, Reader, scalar_text, strings, unwrap
@@ -346,9 +347,11 @@ def _reindex(reader: Reader, fields: Node) -> Command:
 
 
 def _vacuum(reader: Reader, fields: Node) -> Command:
-    named = (node["VacuumRelation"]["relation"] for node in fields.get("rels", ()))
-    verb = "VACUUM" if "is_vacuumcmd" in fields else "ANALYZE"
-    return ddl.Vacuum(verb, tuple(read_table(reader, each) for each in named))
+    tables = []
+    for named in (each["VacuumRelation"] for each in fields.get("rels", ())):
+        table, columns = read_table(reader, named["relation"]), strings(named.get("va_cols", []))
+        tables.append((table, read_names(reader, reader.after(table.span), columns)))
+    return ddl.Vacuum("VACUUM" if "is_vacuumcmd" in fields else "ANALYZE", tuple(tables))
 
 
 def _milvus_command(reader: Reader, fields: Node) -> Command:

@@ -109,7 +109,7 @@ def _conflict(reader: Reader, fields: Node) -> dml.OnConflict:
     if None in names:
         raise _refusal("an expression after ON CONFLICT", position, "Name the primary key.")
     return dml.OnConflict(
-        _listed(reader, reader.index(infer), names) if names else (),
+        read_names(reader, reader.index(infer), names) if names else (),
         infer.get("conname"),
         tuple(_assignments(reader, fields.get("targetList", []))),
         _where(reader, fields, _find(reader, reader.index(fields), "do")),
@@ -117,7 +117,7 @@ def _conflict(reader: Reader, fields: Node) -> dml.OnConflict:
     )
 
 
-def _listed(reader: Reader, index: int, parsed: list[str]) -> tuple[Name, ...]:
+def read_names(reader: Reader, index: int, parsed: list[str]) -> tuple[Name, ...]:
     """The names in the brackets that open at `index`."""
     names = []
     for text in parsed:
@@ -203,7 +203,7 @@ def _copy_from(reader: Reader, fields: Node, options: tuple[st.CopyOption, ...])
         raise _refusal("COPY from a file or a program on the server", table.position, hint)
     if "whereClause" in fields:
         raise _refusal("COPY FROM with WHERE", table.position, "Filter the file first.")
-    columns = _listed(reader, reader.after(table.span), strings(fields.get("attlist", [])))
+    columns = read_names(reader, reader.after(table.span), strings(fields.get("attlist", [])))
     return dml.CopyFrom(table, columns, options)
 
 

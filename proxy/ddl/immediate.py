@@ -1,6 +1,8 @@
 """What does not wait for COMMIT: databases, partitions, aliases, loading, VACUUM and SHOW."""
 
 from proxy.catalog.schema import Collection
+from proxy.catalog.scope import Scope
+from proxy.catalog.views import is_view
 from proxy.ddl import steps
 from proxy.ddl.plan.script import script
 from proxy.ddl.plan.tables import checked_name
@@ -13,6 +15,7 @@ from proxy.session.context import Context, refuse_in_block
 from proxy.session.tables import find_collection, may_be_catalog, require_collection
 from sqlparse_ext import milvus_commands as milvus
 from sqlparse_ext.ddl import CreateDatabase, CreateExtension, DropDatabase, Vacuum
+from sqlparse_ext.expressions import Column
 from sqlparse_ext.statements import Table
 
 _DEFAULT_DATABASE = "default"
@@ -139,10 +142,13 @@ async def _clear_sessions(context: Context, database: str, force: bool) -> None:
 
 
 async def vacuum(context: Context, command: Vacuum) -> None:
-    """VACUUM and ANALYZE only check that their tables exist."""
-    for table in command.tables:
-        if not (may_be_catalog(context, table) or await find_collection(context, table)):
-            await require_collection(context, table)
+    """VACUUM and ANALYZE only check that their tables and columns exist."""
+    for table, columns in command.tables:
+        if not may_be_catalog(context, table):
+            found = await find_collection(context, table)
+            found = found or await require_collection(context, table)
+            for name in () if is_view(found) else columns:
+                Scope(found, table).field(Column((), name, name.position), is_target=True)
 
 
 async def show(

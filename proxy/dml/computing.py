@@ -34,8 +34,7 @@ from proxy.milvus.writes.rows import Records
 from proxy.pgtypes import TEXT, PgType, by_oid
 from proxy.relational import Relational, prepare_text
 from proxy.relational.plan import InputColumn
-from proxy.relational.searches import column_sql
-from proxy.relational.text import Part, composed
+from proxy.relational.text import Part, column_sql, composed
 from proxy.session.context import Context
 from proxy.session.prepared import Columns, Formats, Prepared, Result, Rows, Values, spread
 from proxy.wire.backend import ResultColumn
@@ -210,13 +209,13 @@ def convert(
 
 
 class Computed:
-    """Values for each of some rows. A part is a formula, or a column of the companion's answer."""
+    """A list of expressions. Each is a formula, or else a column of the companion's answer."""
 
     def __init__(self, planner: Planner) -> None:
         self._key = planner.destination.collection.key.name
         self._answers = 0
         self.parts: list[Formula | int] = []
-        self.foreign: list[Part] = []
+        self.foreign: list[Part] = []  # the select list for the companion
 
     def add(self, formula: Formula | None, text: Sequence[Part]) -> None:
         if formula is None:

@@ -76,7 +76,7 @@ class _Modify(Write):
     async def _locked_matches(
         self, writing: Writing
     ) -> AsyncGenerator[tuple[Records, Found], None]:
-        """Only a read tells which rows to lock. It starts over if another has committed since."""
+        """The matching rows, locked. They are read again if a commit came before the locks."""
         while True:
             commits, first, keys = await writing.commits(), [], list[object]()
             async with aclosing(self._matches(writing)) as batches:

@@ -13,7 +13,7 @@ import sqlparse_ext
 from proxy.catalog.schema import Collection, identifier
 from proxy.catalog.views import ViewColumn, columns_of, is_view, view_of
 from proxy.errors import SqlError, State
-from proxy.relational.text import Piece, Text, edited, numbering, without_schemas
+from proxy.relational.text import Piece, Text, alias_sql, edited, numbering, without_schemas
 from proxy.session.context import Context
 from proxy.session.tables import find_collection, is_on_path, is_temporary
 from proxy.threads import run_in_thread_if_large
@@ -194,10 +194,10 @@ class Expansion:
         self._inside.pop()
         renamed = names if view.renames else []
         if narrowed:
-            self._add(f"\n) AS {_alias(collection.name, renamed)}")
+            self._add(f"\n) AS {alias_sql(collection.name, renamed)}")
             renamed = []
         aliases = [*item.column_aliases, *renamed[len(item.column_aliases) :]]
-        self._add(f"\n) AS {_alias(item.alias, aliases)} ")
+        self._add(f"\n) AS {alias_sql(item.alias, aliases)} ")
 
     def _check(self, item: Item, table: Table, collection: Collection) -> None:
         select, name = item.block.select, collection.name
@@ -237,7 +237,3 @@ class Expansion:
     def _add(self, sql: str) -> None:
         self._pieces.append((sql, self._position, False))
         self._length += len(sql)
-
-
-def _alias(name: str, columns: list[str]) -> str:
-    return identifier(name) + (f" ({', '.join(map(identifier, columns))})" if columns else "")

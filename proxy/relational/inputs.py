@@ -80,7 +80,7 @@ class Inputs:
     async def _bind(
         self, inputs: Sequence[Input], arguments: Arguments
     ) -> list[tuple[Input, BoundSelect | None]]:
-        """All at once, so that a bad value stops the statement before any search."""
+        """Bind the reads of all inputs, so that a bad value fails before any search is made."""
         widened = []
         for wanted, edits in map(with_parts, inputs):
             widened.append(wanted)
@@ -96,7 +96,7 @@ class Inputs:
         return [(each.bound(own.bindings) if own else each, own) for each, own in pairs]
 
     def _turn(self, wanted: Input) -> tuple[bool, bool]:
-        """An input that could be narrowed by the keys of another waits for them."""
+        """The key by which inputs are ordered. One that another's keys could narrow comes late."""
         has_keys = any(link.provider in self._small for link in wanted.links)
         return bool(wanted.links) and not has_keys, not wanted.selective
 

@@ -15,7 +15,7 @@ from proxy.relational.names import Names, stars
 from proxy.relational.plan import Input, InputColumn, Plan
 from proxy.relational.pushdown import Pushdown
 from proxy.relational.searches import Search, is_search, plan_search
-from proxy.relational.text import Edit, covers, numbering, stand_in, type_name
+from proxy.relational.text import Edit, alias_sql, covers, numbering, stand_in, type_name
 from proxy.relational.values import Numbers, with_values
 from proxy.search.distance import plan_distance
 from proxy.search.outputs import Output, Special
@@ -44,17 +44,17 @@ class Planner:
 
     def plan(self, supplied: Mapping[Item, Sequence[InputColumn]]) -> Plan:
         names, statement = self._names, self._names.statement
-        distances = {
-            item: self._distances(item) for item in names.stored if not self._is_gone_table(item)
-        }
+        tables = (item for item in names.stored if not self._is_gone(_span(item).start))
+        distances = {item: self._distances(item) for item in tables}
         inputs = [
             self._input(item, measured)
             for item, measured in distances.items()
-            if not self._is_gone_table(item)
+            if not self._is_gone(_span(item).start)  # it may lie within one of the distances
         ]
         inputs += [
-            Input(_span(item), _alias(item), tuple(columns), None, _name(item))
+            _new_input(item, columns, None, item.table.name.text)
             for item, columns in supplied.items()
+            if item.table
         ]
         edits = [
             *self._edits,
@@ -69,10 +69,8 @@ class Planner:
         return Plan(statement, tuple(inputs), tuple(edits), pushed, removed, used)
 
     def _is_gone(self, position: int) -> bool:
+        """Whether Milvus or the proxy has taken over the text at a position."""
         return covers(self._gone, position)
-
-    def _is_gone_table(self, item: Item) -> bool:
-        return self._is_gone(_span(item).start)
 
     def _plan_search(self, block: Block, unsearchable: Container[str]) -> None:
         tables = filter(None, map(self._names.stored.get, block.items))
@@ -159,7 +157,7 @@ class Planner:
         source = Source(stored.collection, stored.partitions, fields)
         rows = search.rows if search else self._scan(item)
         read = SelectPlan(source, rows, tuple(outputs.values()), {})
-        planned = Input(_span(item), _alias(item), tuple(columns), read, stored.collection.name)
+        planned = _new_input(item, columns, read, stored.collection.name)
         planned = replace(planned, matters=self._pushdown.matters(block))
         if search is None:
             return self._with_shortcuts(planned, item, distances)
@@ -192,6 +190,7 @@ class Planner:
         return ScanPlan(self._pushdown.condition(item), lambda bound: Window(enough(bound), 0))
 
     def _with_shortcuts(self, planned: Input, item: Item, distances: Mapping[int, Output]) -> Input:
+        """The input of a scan, with what may spare it rows: others' keys, or a nearest few."""
         block, best = item.block, None
         for key in block.order[:1]:
             output = distances.get(named_target(key.expression, block).position)
@@ -242,7 +241,7 @@ def _qualified(item: Item, names: Sequence[str]) -> str:
 
 
 def _place(block: Block) -> int:
-    """Somewhere in a block's text."""
+    """A position within a block's text."""
     return block.targets[0].span.start if block.targets else -1
 
 
@@ -251,11 +250,8 @@ def _span(item: Item) -> Span:
     return item.table.span
 
 
-def _name(item: Item) -> str:
-    assert item.table
-    return item.table.name.text
-
-
-def _alias(item: Item) -> str:
-    renamed = ", ".join(map(identifier, item.column_aliases))
-    return identifier(item.alias) + (renamed and f" ({renamed})")
+def _new_input(
+    item: Item, columns: Sequence[InputColumn], read: SelectPlan | None, name: str
+) -> Input:
+    alias = alias_sql(item.alias, item.column_aliases)
+    return Input(_span(item), alias, tuple(columns), read, name)

@@ -23,10 +23,10 @@ from proxy.relational.names import Names
 from proxy.relational.plan import Plan
 from proxy.relational.planner import Planner
 from proxy.relational.running import CopyIntoTemporary, Relational, circumstances, unsearchable
-from proxy.relational.searches import check_sort_keys, column_sql, is_search, without_text_matches
+from proxy.relational.searches import check_sort_keys, is_search, without_text_matches
 from proxy.relational.session_calls import EmbedCalls, check_calls, find_clock_literals
 from proxy.relational.spelling import Spelling
-from proxy.relational.text import Edit, Part, Text, composed, covers, edited
+from proxy.relational.text import Edit, Part, Text, column_sql, composed, covers, edited
 from proxy.relational.values import values_ahead
 from proxy.search.reading import WATCHER
 from proxy.search.recheck import Reader
@@ -64,7 +64,7 @@ async def prepare(context: Context, statement: Statement, oids: Sequence[int]) -
 
 
 async def _origins_in_views(context: Context, written: Statement, prepared: Relational) -> Columns:
-    """Its columns with its views not written out, as PostgreSQL names the view as their table.
+    """The columns of a statement as it was written, where PostgreSQL names a view as their table.
 
     There are none if only the proxy can read the statement, or a view is not yet committed.
     """
@@ -93,7 +93,7 @@ async def prepare_text(
 async def prepare_temporary(
     context: Context, statement: Statement, oids: tuple[int, ...]
 ) -> Prepared | None:
-    """None unless the statement makes or changes temporary relations."""
+    """Prepare a statement that makes or changes temporary relations. None for any other."""
     if statement.kind not in _ON_TEMPORARIES or not any(
         [await means_temporary(context, *path) for path in statement.changed]
     ):
@@ -172,6 +172,8 @@ def _with_queries(statement: Statement, condition: Span) -> list[tuple[Span, Blo
 
 @dataclass(frozen=True)
 class _Preparation:
+    """The steps from a bound statement to one that can run."""
+
     context: Context
     bound: Bound
     around: Sequence[Field] = ()  # the embedded columns of a statement that it is part of

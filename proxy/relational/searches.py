@@ -13,16 +13,15 @@ from typing import NamedTuple
 from msgspec import structs
 
 from proxy.catalog.metrics import METRICS, Metric
-from proxy.catalog.schema import Collection, Field, identifier
+from proxy.catalog.schema import identifier
 from proxy.catalog.scope import Scope
-from proxy.companion.relations import column_names
 from proxy.conditions.filters import TEXT_MATCHES, can_be_named
 from proxy.errors import NotNative, SqlError, State, is_declined
 from proxy.expressions.bindings import Bindings, Late, ParameterTypes
 from proxy.expressions.trees import named_target, parts, shape
 from proxy.relational.names import Names
 from proxy.relational.plan import Input, InputColumn
-from proxy.relational.text import Edit, Part, Text, composed, covers, type_name
+from proxy.relational.text import Edit, Part, Text, column_sql, composed, covers, type_name
 from proxy.relational.values import Numbers, with_values
 from proxy.search.distance import check_brackets, is_distance
 from proxy.search.outputs import SEARCH_FUNCTIONS, Output, is_score, plan_part
@@ -169,11 +168,9 @@ def _check_uncorrelated(block: Block, select: Select, scope: Scope, names: Names
         return
     keys = tuple(named_target(each.expression, block) for each in select.order)
     columns = list(parts((select.where, keys, select.hybrid, select.limit, select.offset), Column))
-    # A condition may also hold names inside its subqueries, and inside what has no typed form.
-    tail, around = (
-        Span(select.table.span.end if select.table else 0, select.span.end),
-        {*block.lineage()} - {block},
-    )
+    # A condition may also have names inside its subqueries, and inside what has no typed form.
+    tail = Span(select.table.span.end if select.table else 0, select.span.end)
+    around = {*block.lineage()} - {block}
     outer = [
         column
         for _, column, binding in names.binder.bindings()
@@ -248,8 +245,3 @@ def without_text_matches(names: Names, unseen: Sequence[Span]) -> Text | None:
         parts += [f"WHERE {name}({field},", Span(rest[0].start, span.end), ") END"]
         at = span.end
     return composed(statement, [*parts, Span(at, statement.span.end)]) if parts else None
-
-
-def column_sql(table: Collection, field: Field) -> str:
-    """A field's name in the companion, quoted."""
-    return identifier(column_names(table)[table.fields.index(field)])

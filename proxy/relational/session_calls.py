@@ -20,7 +20,7 @@ from proxy.pgtypes import VECTOR, Style
 from proxy.pgtypes.datetimes import CLOCK_WORD, pin_clock
 from proxy.pgtypes.strings import decode_text
 from proxy.relational.plan import Plan
-from proxy.relational.text import Edit, covers
+from proxy.relational.text import Edit, alias_sql, covers
 from proxy.search.embedding import with_lookups
 from proxy.session.context import Context
 from proxy.session.session_functions import FUNCTIONS, version_text
@@ -173,8 +173,7 @@ async def _session_views(context: Context, statement: Statement) -> list[Edit]:
     edits = []
     for item in statement.items():
         if item.table and (call := await _view_call(context, item.table.name.text)):
-            renamed = ", ".join(map(identifier, item.column_aliases))
-            alias = identifier(item.alias) + (renamed and f" ({renamed})")
+            alias = alias_sql(item.alias, item.column_aliases)
             edits.append((item.table.span, f"pg_catalog.{call} AS {alias}"))
     return edits
 

@@ -2,12 +2,13 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 
-from proxy.catalog.schema import identifier
+from proxy.catalog.schema import Collection, Field, identifier
 from proxy.catalog.scope import SCHEMA
+from proxy.companion.relations import column_names
 from proxy.errors import SqlError
 from proxy.pgtypes import BPCHAR, NUMERIC, VARCHAR, VECTOR, PgType
 from sqlparse_ext.expressions import Name
@@ -22,6 +23,8 @@ _INTERNAL_NAME = re.compile(r"pgmilvus_\d+_for_")
 
 
 class Text:
+    """SQL in pieces, each of which knows where in its source it came from."""
+
     def __init__(self, pieces: Iterable[Piece]) -> None:
         self.pieces = list(pieces)
         self.sql = "".join(text for text, _, _ in self.pieces)
@@ -118,6 +121,15 @@ def stand_in(field: str, span: Span) -> str:
 
 def covers(spans: Iterable[Span], position: int) -> bool:
     return any(start <= position < end for start, end in spans)
+
+
+def column_sql(table: Collection, field: Field) -> str:
+    """A field's name in the companion, quoted."""
+    return identifier(column_names(table)[table.fields.index(field)])
+
+
+def alias_sql(name: str, columns: Sequence[str]) -> str:
+    return identifier(name) + (f" ({', '.join(map(identifier, columns))})" if columns else "")
 
 
 def type_name(kind: PgType, modifier: int = -1) -> str:

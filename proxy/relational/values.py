@@ -28,6 +28,8 @@ MAX_OPERANDS = 32  # each costs a query; the others leave their rows in doubt
 
 
 class Ahead(NamedTuple):
+    """A part that is evaluated ahead."""
+
     expression: Expression
     span: Span
 
@@ -54,8 +56,8 @@ def values_ahead(
         own = [Ahead(each, Span(each.position, each.end)) for each in scalars]
         optional = list(_operands(block, names, searches, oids, volatile))
         outside = sorted([*misread, *_own_names(block, names)]) if own or optional else []
-        needed += [each for each in own if not _holds_any(each.span, outside)]
-        operands += [each for each in optional if not _holds_any(each.span, outside)]
+        needed += [each for each in own if not _covers_any(each.span, outside)]
+        operands += [each for each in optional if not _covers_any(each.span, outside)]
     found = {each.span: each for each in (*operands[:MAX_OPERANDS], *needed)}
     # A part within another is that one's concern.
     outermost: list[Ahead] = []
@@ -120,7 +122,7 @@ def _own_names(block: Block, names: Names) -> Iterator[int]:
             yield column.position
 
 
-def _holds_any(span: Span, positions: Sequence[int]) -> bool:
+def _covers_any(span: Span, positions: Sequence[int]) -> bool:
     return bisect_left(positions, span.start) < bisect_left(positions, span.end)
 
 

@@ -93,6 +93,10 @@ def test_maintenance_is_harmless(db):
     assert db.execute("ANALYZE").statusmessage == "ANALYZE"
     with refused("42P01"):
         db.execute("ANALYZE nowhere")
+    assert db.execute("ANALYZE declined (N), public.declined").statusmessage == "ANALYZE"
+    for verb in "ANALYZE", "VACUUM ANALYZE":
+        with refused("42703"):
+            db.execute(f"{verb} declined (n, nope)")
     assert db.execute("SELECT count(1) FROM declined WHERE n > 1").fetchall() == [(2,)]
 
 
