@@ -169,19 +169,20 @@ class Twins:
 
     def _failures(self, operand):
         """The SQLSTATE of an expression, by the key of each row for which it fails."""
+        use = "count(*) FILTER (WHERE @it)" if operand.rule == "test" else "@it"
 
         def error(rows):
-            return self._try(sql(f"SELECT @it FROM items WHERE {rows}", it=operand)).error
+            return self._try(sql(f"SELECT {use} FROM items WHERE {rows}", it=operand)).error
 
         if not error("true"):
             return {}
         return {key: state for key in (_NO_ROW, *KEYS) if (state := error(f"id = {key}"))}
 
-    def _stand_ins(self, operands):
+    def _stand_ins(self, operands, failing=()):
         """Each way to put values in the place of the failures of these expressions."""
         choices = []
         for operand in operands:
-            if keys := list(self._failures(operand)):
+            if keys := [_NO_ROW] if operand in failing else list(self._failures(operand)):
                 rows = "true" if _NO_ROW in keys else f"id = ANY (ARRAY{keys})"
                 values = [OPERANDS[operand.rule], "NULL"] + ["false"] * (operand.rule == "test")
                 choices.append([(operand, _instead(operand, rows, value)) for value in values])
@@ -192,7 +193,10 @@ class Twins:
         return replace(answer, columns=self._send(ORACLE, statement, describe_only=True).columns)
 
     def _needs_no_failure(self, statement, ours):
-        variants = map(statement.swap, self._stand_ins(statement.find(*OPERANDS)))
+        # A constant may also fail in the cast to its column, which only a changed row needs.
+        sets = statement.find("set") if ours.tag == "UPDATE 0" else []
+        assigned = [operand for each in sets for operand in each.find(*OPERANDS)]
+        variants = map(statement.swap, self._stand_ins(statement.find(*OPERANDS), assigned))
         return all(
             _agree(statement, ours, self._described(statement, self._try(variant)))
             for variant in variants
