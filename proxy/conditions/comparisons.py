@@ -33,12 +33,12 @@ from proxy.conditions.filters import (
     any_of,
     compare,
     holds,
+    is_like,
     is_null,
     one_of,
 )
-from proxy.conditions.matching import is_like
 from proxy.errors import NotNative, SqlError, State
-from proxy.expressions.arithmetic import in_range, midnight
+from proxy.expressions.routines import in_range, midnight
 from proxy.pgtypes import Interval
 from proxy.pgtypes.datetimes import microseconds
 

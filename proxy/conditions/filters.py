@@ -6,11 +6,14 @@ and are ordered as in PostgreSQL: NaN equals itself and is greater than any othe
 
 Where Milvus cannot decide a predicate, a `Doubt` stands for it. Since a filter has no NOT, `sure`
 and `possible` can put each doubt's bounds in its place, and get bounds of the whole.
+
+Milvus evaluates filters. `matches` does so here, for the rows that a transaction has not sent yet.
 """
 
+import json
 import operator as python
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
@@ -18,7 +21,7 @@ from typing import Any, Literal
 
 from proxy.catalog.capabilities import Capabilities
 from proxy.catalog.schema import DYNAMIC_FIELD, Field
-from proxy.errors import SqlError
+from proxy.errors import SqlError, State
 from sqlparse_ext.statements import Span
 
 Operator = Literal["=", "<>", "<", "<=", ">", ">="]
@@ -290,3 +293,78 @@ def doubted(rows: Filter, capabilities: Capabilities) -> Filter:
     some = rewrite(any_of(*(each.doubted for each in doubts(rows))), simplified)
     alone = isinstance(rows.filter if isinstance(rows, Recheck) else rows, Doubt)
     return some if alone else all_of(some, rewrite(possible(rows), simplified))
+
+
+def matches(where: Filter, row: Mapping[str, Any]) -> bool:
+    match where:
+        case AllOf(parts):
+            return all(matches(each, row) for each in parts)
+        case AnyOf(parts):
+            return any(matches(each, row) for each in parts)
+        case Holds(path, "nothing"):
+            return _value(path, row) is None
+        case Holds(path, what):
+            return what == "container" and isinstance(_value(path, row), list | dict)
+        case IsNull(subject, negated):
+            return (_value(subject, row) is None) != negated
+        case CompareFields(left, operator, right):
+            return _compare(row[left.name], operator, row[right.name])
+        case Compare(subject, operator, value):
+            return _compare(_value(subject, row), operator, value)
+        case OneOf(subject, values, negated):
+            found = _value(subject, row)
+            return found is not None and any(_compare(found, "=", v) for v in values) != negated
+        case Like(subject, pattern, negated):
+            found = _value(subject, row)
+            return isinstance(found, str) and is_like(found, pattern) != negated
+        case Contains(subject, quantifier, values, negated):
+            test, found = all if quantifier == "all" else any, _value(subject, row)
+            return isinstance(found, list) and test(each in found for each in values) != negated
+        case IsEmpty(field, negated):
+            return row[field.name] is not None and (not row[field.name]) != negated
+    raise SqlError(
+        State.FEATURE_NOT_SUPPORTED,
+        "cannot apply this condition to the rows that this transaction has written",
+        detail="Only Milvus can evaluate text_match and phrase_match.",
+        hint="Commit first.",
+    )
+
+
+def _value(subject: Subject, row: Mapping[str, Any]) -> Any:
+    field, keys = (subject.field, subject.keys) if isinstance(subject, Path) else (subject, ())
+    if isinstance(subject, Field) and not field.dynamic:
+        return row[field.name]
+    value = json.loads(row[DYNAMIC_FIELD if field.dynamic else field.name] or "null")
+    for key in (field.name, *keys) if field.dynamic else keys:
+        if isinstance(value, list) and isinstance(key, int):
+            value = value[key] if -len(value) <= key < len(value) else None
+        else:
+            value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _compare(left: Any, operator: Operator, right: Any) -> bool:
+    if left is None or right is None:
+        return False
+    if type(left) is type(right):
+        return holds(left, operator, right)
+    if {type(left), type(right)} == {int, float}:  # in JSON, Milvus compares them as doubles
+        return holds(float(str(left)), operator, float(str(right)))
+    return operator == "<>"
+
+
+def is_like(text: str, pattern: str) -> bool:
+    return _expression(pattern).fullmatch(text) is not None
+
+
+@lru_cache(maxsize=64)
+def _expression(pattern: str) -> re.Pattern[str]:
+    runs = [""]
+    for symbol in re.findall(r"\\?.", pattern, re.DOTALL):
+        if symbol == "%":
+            runs.append("")
+        else:
+            runs[-1] += "." if symbol == "_" else re.escape(symbol[-1])
+    # The first fit of each inner run will do. Trying the others would take exponential time.
+    inner = "".join(f"(?>.*?{run})" for run in runs[1:-1])
+    return re.compile(runs[0] + inner + (f".*{runs[-1]}" if runs[1:] else ""), re.DOTALL)

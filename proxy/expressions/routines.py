@@ -1,30 +1,25 @@
 """The operators and functions that the proxy computes itself, and how one is chosen.
 
-They are those that searches and simple writes commonly have, and that can be computed exactly.
-An operator's other signatures are listed without a function. An untyped operand thus gets the type
-that PostgreSQL would give it, and the expression goes to the companion.
+They are those that searches and simple writes commonly have, and that come out exactly as in
+PostgreSQL: `hits + 1`, `price * 1.2`, `now() - $1 * interval '1 day'`. An operator's other
+signatures are listed without a function. An untyped operand thus gets the type that PostgreSQL
+would give it, and the expression goes to the companion.
 """
 
+import math
 import operator
+from calendar import monthrange
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
-from decimal import Decimal
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
+from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, ROUND_HALF_UP, Context, Decimal
 from functools import partial
 from typing import Any
 
 from proxy import pgtypes as pg
 from proxy.errors import NotNative, SqlError, State
-from proxy.expressions.arithmetic import (
-    in_range,
-    multiply_interval,
-    negate,
-    negate_interval,
-    number_operator,
-    shift,
-)
 from proxy.expressions.bindings import Value, change_case, derive, embed, session
-from proxy.expressions.coercion import NUMBERS, convert, operand_type, wider
+from proxy.expressions.coercion import FLOATS, INTEGERS, NUMBERS, convert, operand_type, wider
 from proxy.pgtypes import (
     DATE,
     FLOAT8,
@@ -34,9 +29,145 @@ from proxy.pgtypes import (
     TEXT,
     TIMESTAMP,
     TIMESTAMPTZ,
+    Interval,
     PgType,
+    Style,
 )
-from proxy.pgtypes.datetimes import microseconds
+from proxy.pgtypes.datetimes import from_local, microseconds
+from proxy.pgtypes.numbers import fit_integer
+
+_EXACT = Context(MAX_PREC, ROUND_HALF_UP, MIN_EMIN, MAX_EMAX, traps=[])
+_MAX_WHOLE_DIGITS = 131_072
+_MAX_SCALE = 16_383
+_MONTH = 30  # days, wherever an interval has no date to stand on
+
+
+def number_operator(name: str, of: PgType) -> Callable[[Any, Any], Any] | None:
+    """`name` on two numbers of one type, if there is such an operator."""
+    table = _INTEGER if of in INTEGERS else _FLOAT if of in FLOATS else _NUMERIC
+    if (function := table.get(name)) is None:
+        return None
+
+    def apply(left: Any, right: Any) -> Any:
+        if name in ("/", "%") and right == 0 and left == left:
+            raise SqlError(State.DIVISION_BY_ZERO, "division by zero")
+        result = function(left, right)
+        if of in FLOATS:
+            return _checked_float(result, of, name, left, right)
+        return fit_integer(result, of) if of in INTEGERS else _checked_numeric(result)
+
+    return apply
+
+
+def negate(value: Any, of: PgType) -> Any:
+    if of in INTEGERS:
+        return fit_integer(-value, of)
+    return _EXACT.minus(value) if of is pg.NUMERIC else -value
+
+
+def _checked_float(result: float, of: PgType, name: str, left: float, right: float) -> Any:
+    if math.isfinite(left) and math.isfinite(right):
+        vanished = result == 0 and name in ("*", "/") and left != 0 and right != 0
+        if vanished or math.isinf(result):
+            problem = "underflow" if vanished else "overflow"
+            raise SqlError(State.NUMERIC_VALUE_OUT_OF_RANGE, f"value out of range: {problem}")
+    return result if of is pg.FLOAT8 else pg.cast(result, pg.FLOAT8, of, Style())
+
+
+def _checked_numeric(value: Decimal) -> Decimal:
+    if not value.is_finite():
+        return value
+    if value.adjusted() >= _MAX_WHOLE_DIGITS:
+        raise SqlError(State.NUMERIC_VALUE_OUT_OF_RANGE, "value overflows numeric format")
+    return _EXACT.plus(_with_scale(value, min(_scale(value), _MAX_SCALE)))
+
+
+def _divide_integers(left: int, right: int) -> int:
+    quotient = abs(left) // abs(right)
+    return quotient if (left < 0) == (right < 0) else -quotient
+
+
+def _multiply_numerics(left: Decimal, right: Decimal) -> Decimal:
+    """The scales add up. That of 1e3 is 0, where a Decimal's would be -3."""
+    product = _EXACT.multiply(left, right)
+    return _with_scale(product, _scale(left) + _scale(right)) if product.is_finite() else product
+
+
+def _scale(value: Decimal) -> int:
+    return max(0, -int(value.as_tuple().exponent))
+
+
+def _with_scale(value: Decimal, scale: int) -> Decimal:
+    return _EXACT.quantize(value, Decimal((0, (1,), -scale)))
+
+
+_Operators = dict[str, Callable[[Any, Any], Any]]
+_RING: _Operators = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+_INTEGER: _Operators = _RING | {
+    "/": _divide_integers,
+    "%": lambda left, right: left - right * _divide_integers(left, right),
+}
+_FLOAT: _Operators = _RING | {"/": lambda left, right: left / right if right else math.nan}
+_NUMERIC: _Operators = {"+": _EXACT.add, "-": _EXACT.subtract, "*": _multiply_numerics}
+
+
+def in_range(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, raising a SQL error for a time that Python cannot hold."""
+
+    def checked(*arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except (OverflowError, ValueError):
+            raise SqlError(State.DATETIME_FIELD_OVERFLOW, "date or time out of range") from None
+
+    return checked
+
+
+def shift(moment: datetime, by: Interval, zone: tzinfo | None = None) -> datetime:
+    """`moment + by`. Months and days move the local time; the rest is time that passes."""
+    if by.months:
+        moment = _in_local_time(moment, zone, lambda wall: _add_months(wall, by.months))
+    if by.days:
+        moment = _in_local_time(moment, zone, lambda wall: wall + timedelta(by.days))
+    return (moment.astimezone(UTC) if zone else moment) + timedelta(microseconds=by.microseconds)
+
+
+def midnight(day: date, days_later: int, zone: tzinfo) -> datetime:
+    """The first moment of a day."""
+    return datetime.combine(day + timedelta(days_later), time(), zone).astimezone(UTC)
+
+
+def negate_interval(span: Interval) -> Interval:
+    return _interval(-span.months, -span.days, -span.microseconds)
+
+
+def multiply_interval(span: Interval, factor: float) -> Interval:
+    """The product. Fractions of a month spill into days, and fractions of a day into time."""
+    months, days = span.months * factor, span.days * factor
+    spilt_days = round((months - int(months)) * _MONTH, 6)
+    seconds = round((days - int(days) + spilt_days - int(spilt_days)) * 86_400, 6)
+    carried = int(seconds / 86_400)
+    micros = round(span.microseconds * factor + (seconds - carried * 86_400) * 1e6)
+    return _interval(int(months), int(days) + int(spilt_days) + carried, micros)
+
+
+def _interval(months: int, days: int, microseconds: int) -> Interval:
+    if max(abs(months), abs(days)) >= 2**31 or abs(microseconds) >= 2**63:
+        raise SqlError(State.DATETIME_FIELD_OVERFLOW, "interval out of range")
+    return Interval(months, days, microseconds)
+
+
+def _add_months(wall: datetime, months: int) -> datetime:
+    year, month = divmod(wall.year * 12 + wall.month - 1 + months, 12)
+    return wall.replace(year, month + 1, min(wall.day, monthrange(year, month + 1)[1]))
+
+
+def _in_local_time(
+    moment: datetime, zone: tzinfo | None, change: Callable[[datetime], datetime]
+) -> datetime:
+    if zone is None:
+        return change(moment)
+    return from_local(change(moment.astimezone(zone).replace(tzinfo=None, fold=0)), zone)
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,8 +17,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from proxy.catalog.schema import Collection, Field
-from proxy.conditions.filters import AllOf, Compare, Filter, OneOf
-from proxy.conditions.matching import matches
+from proxy.conditions.filters import AllOf, Compare, Filter, OneOf, matches
 from proxy.errors import NotNative, SchemaChanged, SqlError, State
 from proxy.milvus.requests import Batch, Count, Nearest, Read, Scan
 from proxy.milvus.writes import sequences
