@@ -23,8 +23,7 @@ from proxy.errors import (
 )
 from proxy.explain import prepare_explain
 from proxy.expressions.bindings import Argument
-from proxy.search.native import prepare_select
-from proxy.search.reading import WATCHER
+from proxy.search.running import WATCHER, prepare_select
 from proxy.session.commands import SESSION_COMMANDS, prepare_command
 from proxy.session.context import Context
 from proxy.session.prepared import Formats, Prepared, Result, Routes

@@ -11,7 +11,7 @@ from proxy.milvus.requests import Scan, Source
 from proxy.milvus.writes.rows import Records
 from proxy.relational import CompanionRechecker
 from proxy.relational.text import Part
-from proxy.search.reading import Reading, read
+from proxy.search.running import Reading, read
 from proxy.session.context import Context
 from proxy.session.locks import ROW_LOCKS
 from proxy.session.prepared import Prepared

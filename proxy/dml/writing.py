@@ -20,7 +20,7 @@ from proxy.expressions.bindings import Argument, Arguments, Bindings
 from proxy.milvus.writes.rows import Records
 from proxy.milvus.writes.writer import Writer
 from proxy.pgtypes import PgType
-from proxy.search.embedding import with_lookups
+from proxy.search.running import with_lookups
 from proxy.session.context import Context
 from proxy.session.tables import require_partitioned
 from proxy.session.write_buffer import TableView

@@ -12,7 +12,7 @@ from proxy.explain.report import Node
 from proxy.milvus import requests
 from proxy.milvus.reads.ranking import has_bounds, ring_of
 from proxy.milvus.requests import Branch, Count, Hybrid, Nearest, Read, Scan, Source, reading
-from proxy.search.reading import Reading
+from proxy.search.running import Reading
 from proxy.session.context import Context
 
 

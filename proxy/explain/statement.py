@@ -19,9 +19,8 @@ from proxy.relational.plan import Input, Plan
 from proxy.relational.running import Relational
 from proxy.relational.searches import with_parts
 from proxy.relational.text import edited
-from proxy.search.native import NativeRead
-from proxy.search.reading import WATCHER, Reading
 from proxy.search.recheck import Outcome, conditions_in
+from proxy.search.running import WATCHER, NativeRead, Reading
 from proxy.session.context import Context
 from proxy.session.prepared import Columns, Formats, Prepared, Result, Rows
 from proxy.wire.backend import ResultColumn

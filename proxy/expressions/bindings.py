@@ -6,7 +6,7 @@ On the way it settles the `ParameterTypes`. A run decodes its `Arguments` to tho
 Evaluation does no I/O, yet some values need it: the embedding of a text, or an answer that only
 PostgreSQL can give exactly. Such a value raises `NeedsLookups`. The caller then evaluates again
 with empty `Lookups`, in which every value notes what it lacks and stands as NULL. All of that is
-fetched at once, and a last evaluation finds it. See `search.embedding.with_lookups`.
+fetched at once, and a last evaluation finds it. See `search.running.with_lookups`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

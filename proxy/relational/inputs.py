@@ -21,9 +21,8 @@ from proxy.relational.plan import Input, InputColumn, Link
 from proxy.relational.pushdown import are_comparable
 from proxy.relational.searches import with_parts
 from proxy.relational.text import Edit, type_name
-from proxy.search.embedding import bind_selects
-from proxy.search.reading import WATCHER, Reading, read
 from proxy.search.recheck import Reader, Rechecker, needs_recheck
+from proxy.search.running import WATCHER, Reading, bind_selects, read
 from proxy.search.select import BoundSelect
 from proxy.session.context import Context
 from proxy.session.prepared import Values

@@ -7,8 +7,7 @@ from proxy.catalog.schema import Collection, Field, identifier
 from proxy.expressions.bindings import Bindings, Late
 from proxy.pgtypes import HALFVEC, SPARSEVEC, TEXT, VECTOR, PgType
 from proxy.relational.text import Edit, type_name
-from proxy.search.reads import Window
-from proxy.search.select import SelectPlan
+from proxy.search.select import SelectPlan, Window
 from sqlparse_ext.statements import Span, Statement
 
 _STORED_AS_TEXT = (VECTOR, HALFVEC, SPARSEVEC)

@@ -19,8 +19,7 @@ from proxy.relational.text import Edit, alias_sql, covers, numbering, stand_in, 
 from proxy.relational.values import Numbers, with_values
 from proxy.search.distance import plan_distance
 from proxy.search.outputs import Output, Special
-from proxy.search.reads import HybridPlan, ScanPlan, Window
-from proxy.search.select import SelectPlan
+from proxy.search.select import HybridPlan, ScanPlan, SelectPlan, Window
 from sqlparse_ext.expressions import Column, Operation, Parameter, Star
 from sqlparse_ext.statements import Block, Item, Span
 

@@ -28,8 +28,8 @@ from proxy.relational.session_calls import EmbedCalls, check_calls, find_clock_l
 from proxy.relational.spelling import Spelling
 from proxy.relational.text import Edit, Part, Text, column_sql, composed, covers, edited
 from proxy.relational.values import values_ahead
-from proxy.search.reading import WATCHER
 from proxy.search.recheck import Reader
+from proxy.search.running import WATCHER
 from proxy.session.context import Context
 from proxy.session.mirrors import Mirrors, ask
 from proxy.session.prepared import Columns, Prepared

@@ -26,7 +26,7 @@ from proxy.pgtypes import UUID, PgType
 from proxy.relational.names import Names, Origin
 from proxy.relational.plan import Link
 from proxy.relational.values import VALUE_ERRORS, Numbers, with_values
-from proxy.search.reads import Window, plan_window
+from proxy.search.select import Window, plan_window
 from sqlparse_ext.expressions import (
     Call,
     Column,

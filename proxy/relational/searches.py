@@ -25,8 +25,7 @@ from proxy.relational.text import Edit, Part, Text, column_sql, composed, covers
 from proxy.relational.values import Numbers, with_values
 from proxy.search.distance import check_brackets, is_distance
 from proxy.search.outputs import SEARCH_FUNCTIONS, Output, is_score, plan_part
-from proxy.search.reads import HybridPlan, NearestPlan, PartCall, Window, distance_key
-from proxy.search.select import plan_rows
+from proxy.search.select import HybridPlan, NearestPlan, PartCall, Window, distance_key, plan_rows
 from sqlparse_ext.expressions import Column, Expression
 from sqlparse_ext.statements import Block, Select, SortKey, Span, Statement
 

@@ -21,7 +21,7 @@ from proxy.pgtypes.datetimes import CLOCK_WORD, pin_clock
 from proxy.pgtypes.strings import decode_text
 from proxy.relational.plan import Plan
 from proxy.relational.text import Edit, alias_sql, covers
-from proxy.search.embedding import with_lookups
+from proxy.search.running import with_lookups
 from proxy.session.context import Context
 from proxy.session.session_functions import FUNCTIONS, version_text
 from proxy.session.settings import PARAMETERS, is_forwarded

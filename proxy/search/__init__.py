@@ -1,5 +1,5 @@
 """A SELECT that Milvus answers whole: a hybrid search, nearest neighbours, a scan or a count.
 
-`select` plans it from `reads`, `outputs` and a search's `branch`, `distance` and `fusion`. `native`
-runs the plan.
+`select` plans it, from its `outputs` and a search's `distance` and `options`. `running` runs the
+plan, through `recheck` if its condition leaves rows in doubt.
 """

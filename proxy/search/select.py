@@ -1,28 +1,278 @@
-"""The plan of a SELECT that Milvus can answer whole. Any other raises NotNative."""
+"""The plan of a SELECT that Milvus answers whole: a hybrid search, neighbours, a scan or a count.
 
-from collections.abc import Mapping, Sequence
+Any other SELECT raises NotNative. A `RowsPlan` says which rows are wanted, and binds to a request.
+A `SelectPlan` adds the select list, and binds to a `BoundSelect`, which makes the result's columns
+of Milvus's reply.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from proxy.catalog.schema import Collection, Field
 from proxy.catalog.scope import Scope, choose_partitions
 from proxy.conditions import Condition, plan_condition
-from proxy.errors import SqlError, State
-from proxy.expressions.bindings import Arguments, Bindings, ParameterTypes
-from proxy.milvus.requests import Batch, Hybrid, Nearest, Read, Source, reading
-from proxy.pgtypes import PgType
-from proxy.search.distance import Distance
-from proxy.search.outputs import BranchPart, Output, Special, is_count, plan_outputs
-from proxy.search.reads import (
-    NearestPlan,
-    RowsPlan,
-    ScanPlan,
-    distance_key,
-    plan_hybrid,
-    plan_nearest,
-    plan_window,
-)
-from sqlparse_ext.statements import Select
+from proxy.errors import NotNative, SqlError, State
+from proxy.expressions import plan_value
+from proxy.expressions.bindings import Arguments, Bindings, Late, ParameterTypes, late
+from proxy.expressions.trees import named_target, parts
+from proxy.milvus import requests
+from proxy.milvus.requests import Batch, Read, Source, reading
+from proxy.pgtypes import INT8, PgType, can_cast, cast
+from proxy.search.distance import Distance, check_brackets, check_index, is_distance, plan_distance
+from proxy.search.options import BranchPlan, Fusion, plan_branch, plan_fusion
+from proxy.search.outputs import BranchPart, Output, Special, is_count, is_score, plan_outputs
+from sqlparse_ext.expressions import Column, Expression, Operation
+from sqlparse_ext.statements import Block, Branch, Hybrid, Select, Span
+
+MAX_BRANCHES = 1024  # Milvus's own
+
+_NEGATIVE = {
+    "LIMIT": State.INVALID_ROW_COUNT_IN_LIMIT_CLAUSE,
+    "OFFSET": State.INVALID_ROW_COUNT_IN_RESULT_OFFSET_CLAUSE,
+}
+
+
+@dataclass(slots=True)
+class Window:
+    limit: int | None
+    offset: int
+
+
+# A request, or None if no row can come back; and the cut that the proxy makes of its rows.
+Bound = tuple[Read | None, slice | None]
+
+
+@dataclass(frozen=True, slots=True)
+class PartCall:
+    """A call of branch_rank or its kin in SQL that the companion evaluates."""
+
+    span: Span
+    sql: str  # reads `output` from the search's rows
+    output: Output
+
+
+@dataclass(frozen=True, slots=True)
+class HybridPlan:
+    branches: tuple[tuple[BranchPlan, Late[int]], ...]
+    fusion: Late[Fusion]
+    window: Late[Window]
+    position: int
+    calls: tuple[PartCall, ...] = ()
+
+    def bind(self, source: Source, arguments: Arguments, bindings: Bindings) -> Bound:
+        fusion, window = self.fusion(bindings), self.window(bindings)
+        branch, bound = None, []
+        for plan, candidates in self.branches:
+            bound.append(branch := plan.bind(arguments, bindings, candidates(bindings), 0, branch))
+        branches = tuple(bound)
+        if fusion.grouping:
+            limit, offset = fusion.group_limit, fusion.group_offset
+            cut = _cut(window)
+        elif window.limit is None:
+            raise _missing_limit(self.position)
+        else:
+            limit, offset, cut = window.limit, window.offset, None
+        request = requests.Hybrid(
+            source, branches, fusion.reranker, limit, offset, fusion.round_decimal, fusion.grouping
+        )
+        return (None, None) if window.limit == 0 else (request, cut)
+
+
+@dataclass(frozen=True, slots=True)
+class NearestPlan:
+    branch: BranchPlan
+    window: Late[Window]
+    takes_null: bool = False  # a NULL query makes it a scan, as all distances are then NULL
+
+    def bind(self, source: Source, arguments: Arguments, bindings: Bindings) -> Bound:
+        window = self.window(bindings)
+        if self.takes_null and self.branch.distance.operand(bindings) is None:
+            scan = ScanPlan(self.branch.conditions[0], self.window)
+            return scan.bind(source, arguments, bindings)
+        branch = self.branch.bind(arguments, bindings, window.limit, window.offset)
+        return None if window.limit == 0 else requests.Nearest(source, branch, window.offset), None
+
+
+@dataclass(frozen=True, slots=True)
+class ScanPlan:
+    condition: Condition
+    window: Late[Window]
+    counts: bool = False
+
+    def bind(self, source: Source, arguments: Arguments, bindings: Bindings) -> Bound:
+        window, rows = self.window(bindings), self.condition.bind(bindings)
+        if self.counts:
+            return requests.Count(source, rows), _cut(window)
+        scan = requests.Scan(source, rows, window.limit, window.offset)
+        return None if window.limit == 0 else scan, None
+
+
+RowsPlan = HybridPlan | NearestPlan | ScanPlan
+
+
+def plan_hybrid(
+    select: Select, hybrid: Hybrid, collection: Collection, scope: Scope, parameters: ParameterTypes
+) -> HybridPlan:
+    if not 2 <= len(hybrid.branches) <= MAX_BRANCHES:
+        raise SqlError(
+            State.SYNTAX_ERROR if len(hybrid.branches) < 2 else State.PROGRAM_LIMIT_EXCEEDED,
+            f"HYBRID takes from 2 to {MAX_BRANCHES} branches",
+            position=hybrid.position,
+            hint="For one search, write ORDER BY column operator query LIMIT n.",
+        )
+    shared = _plan_search_condition(select, scope, parameters)
+    branches = tuple(_plan_branch(each, shared, scope, parameters) for each in hybrid.branches)
+    window = plan_window(select, parameters)
+    fusion = plan_fusion(hybrid, select.options, collection, parameters)
+    if select.limit is None and all(each.name.text != "group_limit" for each in select.options):
+        raise _missing_limit(hybrid.position)
+    return HybridPlan(branches, fusion, window, hybrid.position)
+
+
+def plan_nearest(
+    select: Select, key: Operation, scope: Scope, parameters: ParameterTypes
+) -> NearestPlan:
+    condition = _plan_search_condition(select, scope, parameters)
+    distance = plan_distance(key, scope, parameters)
+    check_index(distance)
+    branch = plan_branch(distance, (condition,), select.options, parameters)
+    return NearestPlan(branch, plan_window(select, parameters))
+
+
+def distance_key(select: Select) -> Operation | None:
+    """The distance that ORDER BY sorts on, written out or named by alias or number."""
+    keys = [named_target(each.expression, select) for each in select.order]
+    distances = [each for each in keys if is_distance(each)]
+    if len(distances) > 1:
+        raise SqlError(
+            State.FEATURE_NOT_SUPPORTED,
+            "ORDER BY takes only one distance",
+            position=distances[1].position,
+            hint="To combine searches, write ORDER BY HYBRID (branch, branch).",
+        )
+    if not keys:
+        return None
+    first = select.order[0]
+    if len(keys) > 1 or not distances or first.descending or first.nulls_first:
+        raise NotNative(
+            "Milvus sorts only by one distance, best first",
+            position=select.order[-1].expression.position,
+        )
+    return distances[0]
+
+
+def plan_window(select: Select | Block, parameters: ParameterTypes) -> Late[Window]:
+    limit = _plan_count("LIMIT", select.limit, parameters)
+    offset = _plan_count("OFFSET", select.offset, parameters)
+    return lambda bindings: Window(limit(bindings), offset(bindings) or 0)
+
+
+def _plan_branch(
+    branch: Branch, shared: Condition, scope: Scope, parameters: ParameterTypes
+) -> tuple[BranchPlan, Late[int]]:
+    check_brackets(branch.distance)
+    if not is_distance(branch.distance):
+        raise SqlError(
+            State.SYNTAX_ERROR,
+            "a branch starts with a column, a distance operator and a query",
+            position=branch.distance.position,
+            hint="For example: dense <=> '[1, 2, 3]' LIMIT 50, or sparse <?> 'words' LIMIT 50.",
+        )
+    if (written_limit := branch.limit) is None:
+        raise SqlError(
+            State.SYNTAX_ERROR,
+            "each branch needs a LIMIT",
+            position=branch.position,
+            hint="A branch's LIMIT is its number of candidates.",
+        )
+    distance = plan_distance(branch.distance, scope, parameters)
+    check_index(distance)
+    local = _plan_search_condition(branch, scope, parameters)
+    count = _plan_count("LIMIT", written_limit, parameters)
+
+    def candidates(bindings: Bindings) -> int:
+        if limit := count(bindings):
+            return limit
+        raise SqlError(
+            _NEGATIVE["LIMIT"],
+            "a branch's LIMIT must be at least 1",
+            position=written_limit.position,
+        )
+
+    plan = plan_branch(distance, (shared, local), branch.options, parameters)
+    return plan, candidates
+
+
+def _plan_search_condition(
+    owner: Select | Branch, scope: Scope, parameters: ParameterTypes
+) -> Condition:
+    for column in parts(owner.where, Column):
+        if is_score(column, scope):  # it would pass for a dynamic key, and match nothing
+            raise SqlError(
+                State.FEATURE_NOT_SUPPORTED,
+                "the WHERE of a search cannot test its score",
+                position=column.position,
+                hint="Bound the score with the options radius and range_filter.",
+            )
+    if bound := next(_distances(owner.where, scope), None):
+        raise NotNative(
+            f"a condition cannot use the search operator {bound.operator}: "
+            "Milvus filters before it searches",
+            position=bound.position,
+            hint="To bound a distance, use the search options radius and range_filter. "
+            "To require words, use text_match(column, 'words').",
+        )
+    return plan_condition(owner.where, scope, parameters, owner.where_span)
+
+
+def _distances(node: object, scope: Scope) -> Iterator[Operation]:
+    """The distances from a vector column. On other operands, @@ and <-> are PostgreSQL's own."""
+    for operation in parts(node, Operation):
+        sides = operation.left, operation.right
+        fields = (scope.find(each) for each in sides if isinstance(each, Column))
+        if is_distance(operation) and any(each and each.storage.is_vector for each in fields):
+            yield operation
+        yield from _distances(sides, scope)
+
+
+def _plan_count(
+    clause: str, expression: Expression | None, parameters: ParameterTypes
+) -> Late[int | None]:
+    if expression is None:
+        return lambda _: None
+    value = plan_value(expression, parameters, INT8)
+    if not can_cast(value.type, INT8):
+        raise SqlError(
+            State.DATATYPE_MISMATCH,
+            f"argument of {clause} must be type bigint, not type {value.type.label}",
+            position=value.position,
+        )
+
+    def count(bindings: Bindings) -> int | None:
+        if (given := value.evaluate(bindings)) is None:
+            return None
+        rows: int = cast(given, value.type, INT8, bindings.style)
+        if rows < 0:
+            raise SqlError(
+                _NEGATIVE[clause], f"{clause} must not be negative", position=value.position
+            )
+        return rows
+
+    return late(count, [value])
+
+
+def _cut(window: Window) -> slice:
+    return slice(window.offset, None if window.limit is None else window.offset + window.limit)
+
+
+def _missing_limit(position: int) -> SqlError:
+    return SqlError(
+        State.SYNTAX_ERROR,
+        "HYBRID needs a LIMIT of its own",
+        position=position,
+        hint="Write LIMIT n after the list of branches.",
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +296,7 @@ class SelectPlan:
         for output in self.outputs:
             if request and isinstance(distance := output.source, Distance):
                 request = _measuring(request, distance, bindings)
-            elif isinstance(output.source, BranchPart) and isinstance(request, Hybrid):
+            elif isinstance(output.source, BranchPart) and isinstance(request, requests.Hybrid):
                 request = _explaining(request, output.source)
         return BoundSelect(request, cut, self.outputs, bindings)
 
@@ -144,7 +394,7 @@ def _check_aggregate(select: Select, rows: RowsPlan, outputs: Sequence[Output]) 
 
 def _is_sorted_by(request: Read, distance: Distance, bindings: Bindings) -> bool:
     """Whether the scores give this distance. Drivers bind one vector as two parameters."""
-    if not isinstance(request, Nearest):
+    if not isinstance(request, requests.Nearest):
         return False
     branch = request.branch
     same = branch.field is distance.field and branch.metric is distance.metric
@@ -158,7 +408,7 @@ def _measuring(request: Read, distance: Distance, bindings: Bindings) -> Read:
     return replace(request, source=reading(request.source, distance.field))
 
 
-def _explaining(request: Hybrid, part: BranchPart) -> Hybrid:
+def _explaining(request: requests.Hybrid, part: BranchPart) -> requests.Hybrid:
     if part.function.needs_shares and not request.reranker.has_shares:
         raise SqlError(
             State.FEATURE_NOT_SUPPORTED,

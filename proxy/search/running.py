@@ -1,26 +1,177 @@
-"""The native route: a SELECT that is one request to Milvus, or none."""
+"""Runs the plan of a SELECT.
+
+`bind_selects` binds it, and fetches what its values lack: embeddings, and the companion's answers.
+`read` gets its rows, and is where EXPLAIN looks on. Both serve the relational route too.
+`NativeRead` is the native route: a SELECT that is one request to Milvus.
+"""
 
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
+from contextvars import ContextVar
 from dataclasses import replace
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import orjson
 
 from proxy.catalog.schema import Collection, Field
 from proxy.catalog.scope import Scope
+from proxy.companion.quoting import literal
+from proxy.embedding.model import together
 from proxy.errors import NotNative, SchemaChanged, SqlError, State
-from proxy.expressions.bindings import Argument, Arguments, ParameterTypes, Value
+from proxy.expressions.bindings import (
+    Argument,
+    Arguments,
+    Bindings,
+    Late,
+    Lookups,
+    NeedsLookups,
+    ParameterTypes,
+    Purpose,
+    Value,
+)
+from proxy.milvus.requests import Batch, Read
 from proxy.pgtypes import PgType
-from proxy.search.embedding import bind_selects, with_lookups
+from proxy.search.distance import Distance
 from proxy.search.outputs import Output, plan_outputs
-from proxy.search.reading import Reading, read
-from proxy.search.recheck import Rechecker
+from proxy.search.recheck import RecheckedRead, Rechecker, needs_recheck
 from proxy.search.select import BoundSelect, SelectPlan, plan_select
 from proxy.session.context import Context
-from proxy.session.mirrors import Mirrors
+from proxy.session.mirrors import Mirrors, ask
 from proxy.session.prepared import Columns, Formats, Prepared, Result, Rows, Values
 from proxy.session.tables import has_changed, require_partitioned
 from proxy.threads import run_in_thread_if_large
 from proxy.wire.backend import ResultColumn
 from sqlparse_ext.statements import Select, Table
+
+_Given = TypeVar("_Given", Arguments, Bindings)
+_Result = TypeVar("_Result")
+
+
+async def with_lookups(
+    context: Context,
+    given: _Given,
+    evaluate: Callable[[_Given], _Result],
+    beside: Sequence[Field] = (),
+    size: int = 0,
+) -> _Result:
+    """`evaluate(given)`. If that needs lookups, all are made at once, and it is run again.
+
+    `beside` are generated columns that the vectors may be compared with.
+    """
+    try:
+        fresh = given if given.lookups is None else replace(given, lookups=None)
+        return await run_in_thread_if_large(size, evaluate, fresh)
+    except NeedsLookups:
+        lookups = Lookups()
+    given = replace(given, lookups=lookups)
+    while True:
+        try:
+            result = evaluate(given)
+            if not lookups.missing:
+                return result
+        except SqlError:
+            if not lookups.missing:  # else it may be about a value that is not there yet
+                raise
+        await _look_up(context, lookups, beside)
+
+
+async def bind_selects(
+    context: Context,
+    plans: Sequence[SelectPlan],
+    arguments: Arguments,
+    length: int = 0,
+    later: Sequence[Sequence[Late[object]]] = (),
+) -> list[BoundSelect]:
+    """The way to bind a plan, on any route. `length` is that of the statement's text.
+
+    `later` has, for each plan, what else will be evaluated with its bindings.
+    """
+    size = length + sum([len(data) for data, _ in arguments.sent if data])
+
+    def bind(given: Arguments) -> list[BoundSelect]:
+        bound = [_bind(each, given) for each in plans]
+        for own, values in zip(bound, later, strict=False):
+            for evaluate in values:
+                evaluate(own.bindings)
+        return bound
+
+    return await with_lookups(context, arguments, bind, size=size)
+
+
+def _bind(plan: SelectPlan, arguments: Arguments) -> BoundSelect:
+    bound = plan.bind(arguments)
+    for output in plan.outputs:  # these are evaluated as rows arrive, when nothing can wait
+        if isinstance(source := output.source, Distance):
+            source.operand(bound.bindings)
+        elif isinstance(source, Value):
+            source.evaluate(bound.bindings)
+    return bound
+
+
+async def _look_up(context: Context, lookups: Lookups, beside: Sequence[Field]) -> None:
+    async def embed(purpose: Purpose, texts: list[str]) -> None:
+        (name, column), models = purpose, context.services.models
+        model = await (models.for_column(column, name) if column else models.get(name))
+        for field in beside:
+            await models.check_beside(field, name)
+        for text, vector in zip(texts, await model.embed(texts), strict=True):
+            lookups.known[purpose, text] = vector
+
+    missing = lookups.missing.items()
+    for function, texts in missing:
+        if isinstance(function, str):
+            answers = await _apply(context, function, list(dict.fromkeys(texts)))
+            lookups.known.update(((function, text), answers.get(text)) for text in texts)
+    await together(embed(each, texts) for each, texts in missing if not isinstance(each, str))
+    lookups.missing.clear()
+
+
+async def _apply(context: Context, function: str, texts: list[str]) -> dict[str, str | None]:
+    """The companion's answer for each text. There is none for a text that it refuses."""
+    if context.services.companion.unavailable:
+        return {}
+    listed = literal(orjson.dumps(texts).decode())
+    answers = await ask(context, f"pg_catalog.pgmilvus_apply({literal(function)}, {listed})")
+    return dict(zip(texts, orjson.loads(answers or ""), strict=True))
+
+
+class Reading(NamedTuple):
+    """A request to Milvus, and what its rows are for."""
+
+    request: Read
+    cut: slice | None = None  # what the proxy keeps of its rows
+    input: Any = None  # the input of a relational plan that they are for
+    rechecker: Rechecker | None = None  # if its conditions may leave rows in doubt
+    arguments: Sequence[Argument] = ()  # for the rechecker
+
+    def rechecked(self, context: Context) -> RecheckedRead | None:
+        """The read with its recheck, or None if Milvus decides every row."""
+        if self.rechecker and needs_recheck(self.request):
+            return RecheckedRead(context, self.request, self.rechecker, self.arguments)
+        return None
+
+
+class Watcher(Protocol):
+    """What EXPLAIN is told of a statement as it runs."""
+
+    def follow(self, prepared: Prepared) -> None:
+        """The router is about to run a plan, in the place of any that it has tried before."""
+
+    def expect(self, inputs: Sequence[Any], readings: Sequence[Reading]) -> None:
+        """A relational plan is bound, and nothing of it has been read yet."""
+
+    def read(self, reading: Reading) -> AsyncGenerator[Batch, None]:
+        """The rows of a request, which the watcher reads in the place of `Context.read`."""
+
+
+WATCHER: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+
+
+def read(context: Context, reading: Reading) -> AsyncGenerator[Batch, None]:
+    if watcher := WATCHER.get():
+        return watcher.read(reading)
+    rechecked = reading.rechecked(context)
+    return rechecked.batches() if rechecked else context.read(reading.request)
 
 
 class _Planned(Prepared):
@@ -119,7 +270,7 @@ async def prepare_select(
     oids: tuple[int, ...],
     rechecker_of: Callable[[Table, Collection, Sequence[int]], Rechecker],
 ) -> Prepared:
-    """`rechecker_of` takes the table, and the types that planning has given the parameters."""
+    """The native plan. `rechecker_of` takes the table, and the parameters' types once planned."""
     if select.table is None:
         return Constants(select, oids)
     collection, partitions = await require_partitioned(context, select.table)
