@@ -230,16 +230,12 @@ class Computed:
     @property
     def fields(self) -> list[Field]:
         """The columns and dynamic keys that the formulas read of a row."""
-        return [each.field for each in self._operands() if not each.excluded]
+        return [each.field for each in self.operands if not each.excluded]
 
     @property
     def reads(self) -> set[str]:
         """The columns that the formulas need."""
         return {DYNAMIC_FIELD if each.dynamic else each.name for each in self.fields}
-
-    @property
-    def reads_embeddings(self) -> bool:
-        return any(each.field.embedding for each in self._operands())
 
     def evaluate(
         self, bindings: Bindings, rows: Records, excluded: Records, found: Found
@@ -251,7 +247,8 @@ class Computed:
             for part in self.parts
         ]
 
-    def _operands(self) -> list[Operand]:
+    @property
+    def operands(self) -> list[Operand]:
         return [o for each in self.parts if isinstance(each, Formula) for o in each.operands]
 
 

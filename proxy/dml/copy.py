@@ -7,7 +7,7 @@ from proxy.catalog.schema import identifier
 from proxy.companion.backend import read_rows
 from proxy.companion.quoting import literal
 from proxy.dml.copy_formats import BadLine, Part, bad_value
-from proxy.dml.copy_formats.binary import BinaryReader
+from proxy.dml.copy_formats.binary import SIGNATURE, BinaryReader
 from proxy.dml.copy_formats.options import read_options
 from proxy.dml.copy_formats.textual import TextReader
 from proxy.dml.destination import BadValue, Destination
@@ -87,7 +87,7 @@ class _CopyFrom(Prepared):
         await writing.insert(rows, part.lines)
 
 
-_SIGNATURE, _TRAILER = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff"
+_HEADER, _TRAILER = SIGNATURE + bytes(8), b"\xff\xff"
 _ESCAPES = dict(zip(b"\b\f\n\r\t\v", b"bfnrtv", strict=True))
 _COLUMNS = """SELECT attname, attgenerated FROM pg_catalog.pg_attribute
 WHERE attrelid = pg_catalog.to_regclass({}) AND attnum > 0 AND NOT attisdropped ORDER BY attnum"""
@@ -137,7 +137,7 @@ class Copying(Prepared):
             try:
                 client.send(backend.copy_out_response(layout.is_binary, len(layout.names)))
                 # Clients take each message for a row, and the signature for a part of the first.
-                lead = _SIGNATURE * layout.is_binary
+                lead = _HEADER * layout.is_binary
                 if layout.has_header:
                     client.send(backend.copy_data(layout.header()))
                 while rows := await result.fetch(0, formats):

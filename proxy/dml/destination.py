@@ -102,31 +102,12 @@ def _as_json(value: Any, source: PgType, style: Style) -> str:
     return orjson.dumps(value).decode()
 
 
-class Fitter:
-    """Checks all the values of one column, so that Milvus will neither refuse nor bend any."""
-
-    def __init__(self, table: Collection, field: Field, can: Capabilities) -> None:
-        self._table, self._field = table, field
-        self._checks = list(_checks(field, can))
-
-    def __call__(self, values: Sequence[Any]) -> Sequence[Any]:
-        if None in values and (refusal := self._null_refusal()):
-            raise BadValue(refusal, values.index(None), self._field.name)
-        for check in self._checks:
-            values = each_value(check, values, self._field.name)
-        return values
-
-    def _null_refusal(self) -> SqlError | None:
-        field = self._field
-        if not field.nullable:
-            return SqlError(
-                State.NOT_NULL_VIOLATION,
-                f'null value in column "{field.name}" of relation "{self._table.real_name}" '
-                "violates not-null constraint",
-            )
-        if field.stored_default:
-            return _unkept(field, "NULL", "Milvus would store the column's default instead.")
-        return None
+def _null_refusal(table: Collection, field: Field) -> SqlError:
+    if field.nullable:
+        return _unkept(field, "NULL", "Milvus would store the column's default instead.")
+    column = f'column "{field.name}" of relation "{table.real_name}"'
+    message = f"null value in {column} violates not-null constraint"
+    return SqlError(State.NOT_NULL_VIOLATION, message)
 
 
 def _unkept(field: Field, what: str, why: str) -> SqlError:
@@ -260,7 +241,7 @@ class Destination:
             message = f'table "{collection.name}" has a partition key, which picks the partition'
             raise SqlError(State.FEATURE_NOT_SUPPORTED, message, position=table.position)
         self.partitions = choose_partitions(table, collection, partitions)
-        self._fitters = {each.name: Fitter(collection, each, can) for each in self.fields}
+        self._checks = {each.name: list(_checks(each, can)) for each in self.fields}
 
     @property
     def has_milvus_keys(self) -> bool:
@@ -327,8 +308,16 @@ class Destination:
             columns[DYNAMIC_FIELD] = [
                 self._merged(text, keys, place) for place, text in enumerate(objects)
             ]
-        ordered = [each for each in self._fitters.items() if each[0] in columns]
-        return before.replacing({name: fit(columns[name]) for name, fit in ordered})
+        changed = (each for each in self.fields if each.name in columns)
+        return before.replacing({e.name: self._checked(e, columns[e.name]) for e in changed})
+
+    def _checked(self, field: Field, values: Sequence[Any]) -> Sequence[Any]:
+        """A column's values as they are kept, so that Milvus will neither refuse nor alter any."""
+        if (field.stored_default or not field.nullable) and None in values:
+            raise BadValue(_null_refusal(self.collection, field), values.index(None), field.name)
+        for check in self._checks[field.name]:
+            values = each_value(check, values, field.name)
+        return values
 
     def _merged(self, text: str | None, keys: Mapping[str, Sequence[Any]], place: int) -> str:
         if text is None or text.startswith("{"):

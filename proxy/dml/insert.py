@@ -263,7 +263,7 @@ class _DoUpdate:
         self._assignments, self._query = assignments, query
         destination, computed = planner.destination, assignments.computed
         self._fields = destination.to_read(() if query else assignments.fields, computed.reads)
-        self._may_read_embeddings = bool(query) or computed.reads_embeddings
+        self._may_read_embeddings = bool(query) or any(e.field.embedding for e in computed.operands)
 
     async def __call__(self, writing: Writing, rows: Records) -> Records:
         """A key may come again if WHERE has left its row alone, so each repeat starts a part."""

@@ -30,6 +30,7 @@ _DEFINITIONS = ("AlterTableStmt", "CreateStmt", "IndexStmt")
 _ROW_CHANGES = ("SelectStmt", "InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt")
 _NULL: Argument = (None, False)
 _VECTORS = (VECTOR.oid, HALFVEC.oid, SPARSEVEC.oid)
+_IN_MEMORY = 1 << 20  # bytes of a spooled reply
 _FORMAT = 5  # its place in a CopyInResponse
 
 # What a caller may give in the place of Milvus: the rows of relations by their names, or a reader
@@ -278,9 +279,6 @@ class CopyIntoTemporary(Prepared):
             raise
         finally:
             await workspace.finish()
-
-
-_IN_MEMORY = 1 << 20
 
 
 class Reply(Result):

@@ -12,8 +12,8 @@ from proxy.dml.copy_formats import PART_ROWS, BadLine, Part, bad_value
 from proxy.dml.destination import BadValue, each_value
 from proxy.pgtypes.arrays import NUMBER_CODES
 
-_SIGNATURE = b"PGCOPY\n\xff\r\n\0"
-_HEADER = struct.Struct(f">{len(_SIGNATURE)}sII")  # then the flags, and the size of an extension
+SIGNATURE = b"PGCOPY\n\xff\r\n\0"
+_HEADER = struct.Struct(f">{len(SIGNATURE)}sII")  # then the flags, and the size of an extension
 _FLOAT_CODES = {pg.VECTOR: "f4", pg.HALFVEC: "f2"}
 
 _count = struct.Struct(">h").unpack_from
@@ -47,7 +47,7 @@ class BinaryReader:
             raise BadLine(self.line, "unexpected EOF in COPY data")
 
     def _skip_header(self, data: bytes) -> int:
-        if not _SIGNATURE.startswith(data[: len(_SIGNATURE)]):
+        if not SIGNATURE.startswith(data[: len(SIGNATURE)]):
             raise BadLine(1, "COPY file signature not recognized", "Is it text or CSV?")
         if len(data) < _HEADER.size:
             return 0

@@ -141,14 +141,15 @@ def _places(
 ) -> frozenset[int]:
     if option is None:
         return frozenset()
-    names = columns if option.value == "*" else option.value
+    if (names := option.value) == "*":
+        return frozenset(range(len(columns)))
     if names is None or isinstance(names, str):
         raise _error(option, f'argument to option "{option.name}" must be a list of column names')
     for name in names:
         if name not in columns:
             message = f'{option.name.upper()} column "{name}" not referenced by COPY'
             raise _error(option, message, state)
-    return frozenset(place for place, name in enumerate(columns) if name in names)
+    return frozenset(map(columns.index, names))
 
 
 def _encoding(option: CopyOption | None) -> str:
