@@ -111,7 +111,10 @@ class _Json(Comparison):
         null: bool = False,
         other: bool | None = False,
     ) -> Filter:
-        """`null` and `other` are the verdicts on NULL, and on what is no number among numbers."""
+        """A predicate with these bounds, whose rows in doubt `test` judges by their SQL value.
+
+        `null` is the verdict on NULL, and `other` that on what is no number where one is wanted.
+        """
 
         def judge(value: Any) -> bool | None:
             value = None if value is _No.VALUE else self.read(value)

@@ -50,7 +50,7 @@ def plan_value(
 
 
 def plan_typed(expression: Expression, parameters: ParameterTypes) -> Value | None:
-    """The value, or None if it must take its type from where it is used."""
+    """The value of an expression, or None if it must take its type from where it is used."""
     return _Planner(parameters, None).typed(expression)
 
 

@@ -56,6 +56,8 @@ class Rechecker(Protocol):
 
 
 class Outcome(NamedTuple):
+    """How many rows a condition had rechecked, and by whom."""
+
     rows: int
     by_companion: bool
 
@@ -199,7 +201,7 @@ class RecheckedRead:
         return any_of(sure(condition), self._naming(judged, judged.rows, passed))
 
     async def _read(self, judged: _Judged, scan: Scan) -> Batches:
-        """Those rows of a scan that are in doubt. The scan reads the key."""
+        """The rows of a scan that are in doubt, noted in `judged`. The scan must read the key."""
         judged.rows, judged.fields = all_of(judged.rows, scan.filter), scan.source.outputs
         place, budget = judged.fields.index(self._key), self._context.config.companion.row_budget
         async with aclosing(self._context.read(replace(scan, filter=judged.rows))) as batches:
@@ -216,7 +218,7 @@ class RecheckedRead:
                 yield batch
 
     def _naming(self, judged: _Judged, rows: Filter, passed: set[Any]) -> Filter:
-        """Those that have passed, of `rows` that were all judged."""
+        """A filter for the judged `rows` that passed: by their keys, or by those that failed."""
         excludes = len(passed) > len(judged.digests) / 2 + _FEW
         keys = [key for key in judged.digests if (key in passed) != excludes]
         copies = len(self._request.branches) if isinstance(self._request, Hybrid) else 1

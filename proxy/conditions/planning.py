@@ -1,22 +1,55 @@
-"""A predicate: which kind it is, and the types of its operands."""
+"""Plans a WHERE condition as a filter.
+
+`_Logic` reduces SQL's three-valued logic to AND and OR over predicates. `_Predicates` finds the
+kind of each predicate, and the types of its operands.
+
+Planning never declines a condition. A predicate that Milvus has no form for, or whose value it
+cannot take when the statement runs, leaves all rows in doubt. The predicates around it still narrow
+those down.
+"""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Literal
+
+from msgspec import structs
 
 from proxy import pgtypes as pg
 from proxy.catalog.schema import Storage
 from proxy.catalog.scope import Scope
 from proxy.conditions import comparisons, json_comparisons
 from proxy.conditions.comparisons import COMPARISONS, Comparison, strict
-from proxy.conditions.filters import MIRRORED, TEXT_MATCHES, Filter, Operator, TextMatch, is_null
+from proxy.conditions.filters import (
+    ALWAYS,
+    MIRRORED,
+    NEVER,
+    TEXT_MATCHES,
+    Doubt,
+    Filter,
+    Operator,
+    Recheck,
+    TextMatch,
+    all_of,
+    any_of,
+    doubts,
+    is_null,
+)
 from proxy.conditions.terms import Term, plan_term
-from proxy.errors import NotNative, SqlError, State
+from proxy.errors import NATIVE_GAPS, NotNative, SqlError, State, is_declined
 from proxy.expressions import plan_typed, plan_value
-from proxy.expressions.bindings import ParameterTypes, Value, constant, derive
+from proxy.expressions.bindings import (
+    NO_BINDINGS,
+    Bindings,
+    NeedsLookups,
+    ParameterTypes,
+    Value,
+    constant,
+    derive,
+)
 from proxy.expressions.coercion import (
     FLOATS,
+    INTEGERS,
     MOMENTS,
     NUMBERS,
     STRINGS,
@@ -27,22 +60,61 @@ from proxy.expressions.coercion import (
 )
 from proxy.pgtypes import PgType
 from sqlparse_ext.expressions import (
+    Between,
     Call,
+    DistinctFrom,
     Expression,
     InList,
     Is,
     Logical,
+    Not,
     Operation,
     Parameter,
     Quantified,
 )
+from sqlparse_ext.statements import Span
 
+MAX_NULL_TESTS = 4  # each IS NULL around a condition plans it twice
+
+# Milvus takes every value of these types. Not so 'infinity', or a double beside a bigint.
+_ALWAYS_SENT = (*INTEGERS, *STRINGS, pg.NUMERIC, pg.BOOL, pg.UUID, pg.UNKNOWN)
 _COMPARISONS: dict[str, Operator] = {each: each for each in MIRRORED}
+_OPERATORS = {*_COMPARISONS, "~~", "!~~", "@>", "<@", "&&", "?", "?|", "?&"}
 _ORDERED = (*NUMBERS, *STRINGS, *MOMENTS, pg.BOOL, pg.INTERVAL)
 _TEXT_MATCH_USAGE = {
     "text_match": ("a varchar column and a text", "title, 'vitamin fracture'"),
     "phrase_match": ("a varchar column, a text and perhaps an integer", "title, 'vitamin d', 1"),
 }
+
+
+@dataclass(frozen=True, slots=True)
+class Condition:
+    """A planned condition, which gives a filter for each run."""
+
+    bind: Callable[[Bindings], Filter]
+    is_exact: bool = True  # no row is ever in doubt
+    obstacle: SqlError | None = None  # why every run needs the companion, if it does
+    text: Span | None = None
+
+
+def plan_condition(
+    expression: Expression | None,
+    scope: Scope,
+    parameters: ParameterTypes,
+    text: Span | None = None,
+) -> Condition:
+    """The plan of a WHERE. Given its `text`, a condition that has doubts binds to a `Recheck`."""
+    if expression is None:
+        return Condition(lambda _: ALWAYS)
+    logic = _Logic(scope, parameters)
+    rows = logic.rows(expression, True)
+    if text and not logic.is_exact:
+
+        def marked(bound: Filter) -> Filter:
+            return Recheck(bound, text) if next(doubts(bound), None) else bound
+
+        rows = derive(marked, [rows], pg.BOOL, expression.position, strict=False)
+    return Condition(rows.evaluate, logic.is_exact, logic.obstacle, text)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,12 +124,9 @@ class Predicate:
     may_doubt: bool = False  # for some values of the operands
 
 
-class Predicates:
-    OPERATORS = frozenset({*_COMPARISONS, "~~", "!~~", "@>", "<@", "&&", "?", "?|", "?&"})
-
+class _Predicates:
     def __init__(self, scope: Scope, parameters: ParameterTypes) -> None:
-        self._scope = scope
-        self._parameters = parameters
+        self._scope, self._parameters = scope, parameters
 
     def plan(self, expression: Expression) -> Predicate | Logical:
         """The predicate, or the OR that a list stands for. The caller has taken any NOT off."""
@@ -297,3 +366,135 @@ def _membership(term: Term, values: Value) -> Predicate:
     _check_days(term, values.type.element or values.type)
     rows = partial(comparisons.membership, term.comparison)
     return Predicate(rows, [term.subject, values], term.is_path)
+
+
+class _Logic:
+    def __init__(self, scope: Scope, parameters: ParameterTypes) -> None:
+        self.is_exact = True
+        self.obstacle: SqlError | None = None
+        self._predicates, self._parameters = _Predicates(scope, parameters), parameters
+        self._null_tests = 0
+
+    def rows(self, expression: Expression, truth: bool, or_null: bool = False) -> Value:
+        """The filter for the rows where the expression has this truth, or is NULL if `or_null`."""
+        position = expression.position
+        if opposite := _opposite(expression):
+            return self.rows(opposite, not truth, or_null)
+        match expression:
+            case Logical(word, operands):
+                parts = [self.rows(each, truth, or_null) for each in operands]
+                return _join((word == "and") == truth, parts, position)
+            case Between():
+                return self.rows(_between(expression), truth, or_null)
+            case DistinctFrom():
+                return self.rows(_distinctness(expression, truth), True)
+            case Is(operand, bool(value)):
+                return self.rows(operand, value == truth, or_null=not truth)
+            case Is(operand, None) if _is_condition(operand):
+                return self._null_test(operand, truth)
+        try:
+            with self._parameters.attempt():
+                predicate = self._predicates.plan(expression)
+                if isinstance(predicate, Logical):
+                    return self.rows(predicate, truth, or_null)
+                rows = _select(predicate, truth, or_null, position)
+        except SqlError as error:
+            # PostgreSQL knows more operators and casts than the proxy, but no text_match.
+            is_ours = isinstance(expression, Call) and expression.name in TEXT_MATCHES
+            if is_ours or not (is_declined(error) or error.sqlstate in NATIVE_GAPS):
+                raise error.at(position) from None
+            return self._unknown(error.at(position), position)
+        if rows.is_constant:
+            self.is_exact &= not next(doubts(rows.evaluate(NO_BINDINGS)), None)
+            return rows
+        late = [each.type for each in predicate.operands if not each.is_constant]
+        if predicate.may_doubt or any((each.element or each) not in _ALWAYS_SENT for each in late):
+            self.is_exact = False
+            return replace(rows, evaluate=partial(_or_doubt, rows.evaluate))
+        return rows
+
+    def _unknown(self, cause: SqlError, position: int) -> Value:
+        self.is_exact, self.obstacle = False, self.obstacle or cause
+        return constant(Doubt(NEVER, ALWAYS, cause=cause), pg.BOOL, position)
+
+    def _null_test(self, condition: Expression, null: bool) -> Value:
+        if self._null_tests == MAX_NULL_TESTS:
+            problem = f"IS NULL is nested around conditions more than {MAX_NULL_TESTS} levels deep"
+            position = condition.position
+            return self._unknown(NotNative(problem, position=position), position)
+        self._null_tests += 1
+        parts = [self.rows(condition, truth, null) for truth in (True, False)]
+        self._null_tests -= 1
+        return _join(null, parts, condition.position)
+
+
+def _join(every: bool, parts: Sequence[Value], position: int) -> Value:
+    return derive(all_of if every else any_of, parts, pg.BOOL, position, strict=False)
+
+
+def _select(predicate: Predicate, truth: bool, or_null: bool, position: int) -> Value:
+    rows = predicate.rows
+
+    def with_null(*values: object) -> Filter:
+        return any_of(rows(truth, *values), rows(None, *values))
+
+    function = with_null if or_null else partial(rows, truth)
+    return derive(function, predicate.operands, pg.BOOL, position, strict=False)
+
+
+def _or_doubt(evaluate: Callable[[Bindings], Filter], bindings: Bindings) -> Filter:
+    try:
+        return evaluate(bindings)
+    except SqlError as error:
+        if not is_declined(error) or (isinstance(error, NeedsLookups) and not bindings.lookups):
+            raise
+        return Doubt(NEVER, ALWAYS, cause=error)
+
+
+def _opposite(expression: Expression) -> Expression | None:
+    """What the expression negates, if it is a NOT in any of its spellings."""
+    match expression:
+        case Not(operand):
+            return operand
+        case Between() | DistinctFrom() | InList() | Is() if expression.negated:
+            return structs.replace(expression, negated=False)
+        case Operation("!~~"):
+            return structs.replace(expression, operator="~~")
+        case Quantified("<>", "all", left, array):
+            return Quantified("=", "any", left, array, expression.position)
+    return None
+
+
+def _distinctness(test: DistinctFrom, distinct: bool) -> Expression:
+    """A condition that is TRUE where the two sides are distinct, or where they are not."""
+    position = test.position
+
+    def nulls(left: bool, right: bool) -> Expression:
+        sides = Is(test.left, None, not left, position), Is(test.right, None, not right, position)
+        return Logical("and", sides, position)
+
+    equal = Operation("=", test.left, test.right, position)
+    unequal = Not(equal, position), nulls(True, False), nulls(False, True)
+    return Logical("or", unequal if distinct else (equal, nulls(True, True)), position)
+
+
+def _between(between: Between) -> Expression:
+    position = between.position
+
+    def within(low: Expression, high: Expression) -> Expression:
+        above = Operation(">=", between.operand, low, position)
+        return Logical("and", (above, Operation("<=", between.operand, high, position)), position)
+
+    test = within(between.low, between.high)
+    if between.symmetric:
+        return Logical("or", (test, within(between.high, between.low)), position)
+    return test
+
+
+def _is_condition(expression: Expression) -> bool:
+    match expression:
+        case Operation(operator):
+            return operator in _OPERATORS
+        case Call(name):
+            return name in TEXT_MATCHES
+    return isinstance(expression, Logical | Not | Between | InList | Quantified | Is | DistinctFrom)
