@@ -26,13 +26,16 @@ _DISTANCES = {
     "<#>": "-sum(x * y)",
     "<=>": "1 - sum(x * y) / sqrt(sum(x * x) * sum(y * y))",
 }
-ORACLE_OPERATORS = "".join(
+ORACLE_FUNCTIONS = "".join(
     f"""CREATE FUNCTION "{name}"(a text, b text) RETURNS float8 IMMUTABLE RETURN (SELECT {formula}
         FROM unnest(translate(a, '[]', '{{}}')::float8[], translate(b, '[]', '{{}}')::float8[])
         AS pairs (x, y));
     CREATE OPERATOR {name} (LEFTARG = text, RIGHTARG = text, FUNCTION = "{name}");"""
     for name, formula in _DISTANCES.items()
 )
+# With dynamic fields any name is a key. One that no row has is an error, once there are rows.
+ORACLE_FUNCTIONS += """CREATE FUNCTION unknown_key(int) RETURNS bool LANGUAGE plpgsql
+    AS 'BEGIN RAISE undefined_column; END'"""
 
 KEYS = range(1, 15)
 # A row's vectors and the length of its text follow from its key, so that no search has ties.
@@ -349,7 +352,8 @@ RULES = {
         'UPDATE items SET s = "Name" FROM "Owners" WHERE "Key" = id AND @filter @returning',
         'DELETE FROM items USING "Owners" WHERE item = id AND @owner_test AND @filter @returning',
         "DELETE FROM items WHERE id IN (SELECT id FROM @source hits) AND id > 9 @returning",
-        "DELETE FROM items WHERE titel IS NULL", "DROP TABLE IF EXISTS owners", "TRUNCATE owners",
+        ("DELETE FROM items WHERE titel IS NULL", "DELETE FROM items WHERE unknown_key(id)"),
+        "DROP TABLE IF EXISTS owners", "TRUNCATE owners",
     ],
     "now": ["'now'", "now()", "current_timestamp"],
     "zone": ["'UTC'", "'America/New_York'", "'Asia/Kolkata'"],

@@ -35,7 +35,7 @@ def connect(proxy, postgres):
         admin.execute("CREATE DATABASE differential TEMPLATE template0 LOCALE 'C.UTF-8'")
     conninfo = f"{postgres} dbname=differential options='-c jit=off -c log_min_messages=fatal'"
     with proxy.connect() as ours, psycopg.connect(conninfo, autocommit=True) as oracle:
-        oracle.execute(grammar.ORACLE_OPERATORS)
+        oracle.execute(grammar.ORACLE_FUNCTIONS)
         yield Twins(ours, oracle)
 
 

@@ -160,7 +160,7 @@ class Twins:
         if ours.error == "0A000":  # Milvus cannot rank rows that it has not been sent.
             is_search = statement.rule in ("hybrid", "bm25")
             return is_search and self.has_written and "transaction" in ours.message
-        # In a write's condition, a dynamic key that no row has is taken for a mistyped column.
+        # In a write, a dynamic key that no row has is taken for a mistyped column.
         return ours.error == "42703" and statement.rule == "write" and any(
             f'"{key}"' in ours.message
             and not self._try(sql(f"SELECT FROM items WHERE {key} IS NOT NULL")).rows
