@@ -32,6 +32,8 @@ from tests.support.proxy import refused, start_proxy
 
 pytestmark = embedded_only
 
+SPARSE_SEARCH = "SELECT id, score FROM kinds ORDER BY weights <#> '{1:1}/10' LIMIT 8"
+
 
 def rows(db, sql, *values):
     return db.execute(sql, values or None).fetchall()
@@ -81,7 +83,13 @@ def test_an_old_folder_answers_as_it_did(old):
     assert [len(each) for each in old.answers.values()] == [23, 1]
     for database, answers in old.answers.items():
         with old.connect(dbname=database) as db:
-            assert {sql: answer(db, sql) for sql in answers} == answers
+            found = {sql: answer(db, sql) for sql in answers}
+        if SPARSE_SEARCH in answers:
+            # One difference is meant: as in pgvector, the rows that share no term follow, at 0.
+            hits, count = found[SPARSE_SEARCH], len(answers[SPARSE_SEARCH])
+            assert {score for _, score in hits[count:]} - {None} == {"0"}
+            del hits[count:]
+        assert found == answers
 
 
 def test_old_tables_keep_their_analyzers_and_get_right_scores(old):
