@@ -25,7 +25,7 @@ from proxy.dml.destination import (
     each_value,
     input_type,
 )
-from proxy.dml.dynamic_keys import key_as_text
+from proxy.dml.dynamic_keys import key_as_text, key_to_string
 from proxy.dml.writing import Writing, writing_to
 from proxy.errors import NATIVE_GAPS, NotNative, SqlError, State, is_declined
 from proxy.expressions import plan_value
@@ -84,7 +84,10 @@ class KeyedQuery:
     def __init__(self, query: Relational, destination: Destination, is_keyed: bool) -> None:
         self._query, self._table, self._fields = query, destination.collection, destination.fields
         self._is_keyed = is_keyed  # the first column is the table's key
-        self.columns, self.types = query.columns or (), query.types
+        self.columns, self.types, self.bound = query.columns or (), query.types, query.bound
+        # Where the user's text names a dynamic key.
+        named = (each.position for _, each, to in self.bound.binder.bindings() if to.kind == "key")
+        self.dynamic_keys = set(map(self.bound.origin.origin, named))
 
     async def batches(
         self, writing: Writing, encoded: Mapping[int, bool] = {}, /, **relations: Sequence[Records]
@@ -273,7 +276,14 @@ class Assignments:
     def settle(self, query: KeyedQuery | None) -> None:
         """Choose each value's conversion to its column, now that `query` gives its types."""
         pairs = zip(self.computed.types(query), self._valued, strict=True)
-        self._conversions = [assignment(kind, f, item.span.start) for kind, (f, item) in pairs]
+        for part, (kind, (field, item)) in zip(self.computed.parts, pairs, strict=True):
+            is_key = isinstance(item.expression, Column) and (
+                part.operands[0].field.dynamic
+                if isinstance(part, Formula)
+                else query and item.expression.position in query.dynamic_keys
+            )
+            unquote = key_to_string(field) if is_key else None
+            self._conversions.append(unquote or assignment(kind, field, item.span.start))
 
     async def evaluate(
         self, writing: Writing, rows: Records, excluded: Records, found: Found

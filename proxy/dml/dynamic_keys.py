@@ -6,29 +6,32 @@ typing error, so they are asked each time that the statement runs, before it wri
 In ON CONFLICT, the rows that the INSERT proposes count too.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import aclosing
 from decimal import ROUND_HALF_UP, Decimal
 from functools import partial
 
 import msgspec
 
-from proxy.catalog.schema import DYNAMIC_FIELD, Collection, identifier
+from proxy.catalog.schema import DYNAMIC_FIELD, Collection, Field, identifier
 from proxy.catalog.scope import dynamic_key
 from proxy.companion.quoting import literal
 from proxy.conditions.filters import ALWAYS, IsNull, Path
+from proxy.dml.destination import Conversion
 from proxy.errors import NotNative, SchemaChanged, SqlError, State, is_declined, suggest
 from proxy.expressions.bindings import Argument
+from proxy.expressions.coercion import STRINGS
 from proxy.milvus.requests import Scan, Source
 from proxy.milvus.writes.rows import Records, members
 from proxy.relational.binding import Bound, bind
+from proxy.relational.names import Names
 from proxy.relational.text import covers
 from proxy.session.context import Context
 from proxy.session.prepared import Formats, Prepared, Result
 from proxy.session.tables import has_changed
 from sqlparse_ext.dml import Insert
-from sqlparse_ext.expressions import Column
-from sqlparse_ext.statements import Statement
+from sqlparse_ext.expressions import Column, Constant
+from sqlparse_ext.statements import Span, Statement
 
 _WRITES = ("InsertStmt", "UpdateStmt", "DeleteStmt", "MergeStmt")
 
@@ -46,6 +49,11 @@ def key_as_text(statement: Statement, key: Column) -> Callable[[str | None], str
     return None
 
 
+def key_to_string(field: Field) -> Conversion | None:
+    """How a key is assigned to a column of strings: as a cast reads it. None for other columns."""
+    return (lambda json, _: _text(json, rounds=False)) if field.type in STRINGS else None
+
+
 def _text(json: str | None, *, rounds: bool) -> str | None:
     if json is None or json[0] in 'n"':
         return json and msgspec.json.decode(json, type=str | None)
@@ -58,11 +66,12 @@ async def requiring_keys(context: Context, statement: Statement, plan: Prepared)
     """The plan of any statement, with this check before it if it is a write that reads keys."""
     if statement.kind not in _WRITES:
         return plan
-    has_search = any(each.name == "milvus_search" for each in statement.calls)
-    if not (has_search or any(block.references for block in statement.blocks)):
+    if len([*statement.items()]) < 2 and not any(each.references for each in statement.blocks):
         return plan
-    keys = _keys_read(await bind(context, statement), in_conflict=False)
-    return _Requiring(plan, keys) if keys else plan
+    bound = await bind(context, statement)
+    keys = _keys_read(bound, in_conflict=False)
+    # The views come first, as one that has been replaced may read other keys.
+    return _Requiring(plan, {each: _Places() for each in bound.views} | keys) if keys else plan
 
 
 async def conflict_keys(context: Context, statement: Statement) -> _Places:
@@ -72,19 +81,35 @@ async def conflict_keys(context: Context, statement: Statement) -> _Places:
 
 def _keys_read(bound: Bound, *, in_conflict: bool) -> _Keys:
     root, command, keys = bound.statement.blocks[0], bound.statement.command, _Keys()
-    returning = [each.span for each in root.targets]
+    idle = [*(each.span for each in root.targets), *_only_listed(bound)]  # RETURNING changes no row
     given = {each.text for each in command.columns} if isinstance(command, Insert) else None
     for _, column, binding in bound.binder.bindings():
-        # RETURNING changes no row, and a view's keys are not this statement's to get wrong.
         position = column.position
-        if binding.kind != "key" or covers(returning, position):
+        if binding.kind != "key" or covers(idle, position):
             continue
         is_own = given is not None and root.items[0] in binding.owners
         is_given = is_own and binding.name in (given or ())
-        if is_own == in_conflict and not is_given and bound.origin.is_copy(position):
+        if is_own == in_conflict and not is_given:
             named = keys.setdefault(bound.stored[binding.owners[0]].collection, {})
             named.setdefault(binding.name, bound.origin.origin(position))
     return keys
+
+
+def _only_listed(bound: Bound) -> Iterator[Span]:
+    """The columns of views that the statement does not use."""
+    names = Names(bound.statement, bound.binder, bound.stored, (), {})
+    for block, readers in names.readers.items():
+        needs = [names.needs(each, lambda _: False) for each in readers]
+        if None in needs or block.by_position or block.merges_rows:
+            continue
+        keys = [each.expression for each in block.order]
+        used = {each.name.text for each in keys if isinstance(each, Column)}
+        used |= {name for each in needs for name in each or ()}
+        numbers = {each.text for each in keys if isinstance(each, Constant)}
+        for number, target in enumerate(block.targets, 1):
+            is_used = target.name in used or str(number) in numbers
+            if not (is_used or bound.origin.is_copy(target.span.start)):
+                yield target.span
 
 
 class ConflictCheck:

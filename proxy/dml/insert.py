@@ -21,14 +21,14 @@ from proxy.dml.computing import (
     unknowable,
 )
 from proxy.dml.destination import DEFAULT, Conversion, Given, assignment, input_type
-from proxy.dml.dynamic_keys import ConflictCheck, conflict_keys
+from proxy.dml.dynamic_keys import ConflictCheck, conflict_keys, key_to_string
 from proxy.dml.writing import Writing, find_destination
 from proxy.errors import SqlError, State
 from proxy.expressions import plan_value
 from proxy.expressions.bindings import Bindings, ParameterTypes, Value, constant
 from proxy.expressions.coercion import convert as cast
 from proxy.milvus.writes.rows import Records, joined
-from proxy.pgtypes import TEXT, TIMESTAMPTZ
+from proxy.pgtypes import JSONB, TEXT, TIMESTAMPTZ
 from proxy.relational.text import Part
 from proxy.session.context import Context
 from proxy.session.prepared import Prepared
@@ -175,12 +175,24 @@ async def _plan_selection(
     if not fields:
         message = "the query of an INSERT must have columns"
         raise SqlError(State.FEATURE_NOT_SUPPORTED, message, position=position)
-    conversions = []
+    conversions, keys = [], _listed_keys(query, is_wrapped=bool(insert.prelude))
     for place, (field, kind) in enumerate(zip(fields, query.types, strict=True)):
         planner.destination.check_writable(field, position, overriding=bool(insert.overriding))
         source = untyped[place].type if place in untyped else kind
-        conversions.append(assignment(source, field, position))
+        unquote = key_to_string(field) if place in keys and kind is JSONB else None
+        conversions.append(unquote or assignment(source, field, position))
     return _Query(fields, query, untyped, conversions)
+
+
+def _listed_keys(query: KeyedQuery, *, is_wrapped: bool) -> set[int]:
+    """The places of the bare dynamic keys in a query's select list."""
+    binder, root = query.bound.binder, query.bound.statement.blocks[0]
+    targets = ((is_wrapped and root.items[0].query) or root).targets
+    named = [each for _, each, binding in binder.bindings() if binding.kind == "key"]
+    keys = {n: each.name for n, each in enumerate(targets) if each.expression in named}
+    if all(each.name for each in targets):
+        return set(keys)
+    return {n for n, each in enumerate(query.columns) if each.name in keys.values()}  # beside a *
 
 
 async def prepare_insert(

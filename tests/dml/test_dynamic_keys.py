@@ -102,6 +102,13 @@ def test_a_prepared_write_asks_the_rows_of_its_transaction_each_time(db):
         "UPDATE keyed SET title = reverse(reverse(source::text)) WHERE id = 1 RETURNING title",
         "DELETE FROM keyed WHERE lower(source::text) = 'docs/a.pdf' RETURNING source::text",
         UPSERT + "title = keyed.source::text WHERE keyed.source LIKE 'docs%' RETURNING title",
+        "UPDATE keyed SET title = source WHERE id = 1 RETURNING title",
+        "UPDATE keyed SET title = (o.source) FROM (TABLE keyed) t, keyed o WHERE o.id = 1"
+        " AND keyed.id = 2 RETURNING keyed.title",
+        UPSERT + "title = keyed.source RETURNING title",
+        "INSERT INTO keyed (id, title) SELECT 9, source FROM keyed WHERE id = 1 RETURNING title",
+        "WITH w AS (SELECT 9) INSERT INTO keyed (id, title) SELECT w.*, source FROM w, keyed"
+        " WHERE id = 1 RETURNING title",
         "INSERT INTO keyed (id, title) SELECT 9, max(source::text) FROM keyed RETURNING title",
     ],
 )
@@ -122,3 +129,49 @@ def test_on_conflict_reads_a_key_of_the_table_or_of_any_proposed_row(db, key):
     action = f"ON CONFLICT (id) DO UPDATE SET title = excluded.{key}::text"
     sql = f"INSERT INTO keyed {rows} FROM generate_series(1, 3000) g {action}"
     assert db.execute(sql).rowcount == 3000
+
+
+def test_an_assigned_key_is_null_or_json_where_its_cast_is(db):
+    sql = "UPDATE keyed SET title = {} WHERE id = {} RETURNING title"
+    assert db.execute(sql.format("void", 2)).fetchall() == [(None,)]
+    assert db.execute(sql.format("source::jsonb", 1)).fetchall() == [('"docs/a.pdf"',)]
+
+
+VIEWS = """
+    CREATE VIEW typo AS SELECT id FROM keyed WHERE titel IS NULL;
+    CREATE VIEW above AS SELECT * FROM typo;
+    CREATE VIEW lists AS SELECT id, titel, upper(titel::text) AS loud FROM keyed;
+    CREATE VIEW sorts AS SELECT id, titel FROM keyed ORDER BY 2 LIMIT 1
+"""
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "DELETE FROM keyed WHERE id IN (SELECT id FROM typo)",
+        "DELETE FROM keyed USING above",
+        "DELETE FROM keyed USING sorts WHERE sorts.id = keyed.id",
+        "DELETE FROM keyed WHERE id IN (SELECT id FROM lists WHERE loud IS NULL)",
+        "INSERT INTO keyed (id, title) SELECT id + 10, titel FROM lists",
+    ],
+)
+def test_a_mistyped_key_is_found_through_a_view(db, sql):
+    db.execute(VIEWS)
+    with refused("42703") as caught, db.transaction():
+        db.execute(sql)
+    assert "title" in caught.value.diag.message_hint
+
+
+def test_a_view_may_list_a_key_that_the_write_does_not_use(db):
+    db.execute(VIEWS)
+    assert db.execute("INSERT INTO keyed (id) SELECT id + 10 FROM lists").rowcount == 2
+    assert db.execute("DELETE FROM keyed WHERE id IN (SELECT id FROM lists)").rowcount == 4
+
+
+def test_a_write_runs_once_its_view_is_corrected(db):
+    db.execute(VIEWS)
+    sql = "DELETE FROM keyed WHERE id IN (SELECT id FROM typo)"
+    with refused("42703"), db.transaction():
+        db.execute(sql)
+    db.execute("CREATE OR REPLACE VIEW typo AS SELECT id FROM keyed WHERE source IS NULL")
+    assert db.execute(sql).rowcount == 1
