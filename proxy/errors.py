@@ -177,8 +177,8 @@ def suggest(word: str, candidates: Iterable[str]) -> str | None:
     return f'Did you mean "{nearest[0]}"?' if nearest else None
 
 
-def cannot_keep(message: str, position: int | None, hint: str | None = None) -> SqlError:
-    """Unlike NotNative, this is final: no other route could keep it either."""
+def not_supported(message: str, position: int | None = None, hint: str | None = None) -> SqlError:
+    """Unlike NotNative, this is final: no other route is tried."""
     return SqlError(State.FEATURE_NOT_SUPPORTED, message, position=position, hint=hint)
 
 

@@ -20,6 +20,7 @@ from proxy.errors import (
     SqlError,
     State,
     is_declined,
+    not_supported,
 )
 from proxy.explain import prepare_explain
 from proxy.expressions.bindings import Argument
@@ -245,11 +246,7 @@ async def _copy_to(context: Context, statement: Statement, command: CopyTo, oids
 async def _unsupported(
     context: Context, statement: Statement, command: Unsupported, oids: Oids
 ) -> Prepared:
-    raise SqlError(
-        State.FEATURE_NOT_SUPPORTED,
-        f"{command.description} is not supported",
-        position=statement.position,
-    )
+    raise not_supported(f"{command.description} is not supported", statement.position)
 
 
 _ROUTES: Routes = {

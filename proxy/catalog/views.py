@@ -5,7 +5,7 @@ from functools import lru_cache
 import msgspec
 
 from proxy.catalog.schema import Collection
-from proxy.errors import SqlError, State
+from proxy.errors import not_supported
 
 PROPERTY = "pgmilvus.view"
 VERSION = 1
@@ -54,8 +54,7 @@ def _decode(name: str, record: str) -> View:
         problem = f"it has format version {version}, not {VERSION}"
     except msgspec.DecodeError as error:
         problem = str(error)
-    raise SqlError(
-        State.FEATURE_NOT_SUPPORTED,
+    raise not_supported(
         f'cannot read the definition of view "{name}": {problem}',
         hint="Use the pgmilvus that made the view or a later one, or drop the view.",
     )

@@ -61,7 +61,7 @@ from proxy.companion.server import (
     install_command,
     version_of,
 )
-from proxy.errors import SqlError, State
+from proxy.errors import SqlError, State, not_supported
 
 # temp_file_limit leaves out temporary tables. Their files are named after the backend's slot.
 _OVER_DISK_LIMIT = """
@@ -295,7 +295,7 @@ class Companion:
     async def _mirror_of(self, owner: str) -> Mirror:
         if self.unavailable:
             problem = "this statement needs PostgreSQL's server programs"
-            raise SqlError(State.FEATURE_NOT_SUPPORTED, problem, hint=self.unavailable)
+            raise not_supported(problem, hint=self.unavailable)
         if self._running and owner in self._mirrors:
             return self._mirrors[owner]
         try:

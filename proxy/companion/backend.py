@@ -11,7 +11,7 @@ from pathlib import Path
 from struct import Struct, pack, unpack_from
 from typing import Self
 
-from proxy.errors import SqlError, State
+from proxy.errors import SqlError, State, not_supported
 from proxy.pgtypes import HALFVEC, SPARSEVEC, VECTOR, PgType, Style, array_of
 from proxy.wire import BodyReader
 from proxy.wire.backend import COPY_DONE, ResultColumn, copy_data, message, string
@@ -94,10 +94,8 @@ def read_report(body: bytes) -> tuple[SqlError, str]:
 
 
 def unrouted() -> SqlError:
-    return SqlError(
-        State.FEATURE_NOT_SUPPORTED,
-        "a collection cannot be read in this way",
-        hint="Name it in the FROM clause of a SELECT.",
+    return not_supported(
+        "a collection cannot be read in this way", hint="Name it in the FROM clause of a SELECT."
     )
 
 
@@ -272,7 +270,7 @@ class Link:
             case b"G" if self._copy_response is not None:
                 self._copy_response = message(code, body)
             case b"G" if not self._copying:
-                self._error = SqlError(State.FEATURE_NOT_SUPPORTED, "COPY is not supported here")
+                self._error = not_supported("COPY is not supported here")
                 self.close(self._error)
 
     def _note_tag(self, tag: str) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from proxy.ddl import immediate, tables, views
-from proxy.errors import SqlError, State, cannot_keep
+from proxy.errors import SqlError, State, not_supported
 from proxy.expressions.bindings import Argument
 from proxy.pgtypes import TEXT
 from proxy.session.context import Context
@@ -73,7 +73,9 @@ async def _prepare(
 ) -> Prepared:
     match command:
         case ddl.Refused():
-            raise cannot_keep(f"{command.clause} is not supported", command.position, command.hint)
+            raise not_supported(
+                f"{command.clause} is not supported", command.position, command.hint
+            )
         case ddl.Vacuum():
             return _Utility(command)
         case milvus.ShowCreateTable():

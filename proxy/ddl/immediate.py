@@ -8,7 +8,7 @@ from proxy.ddl.plan.script import script
 from proxy.ddl.plan.tables import checked_name
 from proxy.ddl.steps import administering, duplicate_table, find_current, skip_or_raise, stored
 from proxy.ddl.tables import refuse_if_used, require_table
-from proxy.errors import SqlError, State, cannot_keep, suggest
+from proxy.errors import SqlError, State, not_supported, suggest
 from proxy.milvus.writes.admin import Admin
 from proxy.milvus.writes.rows import DEFAULT_PARTITION
 from proxy.session.context import Context, refuse_in_block
@@ -35,7 +35,7 @@ async def maintain(context: Context, command: milvus.Maintain) -> None:
 async def create_extension(context: Context, command: CreateExtension) -> None:
     if command.name != "vector":
         message = f'extension "{command.name}" is not available'
-        raise cannot_keep(message, None, 'The only extension is "vector", which is always there.')
+        raise not_supported(message, None, 'The only extension is "vector", which is always there.')
 
 
 async def create_partition(context: Context, command: milvus.CreatePartition) -> None:
@@ -56,7 +56,7 @@ async def drop_partition(context: Context, command: milvus.DropPartition) -> Non
     async with context.lock_table(table.name), administering(context) as admin:
         known, name = await context.engine.partitions(table), written.text
         if name == DEFAULT_PARTITION:
-            raise cannot_keep("the default partition cannot be dropped", written.position)
+            raise not_supported("the default partition cannot be dropped", written.position)
         if name in known:
             await admin.drop_partition(table.name, name)
             return
@@ -123,7 +123,7 @@ async def drop_database(context: Context, command: DropDatabase) -> None:
     if name == context.database:
         raise SqlError(State.OBJECT_IN_USE, "cannot drop the currently open database")
     if name == _DEFAULT_DATABASE:
-        raise cannot_keep("Milvus cannot drop its default database", command.name.position)
+        raise not_supported("Milvus cannot drop its default database", command.name.position)
     await _clear_sessions(context, name, command.force)
     async with administering(context, database=name) as admin:
         await admin.drop_database()

@@ -18,7 +18,7 @@ from proxy.ddl import steps
 from proxy.ddl.plan.tables import checked_name
 from proxy.ddl.steps import Definition, duplicate_table, find_relation, skip_or_raise, stored
 from proxy.ddl.tables import drop_dependents
-from proxy.errors import SqlError, State
+from proxy.errors import SqlError, State, not_supported
 from proxy.expressions.trees import parts
 from proxy.milvus.translate.schemas import holder
 from proxy.milvus.transport import MilvusError
@@ -134,13 +134,13 @@ async def _bind_tables(
     """A schema for each table's name, and the columns of those that are Milvus's."""
     if statement.changed:
         message = "a view cannot change data"
-        raise SqlError(State.FEATURE_NOT_SUPPORTED, message, position=statement.position)
+        raise not_supported(message, statement.position)
     edits, reads = [], {}
     for table in (item.table for item in statement.items() if item.table):
         name, position = table.name.text, table.position
         if await is_temporary(context, table):
             message = f'a view cannot read the temporary table "{name}"'
-            raise SqlError(State.FEATURE_NOT_SUPPORTED, message, position=position)
+            raise not_supported(message, position)
         context.engine.forget(context.database, name)
         if found := await find_collection(context, table):
             schema, reads[found.name] = SCHEMA, columns_of(found)

@@ -27,7 +27,7 @@ from proxy.dml.destination import (
 )
 from proxy.dml.dynamic_keys import key_as_text, key_to_string
 from proxy.dml.writing import Writing, writing_to
-from proxy.errors import NATIVE_GAPS, NotNative, SqlError, State, is_declined
+from proxy.errors import NATIVE_GAPS, NotNative, SqlError, State, is_declined, not_supported
 from proxy.expressions import plan_value
 from proxy.expressions.bindings import Argument, Bindings, ParameterTypes, Value
 from proxy.milvus.writes.rows import Records
@@ -120,7 +120,7 @@ class KeyedQuery:
 
 def no_single_value() -> SqlError:
     message = "set-returning functions are not allowed in RETURNING"
-    return SqlError(State.FEATURE_NOT_SUPPORTED, message)
+    return not_supported(message)
 
 
 def one_value(item: Fragment, field: Field, row_key: str | None = None) -> list[Part]:
@@ -361,7 +361,7 @@ class Returning:
         if isinstance(command, Modify) and command.others and not star.qualifiers:
             message = "RETURNING cannot give the columns of other tables"
             hint = f"Write {self._planner.alias}.*."
-            raise SqlError(State.FEATURE_NOT_SUPPORTED, message, position=star.position, hint=hint)
+            raise not_supported(message, star.position, hint=hint)
         names = [
             Name(f.name, True, star.position) for f in destination.collection.fields if f.readable
         ]

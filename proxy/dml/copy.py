@@ -12,7 +12,7 @@ from proxy.dml.copy_formats.options import read_options
 from proxy.dml.copy_formats.textual import TextReader
 from proxy.dml.destination import BadValue, Destination
 from proxy.dml.writing import Writing, find_destination, writing_to
-from proxy.errors import SqlError, State
+from proxy.errors import State, not_supported
 from proxy.expressions.bindings import Argument
 from proxy.relational.expansion import parse_text
 from proxy.relational.text import UNCHANGED, Text
@@ -161,7 +161,7 @@ class _Layout:
         self.names = names
         options = read_options(command.options, names, "TO")
         if options.header == "match":
-            raise SqlError(State.FEATURE_NOT_SUPPORTED, 'cannot use "match" with HEADER in COPY TO')
+            raise not_supported('cannot use "match" with HEADER in COPY TO')
         for option in command.options:
             if option.name == "encoding":  # rows go out as they are encoded for the session
                 PARAMETERS["client_encoding"].parse(str(option.value))

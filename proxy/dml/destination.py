@@ -20,7 +20,7 @@ from proxy.catalog.capabilities import Capabilities
 from proxy.catalog.column_types import MAX_STRING_BYTES, Narrowing
 from proxy.catalog.schema import DYNAMIC_FIELD, VARCHAR_HEADER, Collection, Field, Storage
 from proxy.catalog.scope import Scope, choose_partitions
-from proxy.errors import SqlError, State
+from proxy.errors import SqlError, State, not_supported
 from proxy.expressions.bindings import NeedsLookups
 from proxy.expressions.coercion import NUMBERS, STRINGS, wider
 from proxy.milvus.writes.rows import DEFAULT_PARTITION, Records, members, stored_fields
@@ -239,7 +239,7 @@ class Destination:
         self.fields = stored_fields(collection)
         if table.partitions and any(each.partition_key for each in self.fields):
             message = f'table "{collection.name}" has a partition key, which picks the partition'
-            raise SqlError(State.FEATURE_NOT_SUPPORTED, message, position=table.position)
+            raise not_supported(message, table.position)
         self.partitions = choose_partitions(table, collection, partitions)
         self._checks = {each.name: list(_checks(each, can)) for each in self.fields}
 
@@ -262,7 +262,7 @@ class Destination:
         """Refuse a value other than DEFAULT, if the column makes its own."""
         if field.storage is Storage.UNKNOWN:
             message = f'the type of column "{field.name}" is not supported'
-            raise SqlError(State.FEATURE_NOT_SUPPORTED, message, position=position)
+            raise not_supported(message, position)
         is_identity = field.sequence == "always"
         if field.is_generated or field.auto_id or (is_identity and not overriding):
             raise SqlError(

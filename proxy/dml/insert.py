@@ -23,7 +23,7 @@ from proxy.dml.computing import (
 from proxy.dml.destination import DEFAULT, Conversion, Given, assignment, input_type
 from proxy.dml.dynamic_keys import ConflictCheck, conflict_keys, key_to_string
 from proxy.dml.writing import Writing, find_destination
-from proxy.errors import SqlError, State
+from proxy.errors import SqlError, State, not_supported
 from proxy.expressions import plan_value
 from proxy.expressions.bindings import Bindings, ParameterTypes, Value, constant
 from proxy.expressions.coercion import convert as cast
@@ -174,7 +174,7 @@ async def _plan_selection(
     fields = _matched(insert, fields, len(query.types), position)
     if not fields:
         message = "the query of an INSERT must have columns"
-        raise SqlError(State.FEATURE_NOT_SUPPORTED, message, position=position)
+        raise not_supported(message, position)
     conversions, keys = [], _listed_keys(query, is_wrapped=bool(insert.prelude))
     for place, (field, kind) in enumerate(zip(fields, query.types, strict=True)):
         planner.destination.check_writable(field, position, overriding=bool(insert.overriding))

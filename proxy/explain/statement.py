@@ -9,7 +9,7 @@ from typing import Any
 from proxy.catalog.capabilities import Capabilities
 from proxy.catalog.schema import Collection
 from proxy.conditions.filters import Recheck
-from proxy.errors import SqlError, State
+from proxy.errors import SqlError, State, not_supported
 from proxy.explain.analysis import Inquiry, Step, analyse_branches
 from proxy.explain.report import Node, Options, as_json, as_text, outline, read_options
 from proxy.expressions.bindings import Argument
@@ -264,8 +264,7 @@ def _check_values(prepared: Relational) -> None:
     for query in filter(None, map(prepared.values.get, prepared.plan.milvus_parameters)):
         acts = any(each.name.startswith(_EFFECTS) for each in query.statement.calls)
         if acts or any(each.read and each.read.is_search for each in query.plan.inputs):
-            raise SqlError(
-                State.FEATURE_NOT_SUPPORTED,
+            raise not_supported(
                 "the plan depends on a subquery that searches, or may have an effect",
                 hint="EXPLAIN ANALYZE runs it.",
             )

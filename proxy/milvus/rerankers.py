@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from proxy.catalog.metrics import Metric
 from proxy.catalog.schema import Collection, Field, Storage
 from proxy.catalog.scope import match_name
-from proxy.errors import SqlError, State, suggest
+from proxy.errors import SqlError, State, not_supported, suggest
 from proxy.expressions.coercion import FLOATS, INTEGERS, MOMENTS, STRINGS
 from proxy.expressions.options import (
     ANY_NUMBER,
@@ -132,8 +132,7 @@ class Weighted(Reranker):
 
     def check(self, metrics: Sequence[Metric]) -> None:
         if not self.norm_score and all(each.is_distance for each in metrics):
-            raise SqlError(
-                State.FEATURE_NOT_SUPPORTED,
+            raise not_supported(
                 "norm_score = false cannot fuse distances: Milvus would count a row that a branch "
                 "did not find as a perfect match there",
                 hint="Leave norm_score on, or use the rrf reranker.",
@@ -263,10 +262,9 @@ class Model(FunctionReranker):
                 "field", f'a model reads text, and "{field.name}" is {field.type.label}'
             )
         if provider in _AIMED_PROVIDERS:
-            raise SqlError(
-                State.FEATURE_NOT_SUPPORTED,
+            raise not_supported(
                 f'provider "{provider}" needs an endpoint, which a statement may not choose',
-                position=given.options["provider"].value.position,
+                given.options["provider"].value.position,
                 hint=f"Use one that the server configures: {', '.join(_PROVIDERS)}.",
             )
         settings = {"model_name": given.require("model_name")}

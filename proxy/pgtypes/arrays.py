@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from proxy.errors import SqlError, State
+from proxy.errors import SqlError, State, not_supported
 from proxy.pgtypes.base import SPACE, PgType, Style, invalid_binary, quoted, unpack
 from proxy.pgtypes.numbers import FLOAT4, FLOAT8, INT2, INT4, INT8
 from proxy.pgtypes.strings import TEXT, UNKNOWN
@@ -59,8 +59,7 @@ _OTHER_SHAPE = re.compile(r"\{\s*\{|\[[-+0-9]+:[-+0-9]+\][=\[]")
 
 
 def _unsupported_shape() -> SqlError:
-    return SqlError(
-        State.FEATURE_NOT_SUPPORTED,
+    return not_supported(
         "nested arrays and arrays with explicit bounds are not supported",
         hint="Pass one flat list.",
     )
@@ -153,7 +152,7 @@ def read_cells(data: bytes, at: int, receivers: Sequence[Callable[[bytes], Any]]
 def array_of(element: PgType) -> PgType:
     """The array type of `element`. Unknown items are text, as in ARRAY['a']."""
     if element.element:
-        raise SqlError(State.FEATURE_NOT_SUPPORTED, "nested arrays are not supported")
+        raise not_supported("nested arrays are not supported")
     return _array_type(TEXT if element is UNKNOWN else element)
 
 

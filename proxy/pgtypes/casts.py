@@ -9,7 +9,7 @@ from datetime import date, datetime, time
 from decimal import Decimal
 from typing import Any
 
-from proxy.errors import SqlError, State
+from proxy.errors import SqlError, State, not_supported
 from proxy.pgtypes.arrays import array_of
 from proxy.pgtypes.base import Bits, PgType, Sparse, Style, out_of_range
 from proxy.pgtypes.datetimes import (
@@ -103,7 +103,7 @@ def _unpad(value: str, _: PgType, target: PgType, style: Style) -> Any:
 def _to_integer(value: float | Decimal, _: PgType, target: PgType, style: Style) -> int:
     if isinstance(value, Decimal):
         if not value.is_finite():
-            raise SqlError(State.FEATURE_NOT_SUPPORTED, f"cannot convert {value} to {target.label}")
+            raise not_supported(f"cannot convert {value} to {target.label}")
         value = round_numeric(value, 0)
     if not math.isfinite(value):
         raise out_of_range(target.label)
@@ -226,8 +226,7 @@ def type_modifier(pg_type: PgType, modifiers: tuple[int, ...]) -> int:
         return -1
     base = pg_type.element or pg_type
     if base is INTERVAL:
-        raise SqlError(
-            State.FEATURE_NOT_SUPPORTED,
+        raise not_supported(
             "interval fields and precision are not supported",
             hint="Put the unit inside the quotes: interval '7 days'.",
         )

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from proxy.catalog.schema import Field, identifier
 from proxy.catalog.scope import Scope, score_name
-from proxy.errors import SqlError, State
+from proxy.errors import SqlError, not_supported
 from proxy.expressions.bindings import ParameterTypes
 from proxy.expressions.trees import named_target, shape
 from proxy.milvus.requests import Source
@@ -131,10 +131,8 @@ class Planner:
     def _input(self, item: Item, distances: Mapping[int, Output]) -> Input:
         names, block, stored = self._names, item.block, self._names.stored[item]
         if item.obstacle:
-            raise SqlError(
-                State.FEATURE_NOT_SUPPORTED,
-                f"{item.obstacle} is not supported on a collection",
-                position=_span(item).start,
+            raise not_supported(
+                f"{item.obstacle} is not supported on a collection", _span(item).start
             )
         needs, search = names.needs(item, self._is_gone), self._searches.get(block)
         outputs = {
@@ -171,10 +169,9 @@ class Planner:
     def _sorted_again(self, planned: Input, item: Item, search: Search) -> Input:
         """The input of a whole search, with its rows numbered and sorted by that number."""
         if not self._can_hide_columns(item):
-            raise SqlError(
-                State.FEATURE_NOT_SUPPORTED,
+            raise not_supported(
                 "a search cannot give whole rows to a window, aggregate or set-returning function",
-                position=planned.span.start,
+                planned.span.start,
                 hint="Name the columns, or put the search in a subquery.",
             )
         rows = search.rows

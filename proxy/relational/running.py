@@ -8,7 +8,7 @@ from tempfile import SpooledTemporaryFile
 
 from proxy.catalog.schema import identifier
 from proxy.companion.backend import Backend, Batch, lost, read_rows
-from proxy.errors import SchemaChanged, SqlError, State
+from proxy.errors import SchemaChanged, SqlError, State, not_supported
 from proxy.expressions.bindings import Argument, Arguments
 from proxy.pgtypes import HALFVEC, SPARSEVEC, TEXT, VECTOR, by_oid
 from proxy.relational.binding import Bound, refuse_uncommitted, show_uncommitted
@@ -137,7 +137,7 @@ class Relational(Prepared):
         workspace = context.workspace
         refuse_uncommitted(context, self.bound)
         if any(each.name == "setval" for each in self.statement.calls):  # none would act on it
-            raise SqlError(State.FEATURE_NOT_SUPPORTED, "a cursor cannot call setval()")
+            raise not_supported("a cursor cannot call setval()")
         name = workspace.new_name("cursor")
         kind = f"{'SCROLL ' * command.scroll}CURSOR{' WITH HOLD' * command.hold}"
         try:
@@ -273,9 +273,7 @@ class CopyIntoTemporary(Prepared):
         except SqlError as error:
             if any((error.where or "").endswith(f", column {name}") for name in vectors):
                 message = "a temporary table takes no vectors in binary COPY"
-                raise SqlError(
-                    State.FEATURE_NOT_SUPPORTED, message, hint="Use the text format."
-                ) from None
+                raise not_supported(message, hint="Use the text format.") from None
             raise
         finally:
             await workspace.finish()
@@ -308,7 +306,7 @@ class Reply(Result):
     async def fetch(self, limit: int, formats: Formats) -> list[bytes]:
         width = len(self.columns or ())
         if spread(formats, width) != spread(self._formats, width):
-            raise SqlError(State.FEATURE_NOT_SUPPORTED, "this portal cannot change its formats")
+            raise not_supported("this portal cannot change its formats")
         while self._sent == len(self._rows):
             if (data := await self._next()) is None:
                 return []

@@ -11,7 +11,7 @@ from proxy import pgtypes as pg
 from proxy.catalog.metrics import METRICS, Metric, metrics_for
 from proxy.catalog.schema import Field, Storage
 from proxy.catalog.scope import Scope
-from proxy.errors import NotNative, SqlError, State
+from proxy.errors import NotNative, SqlError, State, not_supported
 from proxy.expressions import plan_value
 from proxy.expressions.bindings import Bindings, Late, ParameterTypes, Value, embed, late
 from proxy.milvus.requests import QueryValue
@@ -46,8 +46,7 @@ class Distance:
         if (query := self.operand(bindings)) is None:
             return [None] * len(stored)
         if isinstance(query, str):
-            raise SqlError(
-                State.FEATURE_NOT_SUPPORTED,
+            raise not_supported(
                 f'the distance of "{self.field.name}" from a text is known only when sorting by it',
                 hint="Give the same expression in ORDER BY.",
             )
@@ -62,10 +61,9 @@ def check_brackets(key: Expression) -> None:
     """`column <=> 'a' || $1` is `(column <=> 'a') || $1`, and would sort as text."""
     while isinstance(key, Operation) and key.operator == "||" and key.left:
         if is_distance(key.left):
-            raise SqlError(
-                State.FEATURE_NOT_SUPPORTED,
+            raise not_supported(
                 f"|| would join the result of {key.left.operator}, and not its query",
-                position=key.position,
+                key.position,
                 hint=f"Put the query in brackets: column {key.left.operator} ('a ' || $1).",
             )
         key = key.left

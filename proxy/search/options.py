@@ -8,7 +8,7 @@ from typing import Any
 from proxy.catalog.schema import Collection, Index, Storage
 from proxy.conditions import Condition
 from proxy.conditions.filters import all_of
-from proxy.errors import SqlError, State
+from proxy.errors import SqlError, State, not_supported
 from proxy.expressions.bindings import Arguments, Bindings, Late, ParameterTypes, late
 from proxy.expressions.options import (
     ANY_NUMBER,
@@ -224,10 +224,9 @@ def _decays_by_time(written: tuple[Option, ...], collection: Collection) -> bool
 def _fuse(given: Given) -> Fusion:
     values, reranker, grouping = given.values, build_reranker(given), _grouping(given)
     if grouping and isinstance(reranker, FunctionReranker):
-        raise SqlError(
-            State.FEATURE_NOT_SUPPORTED,
+        raise not_supported(
             f'Milvus cannot group a search with reranker "{values["reranker"]}"',
-            position=given.options["group_by_field"].position,
+            given.options["group_by_field"].position,
             hint="Put the search in a subquery, and use DISTINCT ON around it.",
         )
     return Fusion(

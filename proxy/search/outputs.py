@@ -9,7 +9,7 @@ from proxy.catalog.binder import MAX_COLUMNS
 from proxy.catalog.metrics import Metric
 from proxy.catalog.schema import Field
 from proxy.catalog.scope import Scope, score_name
-from proxy.errors import NotNative, SqlError, State
+from proxy.errors import NotNative, SqlError, State, not_supported
 from proxy.expressions import plan_value
 from proxy.expressions.bindings import ParameterTypes, Value
 from proxy.milvus.requests import Part
@@ -90,10 +90,9 @@ def is_count(expression: Expression) -> bool:
 def plan_part(function: str, number: str, select: Select, position: int) -> BranchPart:
     """`number` is the text of the call's argument."""
     if select.hybrid is None:
-        raise SqlError(
-            State.FEATURE_NOT_SUPPORTED,
+        raise not_supported(
             f"{function} belongs in the select list of a HYBRID search",
-            position=position,
+            position,
             hint="Select it there, under a name that the query around it can use.",
         )
     count = len(select.hybrid.branches)
@@ -145,10 +144,9 @@ def _plan_output(
     if scope.collection and is_distance(expression):
         distance = plan_distance(expression, scope, parameters)
         if distance.metric is Metric.BM25:
-            raise SqlError(
-                State.FEATURE_NOT_SUPPORTED,
+            raise not_supported(
                 f"operator {expression.operator} ranks rows, but has no value",
-                position=expression.position,
+                expression.position,
                 hint='Put it in ORDER BY, and select the column "score".',
             )
         return Output(name, FLOAT8, distance)

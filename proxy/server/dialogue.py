@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from proxy import router
-from proxy.errors import FatalError, SqlError, State
+from proxy.errors import FatalError, SqlError, State, not_supported
 from proxy.pgtypes import DataRows
 from proxy.server.monitoring import Meter
 from proxy.server.parsing.parser import Lifted, Parser
@@ -300,7 +300,7 @@ class Dialogue:
         self._ready()
 
     async def _function_call(self, message: frontend.FunctionCall) -> None:
-        raise SqlError(State.FEATURE_NOT_SUPPORTED, "fast-path function calls are not supported")
+        raise not_supported("fast-path function calls are not supported")
 
     def _measure(self, text: str, started: float, rows: int) -> None:
         self._meter.statement(self.session.context, text, time.monotonic() - started, rows)

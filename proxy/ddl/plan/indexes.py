@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from proxy.catalog.metrics import Metric, metrics_for
 from proxy.catalog.schema import Collection, Field, Index, Storage
-from proxy.errors import SqlError, State, cannot_keep, suggest
+from proxy.errors import SqlError, State, not_supported, suggest
 from proxy.expressions.options import (
     BOOLEAN,
     STRING,
@@ -106,7 +106,7 @@ def plan_index(command: CreateIndex, name: str, column: Field) -> Index:
     family, position = family_of(column), command.column.position
     if column.storage in (Storage.JSON, Storage.UNKNOWN):
         message = f"an index on a column of type {column.type.label} is not supported"
-        raise cannot_keep(message, position, "Conditions on the column work without one.")
+        raise not_supported(message, position, "Conditions on the column work without one.")
     method = _method(command, column, family)
     spellings = {
         spelling: option
@@ -120,7 +120,7 @@ def plan_index(command: CreateIndex, name: str, column: Field) -> Index:
     if len(options) < len(given):
         raise invalid_option("an option is given under two names", position)
     if column.index and not column.index.automatic:
-        raise cannot_keep(
+        raise not_supported(
             f'column "{column.name}" has an index already, and Milvus keeps one for each column',
             position,
             "Drop that index first, or keep the vectors in a second column for a second metric.",
@@ -147,7 +147,7 @@ def _metric(command: CreateIndex, column: Field, family: Family, named: str | No
     hint = f"It takes: {', '.join(classes)}." if classes else "Leave it out."
     if written and written not in classes:
         message = f'Milvus cannot index column "{column.name}" with operator class "{written}"'
-        raise cannot_keep(message, position, hint)
+        raise not_supported(message, position, hint)
     if named and named.upper() not in ([classes[written]] if written else family.metrics):
         raise invalid_option(f"metric_type {named} does not fit this index", position, hint)
     if written or named:

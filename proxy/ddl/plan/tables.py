@@ -21,7 +21,7 @@ from proxy.catalog.schema import (
     TextPart,
 )
 from proxy.ddl.plan.indexes import default_index
-from proxy.errors import NotNative, SqlError, State, cannot_keep, invalid_definition, suggest
+from proxy.errors import NotNative, SqlError, State, invalid_definition, not_supported, suggest
 from proxy.expressions import plan_value
 from proxy.expressions.bindings import Bindings, ParameterTypes
 from proxy.expressions.coercion import INTEGERS, STRINGS, wider
@@ -130,14 +130,14 @@ def add_column(
         raise SqlError(State.DUPLICATE_COLUMN, message, position=position)
     hint = "Create a table that has it, fill that with INSERT ... SELECT, and rename it."
     if not can.adds_fields:
-        raise cannot_keep("this Milvus cannot add a column", position, hint)
+        raise not_supported("this Milvus cannot add a column", position, hint)
     field = plan_column(column, can, bindings)
     if field.storage.is_vector or column.generated or not field.nullable:
-        raise cannot_keep("Milvus can add only a nullable scalar column", position, hint)
+        raise not_supported("Milvus can add only a nullable scalar column", position, hint)
     # The rows that are there get the default only if Milvus holds it.
     stored = field.default is not None
     if field.default_call or (stored and not field.storage.row.is_plain):
-        raise cannot_keep("Milvus cannot give this default to existing rows", position, hint)
+        raise not_supported("Milvus cannot give this default to existing rows", position, hint)
     fields = list(table.fields)
     fields.insert(len(fields) - table.has_dynamic_fields, replace(field, stored_default=stored))
     return replace(table, fields=_numbered(fields))
@@ -156,7 +156,9 @@ def table_column(table: Collection, name: Name) -> Field:
 def _set_keys(fields: Fields, command: CreateTable) -> None:
     if not command.keys:
         hint = "Add a column such as id bigserial PRIMARY KEY."
-        raise cannot_keep("Milvus needs a primary key in each table", command.table.position, hint)
+        raise not_supported(
+            "Milvus needs a primary key in each table", command.table.position, hint
+        )
     name, *more = command.keys
     if more:
         message = f'multiple primary keys for table "{command.table.name.text}" are not allowed'
@@ -166,12 +168,12 @@ def _set_keys(fields: Fields, command: CreateTable) -> None:
     for unique in command.unique:
         if not find_column(fields, unique).primary:
             hint = "Make the column the primary key, or leave UNIQUE out."
-            raise cannot_keep("only the primary key is unique in Milvus", unique.position, hint)
+            raise not_supported("only the primary key is unique in Milvus", unique.position, hint)
     if written := command.partition_key:
         field = _as_key(fields, written, "partition key")
         if field.primary or field.nullable:
             message = "a partition key must be NOT NULL, and cannot be the primary key"
-            raise cannot_keep(message, written.position)
+            raise not_supported(message, written.position)
         fields[field.name] = replace(field, partition_key=True)
 
 
@@ -181,7 +183,7 @@ def _as_key(fields: Fields, name: Name, kind: str) -> Field:
         return replace(field, storage=Storage.INT64)
     if field.storage is not Storage.VARCHAR:
         message = f"a {kind} of type {field.type.label} is not supported"
-        raise cannot_keep(message, name.position, "Use an integer, text or uuid.")
+        raise not_supported(message, name.position, "Use an integer, text or uuid.")
     return field
 
 
@@ -240,7 +242,7 @@ def plan_column(column: ColumnDefinition, can: Capabilities, bindings: Bindings)
         raise SqlError(State.SYNTAX_ERROR, message, position=position)
     if column.nullable and not field.nullable:
         hint = "Leave NULL out, and give each row a vector."
-        raise cannot_keep("this Milvus cannot store a NULL vector", position, hint)
+        raise not_supported("this Milvus cannot store a NULL vector", position, hint)
     if column.nullable is False:
         field = replace(field, nullable=False)
     return _with_default(field, column.default, bindings) if column.default else field
@@ -265,7 +267,7 @@ def _typed_field(name: str, written: TypeName, can: Capabilities) -> Field:
         field = replace(field, max_length=_max_length(field, written))
     elif storage is Storage.TIMESTAMPTZ and modifier not in (-1, 6):
         message = "Milvus keeps timestamps to the microsecond"
-        raise cannot_keep(message, written.position, "Leave the precision out.")
+        raise not_supported(message, written.position, "Leave the precision out.")
     return _array(field, written) if written.is_array else field
 
 
@@ -273,7 +275,9 @@ def _unknown(written: TypeName) -> SqlError:
     name = written.name
     if name in _INSTEAD or pg.by_name(name):
         shown = "character" if name == "bpchar" else name
-        return cannot_keep(f"Milvus has no type like {shown}", written.position, _INSTEAD.get(name))
+        return not_supported(
+            f"Milvus has no type like {shown}", written.position, _INSTEAD.get(name)
+        )
     hint = suggest(name, [*TYPES, *_SERIALS])
     message = f'type "{name}" does not exist'
     return SqlError(State.UNDEFINED_OBJECT, message, position=written.position, hint=hint)
@@ -286,10 +290,10 @@ def _vector(field: Field, written: TypeName, can: Capabilities) -> Field:
         if field.storage is Storage.SPARSE_FLOAT_VECTOR:
             return replace(field, type=pg.JSONB)
         hint = f"Write it after the type, as in {name}(384)."
-        raise cannot_keep("Milvus needs the dimension of a vector column", position, hint)
+        raise not_supported("Milvus needs the dimension of a vector column", position, hint)
     if field.type is pg.BIT and field.modifier % 8:
         hint = "Give a length that is a multiple of 8. For one bit, use boolean."
-        raise cannot_keep("Milvus stores bits in whole bytes", position, hint)
+        raise not_supported("Milvus stores bits in whole bytes", position, hint)
     return replace(field, dimension=field.modifier)
 
 
@@ -299,14 +303,14 @@ def _max_length(field: Field, written: TypeName) -> int:
     (characters,) = written.modifiers
     if characters > MAX_STRING_BYTES:
         message = f"Milvus keeps strings of at most {MAX_STRING_BYTES} bytes"
-        raise cannot_keep(message, written.position, "Use text.")
+        raise not_supported(message, written.position, "Use text.")
     return min(characters * _BYTES_PER_CHARACTER, MAX_STRING_BYTES)
 
 
 def _array(item: Field, written: TypeName) -> Field:
     if not item.storage.row.is_plain or item.type is pg.UUID or item.sequence:
         hint = "Arrays hold booleans, numbers or strings. Use jsonb for anything else."
-        raise cannot_keep(f"Milvus has no arrays of {written.name}", written.position, hint)
+        raise not_supported(f"Milvus has no arrays of {written.name}", written.position, hint)
     return replace(
         item,
         type=pg.array_of(item.type),
@@ -335,7 +339,7 @@ def _with_default(field: Field, default: Expression, bindings: Bindings) -> Fiel
     try:
         return replace(field, default=_constant(field, default, bindings))
     except NotNative:
-        raise cannot_keep("this default cannot be kept", default.position, _DEFAULTS) from None
+        raise not_supported("this default cannot be kept", default.position, _DEFAULTS) from None
     except SqlError as error:
         raise error.at(default.position) from None
 
@@ -356,7 +360,7 @@ def _constant(field: Field, default: Expression, bindings: Bindings) -> Any:
         return None
     whole = pg.cast(value, source, target, style)
     if field.element and None in whole:
-        raise cannot_keep("Milvus cannot store NULL in an array", default.position)
+        raise not_supported("Milvus cannot store NULL in an array", default.position)
     fitted = pg.cast(whole, target, target, style, field.modifier)
     later = replace(bindings, now=bindings.now + timedelta(days=400, seconds=3661))
     reread = target.input(target.output(whole, pg.Style()).decode(), pg.Style())
@@ -378,7 +382,7 @@ def generate(fields: Fields, name: str, expression: Expression, can: Capabilitie
         case _:
             message = "Milvus cannot compute this column"
             hint = f"{_BM25_FORM} For a vector, embed() takes the place of bm25()."
-            raise cannot_keep(message, expression.position, hint)
+            raise not_supported(message, expression.position, hint)
     field, text = fields[name], find_column(fields, source)
     if field.storage is not Storage.SPARSE_FLOAT_VECTOR or field.dimension:
         message = "a BM25 column has the type sparsevec, without a dimension"
@@ -387,7 +391,7 @@ def generate(fields: Fields, name: str, expression: Expression, can: Capabilitie
         message = f'bm25() takes text, but column "{text.name}" is of type {text.type.label}'
         raise SqlError(State.DATATYPE_MISMATCH, message, position=source.position)
     if text.analyzer not in (None, settings):
-        raise cannot_keep(f'Milvus keeps one analyzer for column "{text.name}"', source.position)
+        raise not_supported(f'Milvus keeps one analyzer for column "{text.name}"', source.position)
     fields[text.name] = replace(text, analyzer=settings)
     function = FieldFunction("BM25", text.name)
     fields[name] = replace(field, function=function, nullable=False, readable=False)
@@ -415,10 +419,9 @@ def read_analyzer(written: Constant) -> str:
         message = f"the analyzer is not valid JSON: {error}"
         raise SqlError(State.INVALID_PARAMETER_VALUE, message, position=written.position) from None
     if "type" in settings and (ignored := settings.keys() - {"type", "stop_words"}):
-        raise SqlError(
-            State.FEATURE_NOT_SUPPORTED,
+        raise not_supported(
             f'Milvus would ignore "{min(ignored)}" beside the type of a built-in analyzer',
-            position=written.position,
+            written.position,
             hint='Leave "type" out, and give a "tokenizer" and a list of filters under "filter".',
         )
     return _compact(settings)
@@ -456,4 +459,4 @@ def _parts(fields: Fields, text: Expression) -> Iterator[TextPart]:
         case Call("coalesce", (Column() as column, Constant(ConstantKind.STRING, otherwise))):
             yield from (replace(each, if_null=otherwise) for each in _parts(fields, column))
         case _:
-            raise cannot_keep("a generated column cannot embed this", text.position, _EMBED_FORM)
+            raise not_supported("a generated column cannot embed this", text.position, _EMBED_FORM)

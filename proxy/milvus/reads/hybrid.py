@@ -20,7 +20,7 @@ import numpy as np
 from proxy.catalog.capabilities import Capabilities
 from proxy.catalog.schema import Storage
 from proxy.conditions.filters import all_of, one_of
-from proxy.errors import SqlError, State
+from proxy.errors import SqlError, State, not_supported
 from proxy.milvus.reads.ranking import MAX_RANKED_ROWS, with_radius
 from proxy.milvus.reads.reader import CollectionReader, Rows
 from proxy.milvus.reads.scans import paced
@@ -141,8 +141,7 @@ def check_hybrid(request: Hybrid, capabilities: Capabilities, window: int) -> No
 def _check_grouping(grouping: Grouping, groups: int) -> None:
     field = grouping.field
     if not field.dynamic and (field.storage in _UNGROUPABLE or field.storage.is_vector):
-        raise SqlError(
-            State.FEATURE_NOT_SUPPORTED,
+        raise not_supported(
             f'Milvus cannot group by column "{field.name}" ({field.type.label})',
             hint="Group by a text, integer or boolean column.",
         )

@@ -23,7 +23,7 @@ import numpy as np
 from proxy.catalog.metrics import Metric
 from proxy.catalog.schema import Field
 from proxy.conditions.filters import all_of, one_of
-from proxy.errors import SqlError, State
+from proxy.errors import SqlError, State, not_supported
 from proxy.milvus.reads.reader import CollectionReader, Rows
 from proxy.milvus.reads.scans import count_of, fetch, paced, rows_per_call, scan
 from proxy.milvus.requests import Batch, Branch, Nearest, Scan, Source
@@ -139,8 +139,7 @@ async def _measure(reader: CollectionReader, branch: Branch, found: Rows) -> lis
     """Rank the sound hits together with the other rows that pass the filter, which are read."""
     query, metric, limit = branch.query, branch.metric, branch.limit
     if isinstance(query, str):
-        raise SqlError(
-            State.FEATURE_NOT_SUPPORTED,
+        raise not_supported(
             f'the index of column "{branch.field.name}" cannot reach all the rows that this '
             "search asks for",
             hint="Give the column a FLAT index.",

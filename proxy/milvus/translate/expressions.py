@@ -16,7 +16,7 @@ from proxy.catalog.capabilities import Capabilities
 from proxy.catalog.schema import DYNAMIC_FIELD, Field, Storage
 from proxy.conditions import filters
 from proxy.conditions.filters import ALWAYS, NEGATED, NEVER, Filter, Operator, Path, Scalar, Subject
-from proxy.errors import NotNative, SqlError, State
+from proxy.errors import NotNative, SqlError, State, not_supported
 
 MAX_DEPTH = 64  # Milvus parses and evaluates a filter by recursion
 
@@ -201,7 +201,7 @@ class _Writer:
             call = f"phrase_match({arguments}, {write_literal(match.slop)})"
         else:
             message = f"Milvus {self._capabilities.version} has no phrase_match"
-            raise SqlError(State.FEATURE_NOT_SUPPORTED, message, hint="Use Milvus 2.5.17 or later.")
+            raise not_supported(message, hint="Use Milvus 2.5.17 or later.")
         return _negation(match.field, call) if match.negated else call
 
 
