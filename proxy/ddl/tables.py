@@ -9,7 +9,8 @@ from itertools import count, islice
 from msgspec import structs
 
 from proxy.catalog.layout import UnknownMetadata
-from proxy.catalog.schema import Collection, Embedding, Field
+from proxy.catalog.schema import Collection, Embedding, Field, identifier
+from proxy.catalog.scope import match_name
 from proxy.catalog.views import is_view, view_of
 from proxy.ddl import steps
 from proxy.ddl.plan import tables as plan
@@ -19,6 +20,9 @@ from proxy.ddl.steps import duplicate_table, find_current, find_relation, skip_o
 from proxy.errors import SqlError, State, suggest
 from proxy.expressions.bindings import Bindings
 from proxy.milvus.writes.admin import Admin
+from proxy.relational.binding import bind
+from proxy.relational.expansion import parse_text
+from proxy.relational.text import Text
 from proxy.session.context import Context, refuse_in_block
 from proxy.session.tables import may_be_catalog, require_collection
 from proxy.session.write_log import serialization_error
@@ -107,7 +111,28 @@ async def add_column(context: Context, command: ddl.AddColumn) -> None:
             is_there = error.sqlstate == State.DUPLICATE_COLUMN
             skip_or_raise(context, is_there and command.if_not_exists, error)
         else:
+            await _refuse_capture(context, table, command.column.name.text)
             context.write_buffer.add(change)
+
+
+async def _refuse_capture(context: Context, table: Collection, column: str) -> None:
+    """Refuse a new column whose name a view uses for a dynamic key, or for a column in capitals."""
+    names = dict.fromkeys((table.name, *await _aliases(context, table.name)), "table")
+    for view in await _dependents(context, names):
+        query = await parse_text(Text([(f"TABLE public.{identifier(view)}", None, False)]))
+        try:
+            bound = await bind(context, query)
+        except SqlError as error:
+            if error.sqlstate in (State.UNDEFINED_TABLE, State.OBJECT_NOT_IN_PREREQUISITE_STATE):
+                continue  # it is unreadable already
+            raise
+        for item, name in bound.loose_names():
+            if bound.stored[item].collection.name in names and match_name(name, [column]):
+                raise SqlError(
+                    State.DEPENDENT_OBJECTS_STILL_EXIST,
+                    f'cannot add column "{column}" because view {view} uses that name',
+                    hint="Drop the view, add the column, and make the view again.",
+                )
 
 
 async def comment(context: Context, command: ddl.Comment) -> None:

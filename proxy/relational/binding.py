@@ -4,7 +4,7 @@ That also shows whether the statement reads the catalog, where a transaction has
 definitions that it has not committed yet.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -30,6 +30,7 @@ from proxy.session.tables import (
     require_collection,
 )
 from proxy.threads import run_in_thread_if_large
+from sqlparse_ext.expressions import Name
 from sqlparse_ext.statements import Item, Statement, Table
 
 Relations = Mapping[str, Sequence[InputColumn]]
@@ -87,6 +88,12 @@ class Bound:
         """Whether all collections have to be in the companion's catalog, and not just its own."""
         return not (self.stored or self.supplied) or self.reads_catalog
 
+    def loose_names(self) -> Iterator[tuple[Item, Name]]:
+        """Keys and names in another case, with their tables. A new column would capture them."""
+        for _, column, binding in self.binder.bindings():
+            if binding.kind == "key" or binding.name != column.name.text:
+                yield from ((each, column.name) for each in binding.owners if each in self.stored)
+
 
 async def bind(
     context: Context,
@@ -124,6 +131,16 @@ async def bind(
         bound.binder = await run_in_thread_if_large(len(statement.text), build)
     except RecursionError:
         raise too_many_queries() from None
+    for item, name in bound.loose_names() if with_views else ():
+        collection = bound.stored[item].collection
+        known = expansion.fields.get(item.table.position) if item.table else None
+        if known and match_name(name, {each.name for each in collection.fields} - known):
+            raise SqlError(
+                State.OBJECT_NOT_IN_PREREQUISITE_STATE,
+                f'a view reads "{name.text}", and "{collection.name}" has since got such a column',
+                position=origin.origin(name.position),
+                hint="Replace the view, or drop it.",
+            )
     return bound
 
 
@@ -206,7 +223,9 @@ def _headings(
     for item, stored in bound.stored.items():
         collection, names = stored.collection, tuple(stored.fields)
         spelt = zip(collection.fields, column_names(collection), strict=True)
-        fields = {each.name: name for each, name in spelt}
+        fields = {
+            each.name: name for each, name in spelt if name in stored.fields or not each.readable
+        }
         scores = frozenset({"_score", score_name(collection)} if is_search(item.block) else ())
         headings[item] = Heading(names, len(names), fields, scores, collection.has_dynamic_fields)
     for item, columns in bound.supplied.items():

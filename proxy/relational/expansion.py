@@ -9,13 +9,24 @@ import re
 from collections.abc import Mapping
 from functools import partial
 
+from msgspec import structs
+
 import sqlparse_ext
 from proxy.catalog.schema import Collection, identifier
+from proxy.catalog.scope import match_name
 from proxy.catalog.views import ViewColumn, columns_of, is_view, view_of
 from proxy.errors import SqlError, State
-from proxy.relational.text import Piece, Text, alias_sql, edited, numbering, without_schemas
+from proxy.relational.text import (
+    Piece,
+    Text,
+    alias_sql,
+    edited,
+    name_end,
+    numbering,
+    without_schemas,
+)
 from proxy.session.context import Context
-from proxy.session.tables import find_collection, is_on_path, is_temporary
+from proxy.session.tables import find_collection, is_in_schema, is_on_path, is_temporary
 from proxy.threads import run_in_thread_if_large
 from sqlparse_ext.statements import CallSite, Item, Query, Span, Statement, Table
 
@@ -135,7 +146,17 @@ class Expansion:
             return
         # Only a table's name can follow TABLE.
         edits = [each for each in statement.stand_ins if each[1] == "SELECT * FROM"]
-        edits += without_schemas(statement, views)
+        respelt = []
+        for item, table in tables.items() if self._inside else ():
+            # A table of the very name that is written may have been made since.
+            if (each := found[item]) and each.name != table.name.text and item not in views:
+                respelt.append(item)
+                edits.append(
+                    (Span(table.name.position, name_end(table.name)), identifier(each.name))
+                )
+                if not table.alias:
+                    edits.append((Span(table.span.end, table.span.end), identifier(item.alias)))
+        edits += without_schemas(statement, views + respelt)
         at = statement.position
         for item, table in sorted(tables.items(), key=lambda pair: pair[1].span):
             if collection := found[item]:
@@ -155,10 +176,13 @@ class Expansion:
             return None
         if not table.qualifiers and (name in self._hidden or name.startswith("pg_")):
             return None
-        found = await find_collection(context, table)
-        if self._inside and not found and name in view_of(self._inside[-1]).reads:
-            raise self._broken(State.UNDEFINED_TABLE, f'"{name}", which no longer exists')
-        return found
+        reads = view_of(self._inside[-1]).reads if self._inside else ()
+        if not (is_in_schema(context, table) and (read := match_name(table.name, reads))):
+            return await find_collection(context, table)
+        exact = structs.replace(table.name, text=read, quoted=True)
+        if found := await find_collection(context, structs.replace(table, name=exact)):
+            return found
+        raise self._broken(State.UNDEFINED_TABLE, f'"{read}", which no longer exists')
 
     def _known_columns(self, collection: Collection) -> _Columns:
         """The columns that a table had when the view around it was made: a * does not grow."""

@@ -6,7 +6,7 @@ from threading import Barrier
 import psycopg
 import pyodbc
 import pytest
-from pymilvus import MilvusClient
+from pymilvus import DataType, MilvusClient
 
 from tests.support.java import run_java
 from tests.support.proxy import refused
@@ -250,3 +250,46 @@ def test_a_column_of_a_view_names_the_view_as_its_table(db):
     [(view, table)] = rows(db, "SELECT 'saved'::regclass::oid, 'books'::regclass::oid")
     origins = [(result.ftable(n), result.ftablecol(n)) for n in range(3)]
     assert origins == [(view, 3), (view, 1), (table, 1)]
+
+
+@pytest.mark.parametrize(
+    "query",
+    ["SELECT public.cased.id FROM cased", "SELECT c.id FROM cased c WHERE id > 0", "TABLE cased"],
+)
+def test_a_view_keeps_its_table_when_one_in_lower_case_is_made(db, query):
+    db.execute('CREATE TABLE "Cased" (id int PRIMARY KEY); INSERT INTO "Cased" VALUES (1)')
+    try:
+        db.execute(f"CREATE VIEW on_cased AS {query}")
+        db.execute("CREATE TABLE cased (id int PRIMARY KEY); INSERT INTO cased VALUES (2)")
+        assert ids(db, "SELECT * FROM on_cased") == [1]
+    finally:
+        db.execute('DROP TABLE IF EXISTS "Cased", cased CASCADE')
+
+
+def test_a_new_column_captures_no_name_of_a_view(db, milvus_uri, shelf, second_proxy):
+    db.execute("""
+        CREATE TABLE loose (id int PRIMARY KEY, "Name" text) WITH (enable_dynamic_field = true);
+        CREATE TABLE beside (n int PRIMARY KEY);
+        INSERT INTO loose (id, "Name", c) VALUES (1, 'a', '"x"');
+        INSERT INTO beside VALUES (1)
+    """)
+    try:
+        db.execute("CREATE VIEW by_key AS SELECT id FROM loose WHERE c = 'x'")
+        db.execute("CREATE VIEW by_case AS SELECT id FROM loose, beside WHERE name = 'a'")
+        db.execute("CREATE VIEW by_star AS SELECT id FROM (TABLE loose) s WHERE name = 'a'")
+        for column, view in ("c", "by_key"), ('"C"', "by_key"), ("name", "by_case"):
+            with refused("2BP01") as caught:
+                db.execute(f"ALTER TABLE loose ADD COLUMN {column} text")
+            assert view in str(caught.value)
+        db.execute("ALTER TABLE beside ADD COLUMN name text")
+        db.execute("ALTER TABLE beside ADD COLUMN id int")
+        assert ids(db, "TABLE by_key") == ids(db, "TABLE by_case") == [1]
+        db.execute("DROP VIEW by_case")
+        db.execute("ALTER TABLE loose ADD COLUMN name text")
+        assert ids(db, "TABLE by_star") == [1]
+        with closing(MilvusClient(milvus_uri, db_name=shelf)) as client:
+            client.add_collection_field("loose", "c", DataType.INT64, nullable=True)
+        with second_proxy.connect(dbname=shelf) as other, refused("55000"):
+            other.execute("TABLE by_key")
+    finally:
+        db.execute("DROP TABLE loose, beside CASCADE")
