@@ -1,8 +1,8 @@
 """The metrics: one row for each, with all that the proxy knows of it.
 
 Milvus ranks by a *score*, and pgvector's operators give a *distance*. A row says how one becomes
-the other, and how the score is computed where Milvus has not given it. Both systems sum in single
-precision, and so do the formulas here: a square that overflows there is infinite here too.
+the other, and how the score is computed where Milvus has not given it. Both systems work in single
+precision, so the formulas round each term and each sum to that, just as the companion's SQL does.
 """
 
 import math
@@ -18,12 +18,17 @@ VectorKind = Literal["dense", "sparse", "bits", "text"]  # text is that of a BM2
 Formula = Callable[[np.ndarray, np.ndarray], Any]  # the scores of a matrix's rows for a query
 
 
+def _total(terms: np.ndarray) -> Any:
+    """Each row's sum, added up in the companion's order. Adding 0 turns -0 into 0."""
+    return terms.astype("f4", copy=False).cumsum(axis=-1, dtype=float)[..., -1].astype("f4") + 0.0
+
+
 def _squared_distance(rows: np.ndarray, query: np.ndarray) -> Any:
-    return np.square(rows - query).sum(axis=-1)
+    return _total(np.square(rows - query.astype(float)))
 
 
 def _product(rows: np.ndarray, query: np.ndarray) -> Any:
-    return (rows * query).sum(axis=-1) + 0.0  # which turns -0 into 0
+    return _total(rows * query)
 
 
 def _cosine(rows: np.ndarray, query: np.ndarray) -> Any:
@@ -145,4 +150,4 @@ def _shared_terms(stored: Sparse | str, weights: dict[int, float]) -> np.ndarray
     row: Sparse = SPARSEVEC.input(stored, Style()) if isinstance(stored, str) else stored
     entries = zip(row.indices, row.values, strict=True)
     pairs = [(value, weights[index]) for index, value in entries if index in weights]
-    return np.array(pairs, "f4").reshape(-1, 2).T
+    return np.array(pairs or [(0, 0)], "f4").T

@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from proxy.catalog.schema import Collection, Field
 from proxy.catalog.scope import Scope, choose_partitions
 from proxy.conditions import Condition, plan_condition
@@ -312,6 +314,12 @@ class BoundSelect:
         names = [each.name for each in request.source.outputs]
         stored = dict(zip(names, batch.columns, strict=False))
         columns = [self._column(each, request, batch, stored) for each in self.outputs]
+        for output, distances in zip(self.outputs, columns, strict=True):
+            if _is_sorted_by(request, output.source, self.bindings):
+                # Milvus's scores are less precise, and may have put close hits the other way round.
+                order = np.argsort(np.array(distances, float), kind="stable").tolist()
+                if order != list(range(batch.size)):
+                    return [[each[place] for place in order] for each in columns]
         return [each[self.cut] for each in columns] if self.cut else columns
 
     def _column(
@@ -323,7 +331,7 @@ class BoundSelect:
             case Special():
                 return batch.scores if source is Special.SCORE else batch.columns[0]
             case Distance(field=field, metric=metric):
-                if _is_sorted_by(request, source, self.bindings):
+                if _is_only_scored(request, source, self.bindings):
                     return metric.distances(batch.scores)
                 return source.measure(stored[field.name], self.bindings)
             case BranchPart(function=function, index=index):
@@ -392,18 +400,24 @@ def _check_aggregate(select: Select, rows: RowsPlan, outputs: Sequence[Output]) 
         )
 
 
-def _is_sorted_by(request: Read, distance: Distance, bindings: Bindings) -> bool:
+def _is_sorted_by(request: Read, distance: object, bindings: Bindings) -> bool:
     """Whether the scores give this distance. Drivers bind one vector as two parameters."""
-    if not isinstance(request, requests.Nearest):
+    if not (isinstance(request, requests.Nearest) and isinstance(distance, Distance)):
         return False
     branch = request.branch
     same = branch.field is distance.field and branch.metric is distance.metric
     return same and branch.query == distance.operand(bindings)
 
 
+def _is_only_scored(request: Read, distance: Distance, bindings: Bindings) -> bool:
+    """Whether a distance has to come from the scores, as only Milvus has one of its vectors."""
+    is_hidden = not distance.field.readable or isinstance(distance.operand(bindings), str)
+    return is_hidden and _is_sorted_by(request, distance, bindings)
+
+
 def _measuring(request: Read, distance: Distance, bindings: Bindings) -> Read:
     """The request, reading also the vectors that `distance` needs."""
-    if _is_sorted_by(request, distance, bindings):
+    if _is_only_scored(request, distance, bindings):
         return request
     return replace(request, source=reading(request.source, distance.field))
 

@@ -1,6 +1,7 @@
 """A search, an exact scan and the companion's own SQL rank as pgvector does."""
 
 import math
+import random
 
 import pytest
 
@@ -160,3 +161,43 @@ def test_a_search_and_a_scan_round_the_query_alike(db, kind):
     db.execute(f"DROP TABLE narrow_{kind}")
     assert searched[0] == (1, 0)
     assert scanned == [(key, close(distance)) for key, distance in searched]
+
+
+def random_vector(kind, draw):
+    if kind == "bit":
+        return "".join(draw.choices("01", k=384))
+    if kind == "sparsevec":
+        places = sorted(draw.sample(range(1, 385), 150))
+        return "{" + ",".join(f"{each}:{draw.random()}" for each in places) + "}/384"
+    return str([draw.gauss(0, 1) for _ in range(384)])
+
+
+@pytest.mark.parametrize(
+    ("kind", "operator"),
+    [
+        *((kind, each) for kind in ("vector", "halfvec") for each in ("<=>", "<->", "<#>")),
+        *(("sparsevec", "<#>"), ("bit", "<~>"), ("bit", "<%>")),
+    ],
+)
+def test_a_distance_has_one_value_on_every_route(db, kind, operator):
+    draw = random.Random(1)
+    query, *stored = (random_vector(kind, draw) for _ in range(31))
+    db.execute(f"CREATE TABLE measured (id int PRIMARY KEY, v {kind}(384))")
+    try:
+        metric = f"metric_type = '{METRICS[operator]}'"
+        db.execute(f"CREATE INDEX ON measured USING autoindex (v) WITH ({metric})")
+        db.execute(f"INSERT INTO measured VALUES {str(list(enumerate(stored)))[1:-1]}")
+        db.execute("CREATE TEMP TABLE copied AS TABLE measured")
+        distance = f"v {operator} '{query}'"
+        exact = db.execute(f"SELECT {distance}, id FROM copied ORDER BY 1, 2").fetchall()
+        search = f"SELECT {distance}, id FROM measured ORDER BY 1 LIMIT 30"
+        around = f"SELECT {distance} AS d, id + 0 FROM measured ORDER BY 1 LIMIT 30"
+        for sql in search, around, search.replace("BY 1", "BY 1, 2"):
+            hits = db.execute(sql).fetchall()
+            assert sorted(hits) == exact
+            assert [each for each, _ in hits] == [each for each, _ in exact]
+        last = exact[9][0]
+        rest = db.execute(f"SELECT id FROM measured WHERE {distance} > '{last}'").fetchall()
+        assert sorted(rest) == sorted((key,) for each, key in exact if each > last)
+    finally:
+        db.execute("DROP TABLE measured")

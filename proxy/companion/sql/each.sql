@@ -21,7 +21,7 @@ FROM (VALUES
 WHERE proname = name;
 
 -- The distances. They agree with pgvector to about seven
--- digits, and with proxy/catalog/metrics.py, which computes those from a constant.
+-- digits, and exactly with proxy/catalog/metrics.py, which computes those from a constant.
 
 DO $$
 DECLARE
