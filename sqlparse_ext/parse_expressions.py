@@ -22,6 +22,8 @@ _BARE_KINDS = {"list": ConstantKind.LIST, "map": ConstantKind.MAP}
 _OWN_SCHEMAS: tuple[list[str], ...] = ([], ["pg_catalog"], ["public"])
 _TRUTH_VALUES = {"TRUE": True, "FALSE": False, "UNKNOWN": None, "NULL": None}
 _NULLS_FIRST = {"SORTBY_NULLS_FIRST": True, "SORTBY_NULLS_LAST": False}
+PLAIN = (ex.Column, ex.Constant, ex.Parameter)  # nothing in these has to be computed
+
 _DISTANCES = frozenset({"<->", "<=>", "<#>", "<~>", "<%>", "~="})
 _PATTERNS = frozenset({"~~", "!~~", "~~*", "!~~*", "~", "!~", "~*", "!~*"})
 _COMPARING = frozenset({"=", "<>", "!=", "<", "<=", ">", ">=", "@>", "&&", "?|", "?&"})
@@ -269,6 +271,14 @@ def _operation(reader: Reader, fields: Node, position: int) -> Expression:
     operation = ex.Operation(operator, left, right, position)
     if operator in _DISTANCES:
         reader.block.distances.append((operation, spans.operation_span(reader, fields)))
+    if operator in _DISTANCES or operator in ("<?>", "@@"):
+        if not isinstance(left, PLAIN):
+            span = st.Span(spans.operation_span(reader, fields).start, position)
+            reader.block.arguments.append((left, span))
+        elif not isinstance(right, PLAIN) and (
+            after := spans.operand_span(reader, reader.index(fields) + 1)
+        ):
+            reader.block.arguments.append((right, after))
     return operation
 
 

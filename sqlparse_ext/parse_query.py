@@ -42,7 +42,7 @@ _NAMED_AS = {
 _CARRIED = frozenset(
     {
         *("targetList", "fromClause", "whereClause", "sortClause", "lockingClause"),
-        *("limitCount", "limitOffset", "limitOption", "op"),
+        *("limitCount", "limitOffset", "limitOption", "op", "withClause"),
     }
 )
 _CLAUSE_NAMES = {
@@ -53,7 +53,6 @@ _CLAUSE_NAMES = {
     "larg": "UNION, INTERSECT or EXCEPT",
     "valuesLists": "VALUES",
     "windowClause": "WINDOW",
-    "withClause": "a WITH query",
 }
 _WRAP_HINT = "Put the search in a subquery: SELECT ... FROM (SELECT ... ORDER BY ...) AS hits."
 
@@ -100,7 +99,7 @@ def _with(reader: Reader, clause: Node) -> None:
 def _read_command(reader: Reader, fields: Node) -> None:
     """The level of any statement but a SELECT."""
     block = reader.block
-    block.by_position = block.merges_rows = True
+    block.by_position = block.merges_rows = block.writes = True
     _note_changed(reader, fields)
     if reader.kind in _WRITES or (block.parent and "relation" in fields):
         table = read_table(reader, fields["relation"])
@@ -146,8 +145,8 @@ def _read_select(reader: Reader, fields: Node) -> None:
     block.merges_rows |= fields["limitOption"] == "LIMIT_OPTION_WITH_TIES"
     if not hybrid_call:
         block.order = expressions.read_sort_keys(reader, fields.get("sortClause", ()))
-    block.limit = expressions.read_optional(reader, fields.get("limitCount"))
-    block.offset = expressions.read_optional(reader, fields.get("limitOffset"))
+    block.limit = _count(reader, fields.get("limitCount"))
+    block.offset = _count(reader, fields.get("limitOffset"))
     block.select = select = _select(reader, fields, hybrid_call)
     if select:
         first = reader.tokens.index_at(select.span.start)
@@ -156,6 +155,15 @@ def _read_select(reader: Reader, fields: Node) -> None:
     if len(fields.get("lockingClause", ())) > bool(select and select.options):
         for item in block.items:
             item.obstacle = "FOR UPDATE or FOR SHARE"
+
+
+def _count(reader: Reader, node: Node | None) -> ex.Expression | None:
+    if node is None:
+        return None
+    count = expressions.read_expression(reader, node)
+    if not isinstance(count, expressions.PLAIN) and (span := spans.count_span(reader, node)):
+        reader.block.arguments.append((count, span))
+    return count
 
 
 def _read_grouping(reader: Reader, fields: Node) -> None:
@@ -449,7 +457,7 @@ def _branch(reader: Reader, link: Node) -> st.Branch:
     return st.Branch(
         distance=expressions.read_expression(reader, fields["whereClause"]),
         where=expressions.read_condition(reader, fields.get("havingClause")),
-        limit=expressions.read_optional(reader, fields.get("limitCount")),
+        limit=_count(reader, fields.get("limitCount")),
         options=_options(reader, fields),
         position=position,
         where_span=spans.condition_span(reader, fields.get("havingClause")),
@@ -481,4 +489,8 @@ def _option_value(reader: Reader, option: OptionTokens) -> ex.Expression:
     if option.is_word:
         word = reader.name(option.name + 2)
         return ex.Constant(ex.ConstantKind.STRING, word.text, word.position)
-    return expressions.read_expression(reader, reader.source.option_values[option.name])
+    value = expressions.read_expression(reader, reader.source.option_values[option.name])
+    if not isinstance(value, expressions.PLAIN):
+        start, end = reader.span(option.name + 1, option.stop)  # a sign may share the ='s token
+        reader.block.arguments.append((value, st.Span(start + 1, end)))
+    return value

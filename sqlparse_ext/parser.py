@@ -178,5 +178,7 @@ _READERS: dict[str, Callable[[Reader, Node], st.Command]] = {
     **parse_dml.READERS,
     **parse_ddl.READERS,
     **parse_session.READERS,
-    "SelectStmt": lambda reader, _: st.Query(reader.block.select),
+    "SelectStmt": lambda reader, node: st.Query(
+        None if "withClause" in node else reader.block.select
+    ),
 }

@@ -16,10 +16,10 @@ _AFTER_TARGET = _AFTER_SELECT | {
 _AFTER_CONDITION = _AFTER_TARGET | {"join", "inner", "cross", "full", "natural", "using"}
 _AFTER_OPERAND = frozenset(
     {"and", "or", "is", "isnull", "notnull", "when", "then", "else", "end", "]"}
-)
+) | {"asc", "nulls", "row", "rows"}
 _AFTER_WITH = frozenset({"data", "no", "check", "cascaded", "local"})  # of CREATE ... AS SELECT
 _QUERIES = ("select", "with", "values", "table")
-_LEADING = ("targetList", "valuesLists", "fromClause", "whereClause")
+_LEADING = ("targetList", "fromClause", "whereClause")
 # These may stand outside the brackets of their SELECT: (SELECT ...) LIMIT 1.
 _TRAILING = ("sortClause", "limitCount", "limitOffset", "lockingClause")
 
@@ -36,14 +36,11 @@ def target_span(reader: Reader, fields: Node) -> Span:
 
 
 def select_span(reader: Reader, fields: Node) -> Span | None:
-    """The text of any SELECT. None if it starts or ends with a SELECT of nothing, from nothing."""
+    """The text of a plain SELECT, after its WITH. None if it selects nothing, from nothing."""
     tokens = reader.tokens
-    first = _keyword(reader, fields, "larg")
-    last = _keyword(reader, fields, "rarg") if "rarg" in fields else first
-    if first is None or last is None:
+    if (first := _keyword(reader, fields)) is None:
         return None
-    if "withClause" in fields:
-        first = reader.index(fields["withClause"])
+    last = first
     for clause in fields.keys() & _TRAILING:
         last = max(last, _some_token(reader, fields[clause]) or 0)
     stop = first
@@ -61,10 +58,7 @@ def condition_span(reader: Reader, condition: Node | None) -> Span | None:
 
 def _condition(reader: Reader, node: Node) -> tuple[int, int]:
     tokens = reader.tokens
-    first = _some_token(reader, node) or 0
-    while first > 0 and tokens[first - 1].key not in ("where", "on"):
-        first = min(tokens.partner.get(first - 1, first), first - 1)
-    stop = first
+    first = stop = _after(tokens, _some_token(reader, node) or 0, "where", "on")
     while not _ends_condition(tokens, stop):
         stop = tokens.after(stop)
     return first, stop
@@ -83,10 +77,15 @@ def conjunct_spans(reader: Reader, nodes: list[Node]) -> list[Span | None]:
 
 def group_start(reader: Reader, clause: list[Node]) -> int:
     """Where the list of a GROUP BY starts."""
-    tokens, index = reader.tokens, _some_token(reader, clause) or 0
-    while index > 0 and tokens[index].key != "group by":
-        index = min(tokens.partner.get(index, index), index) - 1
-    return tokens[index + 1 + (tokens[index + 1].key in ("all", "distinct"))].start
+    tokens = reader.tokens
+    index = _after(tokens, _some_token(reader, clause) or 0, "group by")
+    return tokens[index + (tokens[index].key in ("all", "distinct"))].start
+
+
+def count_span(reader: Reader, count: Node) -> Span | None:
+    """The text of a LIMIT or an OFFSET, without that word."""
+    words = ("limit", "offset", "fetch first", "fetch next")
+    return operand_span(reader, _after(reader.tokens, _some_token(reader, count) or 0, *words))
 
 
 def argument_spans(reader: Reader, opener: int) -> tuple[Span, ...]:
@@ -184,18 +183,19 @@ def _ends(tokens: Tokens, index: int, enders: frozenset[str]) -> bool:
     return token.key == "on" and tokens[index + 1].key == "on conflict"
 
 
-def _keyword(reader: Reader, fields: Node, side: str) -> int | None:
-    """The SELECT, VALUES or TABLE that starts the leftmost or rightmost arm."""
-    while side in fields:
-        fields = fields[side]
+def _keyword(reader: Reader, fields: Node) -> int | None:
+    """The SELECT or TABLE that starts a query."""
     tokens = reader.tokens
     inside = (_some_token(reader, fields.get(clause)) for clause in _LEADING)
     if (index := next((found for found in inside if found is not None), None)) is None:
         return None
-    starts = ("values",) if "valuesLists" in fields else ("select", "table")
-    index -= 1
-    while index > 0 and tokens[index].key not in starts:
-        index = min(tokens.partner.get(index, index), index) - 1
+    return _after(tokens, index, "select", "table") - 1
+
+
+def _after(tokens: Tokens, index: int, *words: str) -> int:
+    """The token after the last of these words before `index`, outside closed brackets."""
+    while index > 0 and tokens[index - 1].key not in words:
+        index = min(tokens.partner.get(index - 1, index), index - 1)
     return index
 
 

@@ -141,7 +141,7 @@ class Hybrid(Struct, frozen=True):
 
 
 class Select(Struct, frozen=True):
-    """A SELECT over at most one table, with no clause but these."""
+    """A SELECT over at most one table, with no clause but these. A WITH may precede it."""
 
     targets: tuple[Target, ...]
     table: Table | None
@@ -229,6 +229,7 @@ class Block:
     outer: Sequence[Item] = ()  # those of its parent's items that it sees
     span: Span = _NOWHERE  # of a subquery in an expression, or of a WITH query from its name on
     recursive: bool = False  # it stands under WITH RECURSIVE
+    writes: bool = False  # it is no SELECT
     column_aliases: tuple[str, ...] = ()  # of a WITH query
     select: Select | None = None
     brackets: int = 0  # that open before `select`, and close among its last clauses
@@ -257,6 +258,8 @@ class Block:
     distances: list[tuple[Operation, Span]] = field(default_factory=list)
     # The calls, operations and subqueries that something is compared with.
     operands: list[tuple[Expression, Span]] = field(default_factory=list)
+    # What a search may take as its query, LIMIT, OFFSET or option, but for literals and parameters.
+    arguments: list[tuple[Expression, Span]] = field(default_factory=list)
 
     def lineage(self) -> Iterator[Block]:
         block: Block | None = self

@@ -34,9 +34,11 @@ class Names:
         stored: Mapping[Item, Stored],
         temporary: Container[Item],
         set_functions: Mapping[str, bool],
+        volatile: Container[str],
     ) -> None:
         """`set_functions` has aggregates and functions that return sets, and tells which."""
         self.statement, self.binder, self.stored = statement, binder, stored
+        self.volatile = volatile  # the names of such functions
         self.stand_ins: list[tuple[Span, str]] = []  # for calls that only a search can answer
         self._temporary, self._set_functions = temporary, set_functions
         self._needs: dict[Item, set[str] | None] = {}

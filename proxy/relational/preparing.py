@@ -23,7 +23,7 @@ from proxy.relational.names import Names
 from proxy.relational.plan import Plan
 from proxy.relational.planner import Planner
 from proxy.relational.running import CopyIntoTemporary, Relational, circumstances, unsearchable
-from proxy.relational.searches import check_sort_keys, is_search, without_text_matches
+from proxy.relational.searches import check_sort_keys, is_search, with_queries, without_text_matches
 from proxy.relational.session_calls import EmbedCalls, check_calls, find_clock_literals
 from proxy.relational.spelling import Spelling
 from proxy.relational.text import Edit, Part, Text, column_sql, composed, covers, edited
@@ -36,7 +36,7 @@ from proxy.session.prepared import Columns, Prepared
 from proxy.session.tables import means_temporary
 from proxy.threads import run_in_thread_if_large
 from proxy.wire.backend import ResultColumn
-from sqlparse_ext.statements import Block, Span, Statement, Table
+from sqlparse_ext.statements import Span, Statement, Table
 
 # Aggregates and functions that return sets, with whether each is an aggregate; then the volatile.
 _FUNCTIONS = """pg_catalog.json_build_array(
@@ -147,27 +147,13 @@ class CompanionRechecker:
     def _text(self, condition: Span) -> Text:
         statement, table = self._statement, self._table
         parts: list[Part] = []
-        queries = _with_queries(statement, condition)
-        for place, (span, _) in enumerate(queries):
-            opening = "WITH RECURSIVE" if any(each.recursive for _, each in queries) else "WITH"
-            parts += ["," if place else opening, span]
+        queries = with_queries(statement, [condition])
+        for place, query in enumerate(queries):
+            opening = "WITH RECURSIVE" if any(each.recursive for each in queries) else "WITH"
+            parts += ["," if place else opening, query.span]
         key = column_sql(self._collection, self._collection.key)
         select = f"SELECT {identifier((table.alias or table.name).text)}.{key} FROM"
         return composed(statement, [*parts, select, table.span, "WHERE", condition])
-
-
-def _with_queries(statement: Statement, condition: Span) -> list[tuple[Span, Block]]:
-    """The WITH queries outside a condition that it reads, also through one another."""
-    found: dict[Span, Block] = {}
-    readers = [(each.position, each.query) for each in statement.items() if each.shared]
-    texts = [condition]
-    for text in texts:  # which grows
-        for position, query in readers:
-            is_read = covers([text], position)
-            if is_read and query and query.span and not covers(texts, query.span.start):
-                found[query.span] = query
-                texts.append(query.span)
-    return sorted(found.items(), key=lambda each: each[0])
 
 
 @dataclass(frozen=True)
@@ -260,8 +246,9 @@ class _Preparation:
         return recheckers, oids
 
     def _names(self) -> Names:
-        bound, functions = self.bound, self.context.account.set_functions
-        return Names(bound.statement, bound.binder, bound.stored, bound.temporary, functions)
+        bound, account = self.bound, self.context.account
+        functions = account.set_functions, account.volatile_functions
+        return Names(bound.statement, bound.binder, bound.stored, bound.temporary, *functions)
 
     def _embedded_columns(self) -> list[Field]:
         fields = (field for each in self.bound.stored.values() for field in each.fields.values())
@@ -271,8 +258,7 @@ class _Preparation:
         """The parts that are evaluated ahead, by their identity. They settle types in `oids`."""
         statement, values = self.bound.statement, {}
         searches = set(filter(is_search, statement.blocks))
-        volatile = self.context.account.volatile_functions
-        for part in values_ahead(self._names(), searches, oids, volatile):
+        for part in values_ahead(self._names(), searches, oids):
             text = composed(statement, [part.opening, part.span]).within(self.bound.origin)
             with suppress(SqlError):  # PostgreSQL will say what is wrong with it
                 bound = await bind(self.context, await parse_text(text), text)

@@ -78,6 +78,9 @@ def plan_search(
     try:
         with parameters.attempt():
             _check_uncorrelated(block, select, scope, names)
+            for each in (select, *(select.hybrid.branches if select.hybrid else ())):
+                if each.where_span:
+                    _check_repeatable(each.where_span, names)
             rows = plan_rows(select, stored.collection, scope, parameters)
             assert isinstance(rows, HybridPlan | NearestPlan)
             if isinstance(rows, HybridPlan):
@@ -169,11 +172,12 @@ def _check_uncorrelated(block: Block, select: Select, scope: Scope, names: Names
     columns = list(parts((select.where, keys, select.hybrid, select.limit, select.offset), Column))
     # A condition may also have names inside its subqueries, and inside what has no typed form.
     tail = Span(select.table.span.end if select.table else 0, select.span.end)
+    texts = [tail, *(each.span for each in with_queries(names.statement, [tail]))]
     around = {*block.lineage()} - {block}
     outer = [
         column
         for _, column, binding in names.binder.bindings()
-        if covers([tail], column.position) and any(each.block in around for each in binding.owners)
+        if covers(texts, column.position) and any(each.block in around for each in binding.owners)
     ]
     for column in (*outer, *columns):
         if column in outer:
@@ -188,6 +192,67 @@ def _check_uncorrelated(block: Block, select: Select, scope: Scope, names: Names
                 position=column.position,
                 hint="If this is a dynamic key of the table, put the table's name before it.",
             )
+
+
+def with_queries(statement: Statement, readers: Sequence[Span]) -> list[Block]:
+    """The WITH queries outside some texts that these read, also through one another."""
+    found, texts = list[Block](), list(readers)
+    reads = [(each.position, each.query) for each in statement.items() if each.shared]
+    for text in texts:  # which grows
+        for position, query in reads:
+            if covers([text], position) and query and not covers(texts, query.span.start):
+                found.append(query)
+                texts.append(query.span)
+    return sorted(found, key=lambda each: each.span)
+
+
+def _check_repeatable(condition: Span, names: Names) -> None:
+    """A recheck runs its own copy of a condition's WITH queries, which other readers do not see."""
+    statement = names.statement
+    if not (copied := with_queries(statement, [condition])):
+        return
+    texts = [condition, *(each.span for each in copied)]
+    shared = [
+        query
+        for query in copied
+        if query.writes or not all(covers(texts, each.position) for each in names.readers[query])
+    ]
+    repeated = {*shared, *with_queries(statement, [each.span for each in shared])}
+    for block in statement.blocks:
+        query = next((each for each in block.lineage() if each in repeated), None)
+        if query and not _is_repeatable(block, names):
+            raise NotNative(
+                "a search's condition would run this WITH query again, and might get other rows",
+                position=query.span.start,
+                hint="Put its rows in a temporary table first.",
+            )
+
+
+def _is_repeatable(block: Block, names: Names) -> bool:
+    """Whether one level of a query gives the same rows whenever it gets the same."""
+    is_volatile = any(each in names.volatile for each in block.functions)
+    if block.writes or is_volatile or any(each.obstacle == "TABLESAMPLE" for each in block.items):
+        return False
+    # These choose or number rows by an order, which has to be total. A search repeats its own.
+    orders = [each.order or () for each in block.windows]
+    if (block.limit or block.offset or block.distinct) and not is_search(block):
+        orders.append(block.order)
+    return all(any(_is_key(each, block, names) for each in order) for order in orders)
+
+
+def _is_key(key: SortKey, block: Block, names: Names) -> bool:
+    """Whether it sorts by the primary key of a block's only table."""
+    column = named_target(key.expression, block)
+    if len(block.items) != 1 or not isinstance(column, Column):
+        return False
+    if not names.binder[column]:  # it names a column of the result
+        listed = (each.expression for each in block.targets if each.name == column.name.text)
+        column = next(listed, column)
+    if not isinstance(column, Column) or not (stored := names.stored.get(block.items[0])):
+        return False
+    is_own = not names.binder[column] or names.locate(column, block.items)
+    is_primary = stored.fields.get(column.name.text) == stored.collection.key
+    return bool(is_own and is_primary and not block.items[0].column_aliases)
 
 
 def _needs_only_hits(

@@ -1,12 +1,13 @@
 """The parts of a statement that the companion evaluates ahead, so that Milvus gets their values.
 
-A search needs the value of a subquery that gives its query or its LIMIT. A condition only gains by
-it: with `team IN (SELECT ...)` as a list, or `at > date_trunc('day', now())` as a time, no row is
-in doubt. Each such part becomes one more parameter of the statement.
+A search needs the value of its query, LIMIT, OFFSET and options, where the proxy cannot compute
+them. A condition only gains by it: with `team IN (SELECT ...)` as a list, or
+`at > date_trunc('day', now())` as a time, no row is in doubt. Each such part becomes one more
+parameter of the statement.
 """
 
 from bisect import bisect_left
-from collections.abc import Collection, Container, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -15,10 +16,10 @@ from msgspec.structs import astuple, replace
 from proxy.errors import SqlError
 from proxy.expressions import plan_typed
 from proxy.expressions.bindings import ParameterTypes
-from proxy.expressions.trees import parts
+from proxy.expressions.trees import named_target, parts
 from proxy.relational.names import Names
 from proxy.relational.text import covers
-from sqlparse_ext.expressions import Column, Constant, Expression, Parameter, Subquery
+from sqlparse_ext.expressions import Column, Constant, Expression, Operation, Parameter, Subquery
 from sqlparse_ext.statements import Block, Span
 
 Numbers = Mapping[int, int]  # the parameter for each part, by the identity of its expression
@@ -40,21 +41,14 @@ class Ahead(NamedTuple):
         return "SELECT ARRAY" if is_list else "SELECT "
 
 
-def values_ahead(
-    names: Names, searches: Collection[Block], oids: Sequence[int], volatile: Container[str]
-) -> list[Ahead]:
+def values_ahead(names: Names, searches: Collection[Block], oids: Sequence[int]) -> list[Ahead]:
     statement, needed, operands = names.statement, list[Ahead](), list[Ahead]()
     # Taken out of its statement, a part would misread these.
     misread = [*names.binder.problems, *(e.position for e in statement.items() if e.shared)]
     for block in statement.blocks:
         if not any(item in names.stored for item in block.items):
             continue
-        users: list[object] = [operation for operation, _ in block.distances]
-        if block.select and block in searches:
-            users.append(replace(block.select, targets=()))
-        scalars = [each for each in parts(tuple(users), Subquery) if not each.is_list]
-        own = [Ahead(each, Span(each.position, each.end)) for each in scalars]
-        optional = list(_operands(block, names, searches, oids, volatile))
+        own, optional = _candidates(block, names, searches, oids)
         outside = sorted([*misread, *_own_names(block, names)]) if own or optional else []
         needed += [each for each in own if not _covers_any(each.span, outside)]
         operands += [each for each in optional if not _covers_any(each.span, outside)]
@@ -67,35 +61,59 @@ def values_ahead(
     return outermost
 
 
-def _operands(
-    block: Block,
-    names: Names,
-    searches: Collection[Block],
-    oids: Sequence[int],
-    volatile: Container[str],
-) -> Iterator[Ahead]:
-    """What its conditions compare with, where that is one value which the proxy cannot compute."""
+def _candidates(
+    block: Block, names: Names, searches: Collection[Block], oids: Sequence[int]
+) -> tuple[list[Ahead], list[Ahead]]:
+    """What the block's search and distances need, and what its conditions compare with."""
     select, statement = block.select, names.statement
     branches = select.hybrid.branches if select and select.hybrid else ()
     options = [option for each in (select, *branches) if each for option in each.options]
-    if not block.operands or any(each.name.text == "timezone" for each in options):
-        return  # under that option there would be a value for each zone
-    texts = [*(each.span for each in block.conjuncts), *(each.where_span for each in branches)]
+    texts = [each.span for each in block.conjuncts]
+    texts += [each.where_span for each in (select, *branches) if each]
     conditions = list(filter(None, texts))
+
+    def is_one_value(expression: Expression, span: Span) -> bool:
+        """Whether it is the same for all rows, and beyond the proxy."""
+        if _is_computed(expression, oids):
+            return False
+        called = {each.name for each in statement.calls if covers([span], each.span.start)}
+        # An aggregate is a mistake here, and PostgreSQL is to say so.
+        merges = (names.calls_set_function(block) or block.windows) and called & _called_by(block)
+        return not (merges or any(each in names.volatile for each in called))
+
+    users: list[object] = [operation for operation, _ in block.distances]
+    needed = []
+    if select and block in searches:
+        users.append(replace(select, targets=()))
+        keys = [named_target(each.expression, block) for each in select.order[:1]]
+        distances = parts((*keys, *(each.distance for each in branches)), Operation)
+        taken = [select.limit, select.offset, *(each.limit for each in branches)]
+        taken += [*(e.value for e in options), *(s for e in distances for s in (e.left, e.right))]
+        identities = set(map(id, taken))
+        needed = [
+            Ahead(each, span)
+            for each, span in block.arguments
+            if id(each) in identities and is_one_value(each, span)
+            # Only the search knows the model for an embed().
+            if not any(covers([span], call.start) for _, call in statement.embeddings)
+        ]
+    scalars = [each for each in parts(tuple(users), Subquery) if not each.is_list]
+    needed += [Ahead(each, Span(each.position, each.end)) for each in scalars]
+    if any(each.name.text == "timezone" for each in options):
+        # A condition then has a value for each zone, which its recheck works out.
+        return [each for each in needed if not covers(conditions, each.span.start)], []
+    if not block.operands:
+        return needed, []
     # A scan is joined with these by key instead, which EXPLAIN can show without running them.
     joined = [each.select.span.start for each in searches if each.select]
     lists = (each.members[1] for each in block.conjuncts if each.members)
     joined += [each.span.start for each in lists if each.span and _is_linked(each)]
-    for expression, span in block.operands:
-        if not covers(conditions, span.start) or _is_computed(expression, oids):
-            continue
-        called = {each.name for each in statement.calls if covers([span], each.span.start)}
-        # An aggregate is a mistake in a condition, and PostgreSQL is to say so.
-        merging = names.calls_set_function(block) or block.windows
-        if any(each in volatile for each in called) or (merging and called & _called_by(block)):
-            continue
-        if block in searches or not any(covers([span], each) for each in joined):
-            yield Ahead(expression, span)
+    return needed, [
+        Ahead(expression, span)
+        for expression, span in block.operands
+        if covers(conditions, span.start) and is_one_value(expression, span)
+        if block in searches or not any(covers([span], each) for each in joined)
+    ]
 
 
 def _called_by(block: Block) -> set[str]:

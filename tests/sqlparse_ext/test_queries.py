@@ -169,13 +169,12 @@ def test_spans_of_targets_and_table():
     "text",
     [
         "SELECT DISTINCT ON (a, (SELECT 1)) b FROM t GROUP BY 1",
-        "WITH a AS (SELECT 1) (SELECT * FROM a)",
-        "((SELECT 1) UNION SELECT 2) EXCEPT (VALUES (3)) ORDER BY 1",
+        "(WITH a AS (SELECT 1) SELECT * FROM a) LIMIT 1",
         "(SELECT a FROM t) LIMIT 1",
         "TABLE t",
     ],
 )
-def test_span_of_any_select(text):
+def test_span_of_a_select(text):
     sql = f"COPY ({text}) TO STDOUT"
     reader = Reader(sql)
     fields = reader.source.statements[0]["stmt"]["CopyStmt"]["query"]["SelectStmt"]
