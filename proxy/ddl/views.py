@@ -19,7 +19,6 @@ from proxy.ddl.plan.tables import checked_name
 from proxy.ddl.steps import Definition, duplicate_table, find_relation, skip_or_raise, stored
 from proxy.ddl.tables import drop_dependents
 from proxy.errors import SqlError, State, not_supported
-from proxy.expressions.trees import parts
 from proxy.milvus.translate.schemas import holder
 from proxy.milvus.transport import MilvusError
 from proxy.milvus.writes.admin import Admin
@@ -28,7 +27,7 @@ from proxy.pgtypes.datetimes import pin_clock
 from proxy.relational.binding import Bound
 from proxy.relational.expansion import expand_search_calls
 from proxy.relational.preparing import prepare, prepare_text
-from proxy.relational.text import UNCHANGED, Edit, Text, edited
+from proxy.relational.text import UNCHANGED, Edit, Text, covers, edited
 from proxy.session.context import Context
 from proxy.session.mirrors import ask
 from proxy.session.tables import find_collection, is_temporary, may_be_catalog, not_a_view
@@ -222,11 +221,11 @@ _TYPES = {oid: name + "[]" * n for oids, name in _SCALARS.items() for n, oid in 
 
 async def _fix_times(context: Context, statement: Statement) -> list[Edit]:
     """Each literal that is a time, written so that every session reads it alike."""
-    zoned = set(_with_own_zone(statement))
+    zoned = list(_with_own_zone(statement))
     literals = [
         each
         for each in statement.literals.values()
-        if _LIKE_A_TIME.search(each.text) and each.span.start not in zoned
+        if _LIKE_A_TIME.search(each.text) and not covers(zoned, each.span.start)
     ]
     types = {each: each.type for each in literals}
     types |= await _infer(context, statement, [each for each in literals if not each.type])
@@ -290,12 +289,12 @@ def _is_about_the_query(error: SqlError) -> bool:
     return error.sqlstate.startswith(("42", "22", "0A"))
 
 
-def _with_own_zone(statement: Statement) -> Iterator[int]:
-    """The positions of the constants that a search's `timezone` option applies to."""
+def _with_own_zone(statement: Statement) -> Iterator[Span]:
+    """The conditions that a search's `timezone` option applies to."""
     for select in filter(None, (block.select for block in statement.blocks)):
         for search in select.hybrid.branches if select.hybrid else (select,):
             if any(map(_names_a_zone, search.options)):
-                yield from (each.position for each in parts((search.where, select.where), Constant))
+                yield from filter(None, (search.where_span, select.where_span))
 
 
 def _names_a_zone(option: Option) -> bool:

@@ -34,7 +34,7 @@ class Names:
         stored: Mapping[Item, Stored],
         temporary: Container[Item],
         set_functions: Mapping[str, bool],
-        volatile: Container[str],
+        volatile: Container[str] = (),
     ) -> None:
         """`set_functions` has aggregates and functions that return sets, and tells which."""
         self.statement, self.binder, self.stored = statement, binder, stored

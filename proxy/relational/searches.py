@@ -22,7 +22,7 @@ from proxy.expressions.trees import named_target, parts, shape
 from proxy.relational.names import Names
 from proxy.relational.plan import Input, InputColumn
 from proxy.relational.text import Edit, Part, Text, column_sql, composed, covers, type_name
-from proxy.relational.values import Numbers, with_values
+from proxy.relational.values import Numbers, has_own_zone, with_values
 from proxy.search.distance import check_brackets, is_distance
 from proxy.search.outputs import SEARCH_FUNCTIONS, Output, is_score, plan_part
 from proxy.search.select import HybridPlan, NearestPlan, PartCall, Window, distance_key, plan_rows
@@ -78,9 +78,9 @@ def plan_search(
     try:
         with parameters.attempt():
             _check_uncorrelated(block, select, scope, names)
-            for each in (select, *(select.hybrid.branches if select.hybrid else ())):
-                if each.where_span:
-                    _check_repeatable(each.where_span, names)
+            branches = select.hybrid.branches if select.hybrid else ()
+            for condition in filter(None, [select.where_span, *(e.where_span for e in branches)]):
+                _check_repeatable(condition, names, has_own_zone(select))
             rows = plan_rows(select, stored.collection, scope, parameters)
             assert isinstance(rows, HybridPlan | NearestPlan)
             if isinstance(rows, HybridPlan):
@@ -206,8 +206,11 @@ def with_queries(statement: Statement, readers: Sequence[Span]) -> list[Block]:
     return sorted(found, key=lambda each: each.span)
 
 
-def _check_repeatable(condition: Span, names: Names) -> None:
-    """A recheck runs its own copy of a condition's WITH queries, which other readers do not see."""
+def _check_repeatable(condition: Span, names: Names, is_zoned: bool) -> None:
+    """A recheck runs its own copy of a condition's WITH queries, which other readers do not see.
+
+    Under the option `timezone` it runs them for each zone, and they may depend on it.
+    """
     statement = names.statement
     if not (copied := with_queries(statement, [condition])):
         return
@@ -217,10 +220,13 @@ def _check_repeatable(condition: Span, names: Names) -> None:
         for query in copied
         if query.writes or not all(covers(texts, each.position) for each in names.readers[query])
     ]
-    repeated = {*shared, *with_queries(statement, [each.span for each in shared])}
+    repeated = {
+        *shared,
+        *(copied if is_zoned else with_queries(statement, [e.span for e in shared])),
+    }
     for block in statement.blocks:
         query = next((each for each in block.lineage() if each in repeated), None)
-        if query and not _is_repeatable(block, names):
+        if query and ((is_zoned and query in shared) or not _is_repeatable(block, names)):
             raise NotNative(
                 "a search's condition would run this WITH query again, and might get other rows",
                 position=query.span.start,

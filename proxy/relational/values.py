@@ -20,7 +20,7 @@ from proxy.expressions.trees import named_target, parts
 from proxy.relational.names import Names
 from proxy.relational.text import covers
 from sqlparse_ext.expressions import Column, Constant, Expression, Operation, Parameter, Subquery
-from sqlparse_ext.statements import Block, Span
+from sqlparse_ext.statements import Block, Branch, Select, Span
 
 Numbers = Mapping[int, int]  # the parameter for each part, by the identity of its expression
 
@@ -99,7 +99,7 @@ def _candidates(
         ]
     scalars = [each for each in parts(tuple(users), Subquery) if not each.is_list]
     needed += [Ahead(each, Span(each.position, each.end)) for each in scalars]
-    if any(each.name.text == "timezone" for each in options):
+    if select and has_own_zone(select):
         # A condition then has a value for each zone, which its recheck works out.
         return [each for each in needed if not covers(conditions, each.span.start)], []
     if not block.operands:
@@ -114,6 +114,11 @@ def _candidates(
         if covers(conditions, span.start) and is_one_value(expression, span)
         if block in searches or not any(covers([span], each) for each in joined)
     ]
+
+
+def has_own_zone(select: Select) -> bool:
+    searches: Sequence[Select | Branch] = select.hybrid.branches if select.hybrid else [select]
+    return any(option.name.text == "timezone" for each in searches for option in each.options)
 
 
 def _called_by(block: Block) -> set[str]:

@@ -23,13 +23,12 @@ def rows(proxy):
             SELECT g, '2024-01-01 00:00Z', 'w', ARRAY[1, g] FROM generate_series(1, 200) g"""
         )
         db.execute("CREATE VIEW lots AS SELECT id, random() AS lot FROM early")
-        yield (
-            lambda sql, *values: (
-                list(cursor)
-                if (cursor := db.execute(sql, values or None)).description
-                else cursor.rowcount
-            )
-        )
+
+        def run(sql, *values):
+            cursor = db.execute(sql, values or None)
+            return cursor.fetchall() if cursor.description else cursor.rowcount
+
+        yield run
         db.execute("DROP VIEW lots; DROP TABLE early")
 
 
@@ -91,6 +90,12 @@ def test_a_subquery_in_a_condition_reads_times_in_the_branchs_zone(rows):
     search = "ORDER BY v <=> (SELECT '[1,0]'::vector) LIMIT 1 WITH (timezone = '{}')"
     assert rows(f"{select} {search.format('America/New_York')}") == [(1,)]
     assert rows(f"{select} {search.format('Asia/Tokyo')}") == []
+    rows(f"CREATE VIEW zoned AS {select} {search.format('America/New_York')}")
+    found = rows("TABLE zoned")
+    rows("DROP VIEW zoned")
+    assert found == [(1,)]
+    with refused("0A000"):
+        rows(TWICE.format("r AS (SELECT id FROM early)", f"{BM25} WITH (timezone = 'Asia/Tokyo')"))
 
 
 @pytest.mark.parametrize(
