@@ -339,6 +339,8 @@ def _call(reader: Reader, fields: Node, position: int) -> Expression:
         reader.calls.append(site)
     call = _typed_call(reader, fields, position)
     read_condition(reader, fields.get("agg_filter"))
+    if name in ("text", "varchar", "bpchar", "name") and isinstance(call, ex.Call):
+        _note(reader, st.Usage("cast", call.arguments[:1], type=name))
     if site and name.endswith("_match") and isinstance(call, ex.Call):
         block.operands += zip(call.arguments[1:], site.arguments[1:], strict=False)
     if site and name == "embed":

@@ -102,6 +102,8 @@ def test_a_prepared_write_asks_the_rows_of_its_transaction_each_time(db):
         "UPDATE keyed SET title = reverse(reverse(source::text)) WHERE id = 1 RETURNING title",
         "DELETE FROM keyed WHERE lower(source::text) = 'docs/a.pdf' RETURNING source::text",
         UPSERT + "title = keyed.source::text WHERE keyed.source LIKE 'docs%' RETURNING title",
+        "SELECT text(source) FROM keyed WHERE pg_catalog.varchar(source) = 'docs/a.pdf'",
+        "UPDATE keyed SET title = text(source) WHERE id = 1 RETURNING title",
         "UPDATE keyed SET title = source WHERE id = 1 RETURNING title",
         "UPDATE keyed SET title = (o.source) FROM (TABLE keyed) t, keyed o WHERE o.id = 1"
         " AND keyed.id = 2 RETURNING keyed.title",
