@@ -19,14 +19,8 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from sqlparse_ext import milvus_commands
-from sqlparse_ext.errors import (
-    LIMIT_EXCEEDED,
-    MAX_PARAMETERS,
-    SYNTAX_ERROR,
-    UNDEFINED_PARAMETER,
-    ParseError,
-)
+from sqlparse_ext import errors, milvus_commands
+from sqlparse_ext.errors import MAX_PARAMETERS, SYNTAX_ERROR, ParseError
 from sqlparse_ext.lexer import Tokens, is_name
 from sqlparse_ext.statements import Span
 
@@ -193,7 +187,7 @@ class Extensions:
             )
         digits = text[1:].lstrip("0")
         if not digits:
-            raise ParseError(UNDEFINED_PARAMETER, "there is no parameter $0", token.start)
+            raise ParseError(errors.UNDEFINED_PARAMETER, "there is no parameter $0", token.start)
         self._count_parameter(index, int(digits[: len(str(MAX_PARAMETERS)) + 1]))
 
     def _count_parameter(self, index: int, number: int) -> None:
@@ -203,7 +197,8 @@ class Extensions:
             raise ParseError(SYNTAX_ERROR, message, token.start, "Use one style throughout.")
         if number > MAX_PARAMETERS:
             message = f"a statement can have at most {MAX_PARAMETERS} parameters"
-            raise ParseError(LIMIT_EXCEEDED, message, token.start, "Pass many values as an array.")
+            hint = "Pass many values as an array."
+            raise ParseError(errors.LIMIT_EXCEEDED, message, token.start, hint)
         self._style = token.kind
         self.parameters.append((Span(token.start, token.end), number))
 

@@ -27,7 +27,6 @@ from proxy.session.context import Context, refuse_in_block
 from proxy.session.tables import may_be_catalog, require_collection
 from proxy.session.write_log import serialization_error
 from sqlparse_ext import ddl
-from sqlparse_ext.ddl import CreateIndex, DropIndex, Reindex
 from sqlparse_ext.statements import Table
 
 USE_CASCADE = "Use DROP ... CASCADE to drop the dependent objects too."
@@ -254,7 +253,7 @@ async def _fresh_view(context: Context, name: str) -> Collection | None:
     return None
 
 
-async def create_index(context: Context, command: CreateIndex) -> None:
+async def create_index(context: Context, command: ddl.CreateIndex) -> None:
     if command.concurrently:
         refuse_in_block(context, "CREATE INDEX CONCURRENTLY")
     table = await require_table(context, command.table)
@@ -279,7 +278,7 @@ async def create_index(context: Context, command: CreateIndex) -> None:
         )
 
 
-async def drop_index(context: Context, command: DropIndex) -> None:
+async def drop_index(context: Context, command: ddl.DropIndex) -> None:
     if command.concurrently:
         refuse_in_block(context, "DROP INDEX CONCURRENTLY")
     indexes = await _indexes(context)
@@ -287,14 +286,13 @@ async def drop_index(context: Context, command: DropIndex) -> None:
         if written.name.text in indexes and steps.is_in_public(context, written):
             await _drop_index(context, written, indexes[written.name.text])
             continue
-        message, hint = f'index "{written.name.text}" does not exist', None
-        if not command.if_exists:
-            hint = suggest(written.name.text, indexes)
+        message = f'index "{written.name.text}" does not exist'
+        hint = suggest(written.name.text, indexes)
         error = SqlError(State.UNDEFINED_OBJECT, message, position=written.position, hint=hint)
         skip_or_raise(context, command.if_exists, error)
 
 
-async def reindex(context: Context, command: Reindex) -> None:
+async def reindex(context: Context, command: ddl.Reindex) -> None:
     name = command.name
     if name and not (may_be_catalog(context, name) or context.temporaries.hides(name)):
         if not command.is_index:

@@ -10,48 +10,13 @@ from decimal import Decimal
 from typing import Any
 
 from proxy.errors import SqlError, State, not_supported
+from proxy.pgtypes import datetimes, numbers, vectors
 from proxy.pgtypes.arrays import array_of
 from proxy.pgtypes.base import Bits, PgType, Sparse, Style, out_of_range
-from proxy.pgtypes.datetimes import (
-    DATE,
-    INTERVAL,
-    MOMENTS,
-    TIMESTAMP,
-    TIMESTAMPTZ,
-    from_local,
-    in_zone,
-)
-from proxy.pgtypes.numbers import (
-    BOOL,
-    FLOAT4,
-    FLOAT8,
-    INT2,
-    INT4,
-    INT8,
-    NUMERIC,
-    OID,
-    SURE_DIGITS,
-    fit_integer,
-    round_numeric,
-    to_single,
-)
+from proxy.pgtypes.datetimes import DATE, INTERVAL, MOMENTS, TIMESTAMP, TIMESTAMPTZ
+from proxy.pgtypes.numbers import BOOL, FLOAT4, FLOAT8, INT2, INT4, INT8, NUMERIC, OID
 from proxy.pgtypes.strings import BPCHAR, JSON, JSONB, NAME, STRINGS, TEXT, VARCHAR, load_json
-from proxy.pgtypes.vectors import (
-    BIT,
-    HALFVEC,
-    MAX_DIMENSIONS,
-    MAX_SPARSE_DIMENSION,
-    SPARSEVEC,
-    VARBIT,
-    VECTOR,
-    bits_to_int,
-    check_dimensions,
-    check_no_nulls,
-    int_to_bits,
-    make_sparse,
-    pack_vector,
-    vector_array,
-)
+from proxy.pgtypes.vectors import BIT, HALFVEC, SPARSEVEC, VARBIT, VECTOR
 
 Converter = Callable[[Any, PgType, PgType, Style], Any]  # value, source, target, style
 
@@ -73,12 +38,13 @@ def cast(value: Any, source: PgType, target: PgType, style: Style, modifier: int
     if source.element and target.element:
         return [cast(item, source.element, target.element, style, modifier) for item in value]
     if target is BIT and source in (INT4, INT8):  # the one cast that keeps the right-hand end
-        return int_to_bits(value, max(modifier, 1))
+        return vectors.int_to_bits(value, max(modifier, 1))
     convert = _converter(source, target) or _keep
     value = convert(value, source, target, style)
     if target.element:
-        return cast(value, target, target, style, modifier) if modifier >= 0 else value
-    return apply_modifier(value, target, modifier)
+        return cast(value, target, target, style, modifier)
+    fit = _FITTERS.get(target)
+    return fit(value, modifier) if fit and modifier >= 0 else value
 
 
 def _converter(source: PgType, target: PgType) -> Converter | None:
@@ -104,32 +70,33 @@ def _to_integer(value: float | Decimal, _: PgType, target: PgType, style: Style)
     if isinstance(value, Decimal):
         if not value.is_finite():
             raise not_supported(f"cannot convert {value} to {target.label}")
-        value = round_numeric(value, 0)
+        value = numbers.round_numeric(value, 0)
     if not math.isfinite(value):
         raise out_of_range(target.label)
-    return fit_integer(round(value), target)
+    return numbers.fit_integer(round(value), target)
 
 
 def _to_float(value: float | Decimal, source: PgType, target: PgType, style: Style) -> Any:
     if source not in (FLOAT4, FLOAT8):
         return target.input(str(value or 0), style)
-    return to_single(float(value)) if target is FLOAT4 else value
+    return numbers.to_single(float(value)) if target is FLOAT4 else value
 
 
 def _to_numeric(value: float, source: PgType, *_: object) -> Decimal:
-    return Decimal(f"{value:.{SURE_DIGITS[source.size]}g}" if source in (FLOAT4, FLOAT8) else value)
+    is_float = source in (FLOAT4, FLOAT8)
+    return Decimal(f"{value:.{numbers.SURE_DIGITS[source.size]}g}" if is_float else value)
 
 
 def _int8_to_oid(value: int, *_: object) -> int:
     if value < 0:
         raise out_of_range("oid")
-    return fit_integer(value, OID)
+    return numbers.fit_integer(value, OID)
 
 
 def _bits_to_integer(bits: Bits, _: PgType, target: PgType, style: Style) -> Any:
     if bits.length > 8 * target.size:
         raise out_of_range(target.label)
-    return target.receive(bits_to_int(bits).to_bytes(target.size))
+    return target.receive(vectors.bits_to_int(bits).to_bytes(target.size))
 
 
 def _from_jsonb(text: str, _: PgType, target: PgType, style: Style) -> Any:
@@ -145,23 +112,23 @@ def _from_jsonb(text: str, _: PgType, target: PgType, style: Style) -> Any:
 def _between_moments(value: Any, source: PgType, target: PgType, style: Style) -> date:
     local: datetime = datetime.combine(value, time()) if source is DATE else value
     if source is TIMESTAMPTZ:
-        local = in_zone(value, style.timezone).replace(tzinfo=None, fold=0)
+        local = datetimes.in_zone(value, style.timezone).replace(tzinfo=None, fold=0)
     if target is TIMESTAMPTZ:
-        return from_local(local, style.timezone)
+        return datetimes.from_local(local, style.timezone)
     return local.date() if target is DATE else local
 
 
 def _between_vectors(value: Any, source: PgType, target: PgType, _: Style) -> Any:
     if source is SPARSEVEC:
-        numbers = _spread(value, target)
+        items = _spread(value, target)
     else:
-        numbers = value if source.element else vector_array(value, source.name).tolist()
+        items = value if source.element else vectors.vector_array(value, source.name).tolist()
     if target.element:
-        return numbers
+        return items
     if target is not SPARSEVEC:
-        return pack_vector(numbers, target.name)
-    check_no_nulls(numbers)
-    return make_sparse(((i, float(n)) for i, n in enumerate(numbers) if n), len(numbers))
+        return vectors.pack_vector(items, target.name)
+    vectors.check_no_nulls(items)
+    return vectors.make_sparse(((i, float(n)) for i, n in enumerate(items) if n), len(items))
 
 
 def _spread(value: Sparse, target: PgType) -> list[float]:
@@ -169,7 +136,7 @@ def _spread(value: Sparse, target: PgType) -> list[float]:
         raise SqlError(
             State.DATA_EXCEPTION, f"a sparsevec needs a dimension to become a {target.name}"
         )
-    check_dimensions(value.dimension, target.name)
+    vectors.check_dimensions(value.dimension, target.name)
     entries = dict(zip(value.indices, value.values, strict=True))
     return [entries.get(index, 0.0) for index in range(value.dimension)]
 
@@ -214,9 +181,9 @@ _MAX_LENGTHS = {
     BPCHAR: _MAX_CHARACTERS,
     BIT: 8 * _MAX_CHARACTERS,
     VARBIT: 8 * _MAX_CHARACTERS,
-    VECTOR: MAX_DIMENSIONS,
-    HALFVEC: MAX_DIMENSIONS,
-    SPARSEVEC: MAX_SPARSE_DIMENSION,
+    VECTOR: vectors.MAX_DIMENSIONS,
+    HALFVEC: vectors.MAX_DIMENSIONS,
+    SPARSEVEC: vectors.MAX_SPARSE_DIMENSION,
 }
 
 
@@ -246,19 +213,13 @@ def type_modifier(pg_type: PgType, modifiers: tuple[int, ...]) -> int:
     raise SqlError(State.INVALID_PARAMETER_VALUE, message)
 
 
-def apply_modifier(value: Any, pg_type: PgType, modifier: int) -> Any:
-    """Fit a value to the modifier as an explicit cast does: cut, pad, round or refuse."""
-    fit = _FITTERS.get(pg_type)
-    return fit(value, modifier) if fit and modifier >= 0 else value
-
-
 def _fit_numeric(value: Decimal, modifier: int) -> Decimal:
     if value.is_nan():
         return value
     precision, packed_scale = divmod(modifier - _HEADER, 1 << 16)
     scale = (packed_scale ^ 0x400) - 0x400
     if value.is_finite():
-        rounded = round_numeric(value, scale)
+        rounded = numbers.round_numeric(value, scale)
         if not rounded or rounded.adjusted() < precision - scale:
             return rounded
     raise SqlError(
@@ -270,7 +231,7 @@ def _fit_numeric(value: Decimal, modifier: int) -> Decimal:
 
 
 def _fit_bits(bits: Bits, length: int) -> Bits:
-    return int_to_bits(bits_to_int(bits) << length >> bits.length, length)
+    return vectors.int_to_bits(vectors.bits_to_int(bits) << length >> bits.length, length)
 
 
 def _timestamp_fitter(pg_type: PgType) -> Callable[[datetime, int], Any]:
@@ -290,9 +251,10 @@ def _expect_dimensions(value: object, actual: int, expected: int) -> object:
 
 def _fit_sparse(value: Sparse, dimension: int) -> Any:
     _expect_dimensions(value, value.dimension or dimension, dimension)
-    return make_sparse(zip(value.indices, value.values, strict=True), dimension)
+    return vectors.make_sparse(zip(value.indices, value.values, strict=True), dimension)
 
 
+# Each fits a value to a modifier as an explicit cast does: it cuts, pads, rounds or refuses.
 _FITTERS: dict[PgType, Callable[[Any, int], Any]] = {
     VARCHAR: lambda text, n: text[: n - _HEADER],
     BPCHAR: lambda text, n: text[: n - _HEADER].ljust(n - _HEADER),

@@ -216,7 +216,7 @@ def _read_jsonb(text: str, _: Style) -> str:
 def _receive_jsonb(data: bytes) -> str:
     if data[:1] != b"\1":
         raise invalid_binary("jsonb")
-    return jsonb_text(decode_text(data[1:]))
+    return jsonb_text(data[1:])
 
 
 def _write_jsonb(text: str, _: Style | None = None) -> bytes:

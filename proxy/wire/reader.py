@@ -5,9 +5,7 @@ from struct import Struct
 from proxy.errors import SqlError, State
 
 _ENDS_EARLY = "it ends too early"
-_INT16 = Struct("!h")
 _INT32 = Struct("!i")
-_UINT32 = Struct("!I")
 
 
 class BodyReader:
@@ -29,7 +27,7 @@ class BodyReader:
         return self.take(len(self._body) - self._offset)
 
     def int16(self) -> int:
-        return int(_INT16.unpack(self.take(2))[0])
+        return int.from_bytes(self.take(2), signed=True)
 
     def uint16(self) -> int:
         return int.from_bytes(self.take(2))
@@ -38,7 +36,7 @@ class BodyReader:
         return int(_INT32.unpack(self.take(4))[0])
 
     def uint32(self) -> int:
-        return int(_UINT32.unpack(self.take(4))[0])
+        return int.from_bytes(self.take(4))
 
     def value(self) -> bytes | None:
         """Bytes after their length, which is -1 for NULL."""

@@ -1,30 +1,23 @@
 """Indexes, in pgvector's words or in Milvus's."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from proxy.catalog.metrics import Metric, metrics_for
 from proxy.catalog.schema import Collection, Field, Index, Storage
 from proxy.errors import SqlError, State, not_supported, suggest
-from proxy.expressions.options import (
-    BOOLEAN,
-    STRING,
-    OptionType,
-    integer,
-    invalid_option,
-    number,
-    read_options,
-)
+from proxy.expressions import options
+from proxy.expressions.options import BOOLEAN, STRING, OptionType, integer, number
 from sqlparse_ext.ddl import CreateIndex
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Family:
     """The columns that take the same indexes."""
 
     name: str
     metrics: tuple[Metric, ...]  # the first is the default
-    methods: Mapping[str, str] = field(hash=False)  # Milvus's index type, by the name after USING
+    methods: Mapping[str, str]  # Milvus's index type, by the name after USING
 
 
 def _own(*methods: str) -> dict[str, str]:
@@ -114,18 +107,22 @@ def plan_index(command: CreateIndex, name: str, column: Field) -> Index:
         for spelling in (option.lower(), _PGVECTOR_OPTIONS.get(option, option.lower()))
     }
     known = {spelling: OPTIONS[method][option] for spelling, option in spellings.items()}
-    given = read_options(command.options, known | {"metric_type": STRING})
+    given = options.read_options(command.options, known | {"metric_type": STRING})
     metric = _metric(command, column, family, given.pop("metric_type", None))
-    options = {spellings[spelling]: str(value) for spelling, value in given.items()}
-    if len(options) < len(given):
-        raise invalid_option("an option is given under two names", position)
+    chosen = {spellings[spelling]: str(value) for spelling, value in given.items()}
+    if len(chosen) < len(given):
+        raise options.invalid_option("an option is given under two names", position)
     if column.index and not column.index.automatic:
         raise not_supported(
             f'column "{column.name}" has an index already, and Milvus keeps one for each column',
             position,
             "Drop that index first, or keep the vectors in a second column for a second metric.",
         )
-    return _buildable(Index(name, method, metric, options), column)
+    asked = Index(name, method, metric, chosen)
+    if method == "HNSW" and family is not _DENSE:  # pgvector has it, so Milvus's nearest stands in
+        nearest = "AUTOINDEX" if family is _BITS else "SPARSE_INVERTED_INDEX"
+        return replace(asked, method=nearest, options={}, stands_for=asked)
+    return asked
 
 
 def _method(command: CreateIndex, column: Field, family: Family) -> str:
@@ -149,20 +146,9 @@ def _metric(command: CreateIndex, column: Field, family: Family, named: str | No
         message = f'Milvus cannot index column "{column.name}" with operator class "{written}"'
         raise not_supported(message, position, hint)
     if named and named.upper() not in ([classes[written]] if written else family.metrics):
-        raise invalid_option(f"metric_type {named} does not fit this index", position, hint)
+        raise options.invalid_option(f"metric_type {named} does not fit this index", position, hint)
     if written or named:
         return classes[written].value if written else str(named).upper()
     if command.method == "ivfflat" and family is _DENSE:
         return Metric.L2.value  # pgvector's default
     return family.metrics[0].value if family.metrics else None
-
-
-def _buildable(asked: Index, column: Field) -> Index:
-    """The index itself or, for pgvector's hnsw over what is no dense vector, Milvus's nearest."""
-    family, method = family_of(column), asked.method
-    if method == "HNSW" and family is not _DENSE:
-        method = "AUTOINDEX" if family is _BITS else "SPARSE_INVERTED_INDEX"
-    if method == asked.method:
-        return asked
-    kept = {key: value for key, value in asked.options.items() if key in OPTIONS.get(method, ())}
-    return replace(asked, method=method, options=kept, stands_for=asked)

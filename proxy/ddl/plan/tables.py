@@ -9,34 +9,19 @@ from typing import Any
 import orjson
 
 from proxy import pgtypes as pg
+from proxy.catalog import schema
 from proxy.catalog.capabilities import Capabilities
 from proxy.catalog.column_types import MAX_STRING_BYTES, TYPES
-from proxy.catalog.schema import (
-    DYNAMIC_FIELD,
-    Collection,
-    Embedding,
-    Field,
-    FieldFunction,
-    Storage,
-    TextPart,
-)
+from proxy.catalog.schema import Collection, Embedding, Field, Storage, TextPart
 from proxy.ddl.plan.indexes import default_index
 from proxy.errors import NotNative, SqlError, State, invalid_definition, not_supported, suggest
 from proxy.expressions import plan_value
 from proxy.expressions.bindings import Bindings, ParameterTypes
 from proxy.expressions.coercion import INTEGERS, STRINGS, wider
 from proxy.expressions.options import BOOLEAN, STRING, read_options
+from sqlparse_ext import expressions as ex
 from sqlparse_ext.ddl import ColumnDefinition, Comment, CreateTable
-from sqlparse_ext.expressions import (
-    Call,
-    Column,
-    Constant,
-    ConstantKind,
-    Expression,
-    Name,
-    Operation,
-    TypeName,
-)
+from sqlparse_ext.expressions import Constant, ConstantKind, Expression, Name, TypeName
 
 MAX_COLUMNS = 1600  # PostgreSQL's
 
@@ -108,7 +93,7 @@ def plan_table(
             raise SqlError(State.DUPLICATE_COLUMN, message, position=column.name.position)
         fields[column.name.text] = plan_column(column, can, bindings)
     for column in command.columns:
-        if isinstance(column.generated, Call) and column.generated.name == "embed":
+        if isinstance(column.generated, ex.Call) and column.generated.name == "embed":
             fields[column.name.text] = embedded(fields, column.name.text, column.generated)
         elif column.generated:
             generate(fields, column.name.text, column.generated, can)
@@ -117,7 +102,7 @@ def plan_table(
         _enable_match(fields, Name(matched, False, position), can)
     finished = [_finished(name, each) for each in fields.values()]
     if options.get("enable_dynamic_field"):
-        finished.append(Field(DYNAMIC_FIELD, 0, pg.JSONB, Storage.JSON))
+        finished.append(Field(schema.DYNAMIC_FIELD, 0, pg.JSONB, Storage.JSON))
     return Collection(database, name, name, "", _numbered(finished), key_name=command.key_name)
 
 
@@ -332,7 +317,7 @@ def find_column(fields: Fields, name: Name) -> Field:
 
 
 def _with_default(field: Field, default: Expression, bindings: Bindings) -> Field:
-    if isinstance(default, Call) and not default.arguments:
+    if isinstance(default, ex.Call) and not default.arguments:
         call = _DEFAULT_CALLS.get(default.name)
         if call and field.type in _CALL_TYPES[call]:
             return replace(field, default_call=call)
@@ -375,9 +360,9 @@ def _constant(field: Field, default: Expression, bindings: Bindings) -> Any:
 def generate(fields: Fields, name: str, expression: Expression, can: Capabilities) -> None:
     """Make a column of the table one that Milvus computes."""
     match expression:
-        case Call("bm25", (Column((), source),)):
+        case ex.Call("bm25", (ex.Column((), source),)):
             settings = default_analyzer(can)
-        case Call("bm25", (Column((), source), Constant(ConstantKind.STRING) as written)):
+        case ex.Call("bm25", (ex.Column((), source), Constant(ConstantKind.STRING) as written)):
             settings = read_analyzer(written)
         case _:
             message = "Milvus cannot compute this column"
@@ -393,7 +378,7 @@ def generate(fields: Fields, name: str, expression: Expression, can: Capabilitie
     if text.analyzer not in (None, settings):
         raise not_supported(f'Milvus keeps one analyzer for column "{text.name}"', source.position)
     fields[text.name] = replace(text, analyzer=settings)
-    function = FieldFunction("BM25", text.name)
+    function = schema.FieldFunction("BM25", text.name)
     fields[name] = replace(field, function=function, nullable=False, readable=False)
 
 
@@ -427,7 +412,7 @@ def read_analyzer(written: Constant) -> str:
     return _compact(settings)
 
 
-def embedded(fields: Fields, name: str, call: Call) -> Field:
+def embedded(fields: Fields, name: str, call: ex.Call) -> Field:
     """The column with its model as written, which has yet to be looked up."""
     match call.arguments:
         case (text,):
@@ -445,18 +430,18 @@ def embedded(fields: Fields, name: str, call: Call) -> Field:
 
 def _parts(fields: Fields, text: Expression) -> Iterator[TextPart]:
     match text:
-        case Operation("||", left, right) if left:
+        case ex.Operation("||", left, right) if left:
             yield from _parts(fields, left)
             yield from _parts(fields, right)
         case Constant(ConstantKind.STRING):
             yield TextPart(text.text, is_column=False)
-        case Column((), name):
+        case ex.Column((), name):
             field = find_column(fields, name)
             if field.type not in STRINGS:
                 message = f'embed() takes text, but "{field.name}" is of type {field.type.label}'
                 raise SqlError(State.DATATYPE_MISMATCH, message, position=name.position)
             yield TextPart(field.name, is_column=True)
-        case Call("coalesce", (Column() as column, Constant(ConstantKind.STRING, otherwise))):
+        case ex.Call("coalesce", (ex.Column() as column, Constant(ConstantKind.STRING, otherwise))):
             yield from (replace(each, if_null=otherwise) for each in _parts(fields, column))
         case _:
             raise not_supported("a generated column cannot embed this", text.position, _EMBED_FORM)

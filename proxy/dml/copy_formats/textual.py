@@ -3,7 +3,6 @@
 import codecs
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,45 +16,23 @@ from proxy.expressions.coercion import NUMBERS
 from proxy.pgtypes.strings import decode_text
 
 Cells = list[str | None]
+# A pattern for as much as there is of the next record, without its line end, and how to split one.
+Syntax = tuple[re.Pattern[str], Callable[[str], Cells]]
 
 _ESCAPES = {b"b": b"\b", b"f": b"\f", b"n": b"\n", b"r": b"\r", b"t": b"\t", b"v": b"\v"}
 _ESCAPE = re.compile(rb"\\(?:([0-7]{1,3})|x([0-9a-fA-F]{1,2})|(.)|\Z)", re.DOTALL)
 
 
-@dataclass(frozen=True, slots=True)
-class Syntax:
-    record: re.Pattern[str]  # as much as there is of the next one, without its line end
-    split: Callable[[str], Cells]
+def _text_syntax(options: Options) -> Syntax:
+    delimiter, null, d = options.delimiter, options.null, re.escape(options.delimiter)
+    cell = re.compile(rf"((?:[^\\{d}]++|\\.?)*+){d}?", re.DOTALL)
 
+    def split(record: str) -> Cells:
+        is_plain = f"\\{delimiter}" not in record
+        raw = record.split(delimiter) if is_plain else cell.findall(record + delimiter)[:-1]
+        return [None if each == null else _unescape(each) if "\\" in each else each for each in raw]
 
-def syntax_of(options: Options) -> Syntax:
-    delimiter, quote, escape = map(re.escape, (options.delimiter, options.quote, options.escape))
-    if options.format == "text":
-        cell = re.compile(rf"((?:[^\\{delimiter}]++|\\.?)*+){delimiter}?", re.DOTALL)
-        record = re.compile(r"(?:[^\\\r\n]++|\\.)*+", re.DOTALL)
-        return Syntax(record, partial(_split_text, options, cell))
-    escaped = rf"{escape}[{quote}{escape}]" + ("" if quote == escape else f"|{escape}")
-    inside = rf"(?:[^{quote}{escape}]++|{escaped})*+"
-    quoted = f"{quote}{inside}{quote}"
-    cell = re.compile(rf"((?:[^{quote}{delimiter}]++|{quoted})*+){delimiter}?")
-    section, pair = (
-        re.compile(f"{quote}({inside}){quote}"),
-        re.compile(f"{escape}([{quote}{escape}])"),
-    )
-    unquote = partial(section.sub, lambda found: pair.sub(r"\1", found[1]))
-    record = re.compile(rf"(?:[^{quote}\r\n]++|{quoted})*+")
-    return Syntax(record, partial(_split_csv, options, cell, unquote))
-
-
-def _raw_cells(cell: re.Pattern[str], record: str, delimiter: str) -> list[str]:
-    return cell.findall(record + delimiter)[:-1]
-
-
-def _split_text(options: Options, cell: re.Pattern[str], record: str) -> Cells:
-    delimiter, null = options.delimiter, options.null
-    is_plain = f"\\{delimiter}" not in record
-    cells = record.split(delimiter) if is_plain else _raw_cells(cell, record, delimiter)
-    return [None if each == null else _unescape(each) if "\\" in each else each for each in cells]
+    return re.compile(r"(?:[^\\\r\n]++|\\.)*+", re.DOTALL), split
 
 
 def _unescape(text: str) -> str:
@@ -67,19 +44,27 @@ def _unescape(text: str) -> str:
     return decode_text(_ESCAPE.sub(byte, text.encode()))
 
 
-def _split_csv(
-    options: Options, cell: re.Pattern[str], unquote: Callable[[str], str], record: str
-) -> Cells:
+def _csv_syntax(options: Options) -> Syntax:
     delimiter, quote, null = options.delimiter, options.quote, options.null
-    raw = _raw_cells(cell, record, delimiter) if quote in record else record.split(delimiter)
-    cells = [None if each == null else unquote(each) if quote in each else each for each in raw]
-    for place in options.force_null:
-        if place < len(cells) and cells[place] == null:
-            cells[place] = None
-    for place in options.force_not_null:
-        if place < len(cells) and raw[place] == null:
-            cells[place] = null
-    return cells
+    d, q, e = map(re.escape, (delimiter, quote, options.escape))
+    escaped = f"{e}[{q}{e}]" + ("" if q == e else f"|{e}")
+    inside = f"(?:[^{q}{e}]++|{escaped})*+"
+    cell = re.compile(f"((?:[^{q}{d}]++|{q}{inside}{q})*+){d}?")
+    section, pair = re.compile(f"{q}({inside}){q}"), re.compile(f"{e}([{q}{e}])")
+    unquote = partial(section.sub, lambda found: pair.sub(r"\1", found[1]))
+
+    def split(record: str) -> Cells:
+        raw = cell.findall(record + delimiter)[:-1] if quote in record else record.split(delimiter)
+        cells = [None if each == null else unquote(each) if quote in each else each for each in raw]
+        for place in options.force_null:
+            if place < len(cells) and cells[place] == null:
+                cells[place] = None
+        for place in options.force_not_null:
+            if place < len(cells) and raw[place] == null:
+                cells[place] = null
+        return cells
+
+    return re.compile(rf"(?:[^{q}\r\n]++|{q}{inside}{q})*+"), split
 
 
 _LINE_END = re.compile(r"\r\n|\r|\n")
@@ -94,7 +79,8 @@ class TextReader:
     def __init__(self, fields: Sequence[Field], options: Options) -> None:
         self._fields, self._options = fields, options
         self._names = [each.name.lower() for each in fields]
-        self._syntax = syntax_of(options)
+        syntax = _csv_syntax if options.format == "csv" else _text_syntax
+        self._record, self._split_record = syntax(options)
         self._decoder = codecs.getincrementaldecoder(options.encoding)()
         self._opening: bytes | None = b""  # waits until a byte order mark would be whole
         self._rest = ""
@@ -149,7 +135,7 @@ class TextReader:
         """Each whole record, with the line on which it starts."""
         at = 0
         while at < len(text) and not self._has_ended:
-            found = self._syntax.record.match(text, at)
+            found = self._record.match(text, at)
             assert found  # the pattern takes the empty string
             ending = _LINE_END.match(text, found.end())
             if not last and (not ending or (ending.end() == len(text) and ending[0] == "\r")):
@@ -169,7 +155,7 @@ class TextReader:
     def _cells(self, line: int, record: str) -> Cells | None:
         """The cells of a record, or None if it is the header."""
         try:
-            cells = self._syntax.split(record)
+            cells = self._split_record(record)
         except SqlError as error:
             raise bad_value(error, line, None) from None
         self._records += 1
