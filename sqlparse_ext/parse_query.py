@@ -92,7 +92,8 @@ def _with(reader: Reader, clause: Node) -> None:
         query.column_aliases = tuple(strings(fields.get("aliascolnames", [])))
         added = fields.get("search_clause", {}) | fields.get("cycle_clause", {})
         query.more_columns = tuple(added[key] for key in added if key.endswith("_column"))
-        together[fields["ctename"]] = query
+        query.name = fields["ctename"]
+        together[query.name] = query
     reader.queries = together
 
 

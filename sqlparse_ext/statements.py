@@ -229,6 +229,7 @@ class Block:
     outer: Sequence[Item] = ()  # those of its parent's items that it sees
     span: Span = _NOWHERE  # of a subquery in an expression, or of a WITH query from its name on
     recursive: bool = False  # it stands under WITH RECURSIVE
+    name: str = ""  # of a WITH query
     writes: bool = False  # it is no SELECT
     column_aliases: tuple[str, ...] = ()  # of a WITH query
     select: Select | None = None

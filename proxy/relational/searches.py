@@ -214,6 +214,9 @@ def _check_repeatable(condition: Span, names: Names, is_zoned: bool) -> None:
     statement = names.statement
     if not (copied := with_queries(statement, [condition])):
         return
+    if len({each.name for each in copied}) < len(copied):  # the copies share one WITH
+        message = "a search's condition cannot read two WITH queries of the same name"
+        raise NotNative(message, position=condition.start, hint="Rename one of them.")
     texts = [condition, *(each.span for each in copied)]
     shared = [
         query

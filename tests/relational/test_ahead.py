@@ -85,6 +85,11 @@ def test_a_with_query_may_hide_the_table_or_read_an_outer_row(rows):
     assert rows(f"SELECT ({inner}) FROM (VALUES (4), (9)) o (n)") == [(4,), (9,)]
 
 
+def test_a_with_query_may_hide_another(rows):
+    inner = f"WITH p AS (SELECT n + 1 FROM p) SELECT id FROM early WHERE id IN (TABLE p) {NEAREST}"
+    assert rows(f"WITH p AS (SELECT 4 AS n) SELECT * FROM ({inner}) h") == [(5,)]
+
+
 def test_a_subquery_in_a_condition_reads_times_in_the_branchs_zone(rows):
     select = "SELECT id FROM early WHERE at < (SELECT '2024-01-01'::timestamptz)"
     search = "ORDER BY v <=> (SELECT '[1,0]'::vector) LIMIT 1 WITH (timezone = '{}')"
