@@ -120,7 +120,7 @@ def resolve(column: Column, levels: Sequence[Sequence[Relation]]) -> Binding | N
         if owners:
             return _column(column, owners)
     if len(keyed) > 1:
-        raise _ambiguous(column, "Put the name of its table before it.")
+        raise _ambiguous(column)
     if is_unsure or not (row or keyed):
         return None
     return Binding("row" if row else "key", name.text, [e.item for e in row or keyed if e.item])
@@ -134,13 +134,13 @@ def _column(column: Column, owners: Sequence[tuple[Relation, str]]) -> Binding:
     return Binding("column", first, [each.item for each, _ in owners if each.item])
 
 
-def _ambiguous(column: Column, hint: str) -> SqlError:
+def _ambiguous(column: Column, hint: str = "Put the name of its table before it.") -> SqlError:
     message = f'column reference "{column.name.text}" is ambiguous'
     return SqlError(State.AMBIGUOUS_COLUMN, message, position=column.position, hint=hint)
 
 
 def _captured(column: Column) -> SqlError:
-    error = _ambiguous(column, "Put the name of its table before it.")
+    error = _ambiguous(column)
     error.detail = (
         "It could be a column of an outer query, "
         "or in the subquery a dynamic key or a column in another case."
@@ -217,15 +217,14 @@ class Scope:
 def choose_partitions(
     table: Table, collection: Collection, partitions: Sequence[str]
 ) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(_partition(e, collection, partitions) for e in table.partitions))
-
-
-def _partition(name: Name, collection: Collection, partitions: Sequence[str]) -> str:
-    if found := match_name(name, partitions):
-        return found
-    raise SqlError(
-        State.UNDEFINED_TABLE,
-        f'partition "{name.text}" of table "{collection.name}" does not exist',
-        position=name.position,
-        hint=suggest(name.text, partitions),
-    )
+    chosen = []
+    for name in table.partitions:
+        if not (found := match_name(name, partitions)):
+            raise SqlError(
+                State.UNDEFINED_TABLE,
+                f'partition "{name.text}" of table "{collection.name}" does not exist',
+                position=name.position,
+                hint=suggest(name.text, partitions),
+            )
+        chosen.append(found)
+    return tuple(dict.fromkeys(chosen))

@@ -114,11 +114,8 @@ class Days(Comparison):
         return {"<": before, "<=": until, ">": after, ">=": since}[operator]
 
     def among(self, subject: Any, values: Iterable[Any], negated: bool) -> Filter:
-        if negated:
-            return all_of(
-                self.null(subject, True), *(self.compare(subject, "<>", each) for each in values)
-            )
-        return any_of(*(self.compare(subject, "=", each) for each in values))
+        days = [self.compare(subject, "<>" if negated else "=", each) for each in values]
+        return all_of(self.null(subject, True), *days) if negated else any_of(*days)
 
     def null(self, subject: tuple[Field, tzinfo], negated: bool = False) -> Filter:
         return is_null(subject[0], negated)
@@ -317,10 +314,8 @@ def containment(
 
 def element(outcome: Outcome, field: Field, value: Any) -> Filter:
     """`value = ANY (field)`."""
-    if value is not None:
-        return (
-            is_null(field) if outcome is None else containment("any", field, [value], not outcome)
-        )
     if outcome is None:
-        return any_of(is_null(field), IsEmpty(field, negated=True))
+        return any_of(is_null(field), IsEmpty(field, negated=True) if value is None else NEVER)
+    if value is not None:
+        return containment("any", field, [value], not outcome)
     return NEVER if outcome else IsEmpty(field, negated=False)

@@ -50,14 +50,6 @@ NEGATED: dict[Operator, Operator] = {
     ">": "<=",
     ">=": "<",
 }
-MIRRORED: dict[Operator, Operator] = {
-    "=": "=",
-    "<>": "<>",
-    "<": ">",
-    "<=": ">=",
-    ">": "<",
-    ">=": "<=",
-}
 
 
 def holds(left: Any, operator: Operator, right: Any) -> bool:
@@ -209,16 +201,15 @@ NEVER: Filter = AnyOf(())
 
 
 def all_of(*filters: Filter) -> Filter:
-    return _join(AllOf, filters, neutral=ALWAYS, decisive=NEVER)
+    return _join(AllOf, filters)
 
 
 def any_of(*filters: Filter) -> Filter:
-    return _join(AnyOf, filters, neutral=NEVER, decisive=ALWAYS)
+    return _join(AnyOf, filters)
 
 
-def _join(
-    kind: type[AllOf | AnyOf], filters: Iterable[Filter], neutral: Filter, decisive: Filter
-) -> Filter:
+def _join(kind: type[AllOf | AnyOf], filters: Iterable[Filter]) -> Filter:
+    neutral, decisive = (ALWAYS, NEVER) if kind is AllOf else (NEVER, ALWAYS)
     parts: list[Filter] = []
     for each in filters:
         if each is decisive:

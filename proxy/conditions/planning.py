@@ -18,26 +18,12 @@ from msgspec import structs
 from proxy import pgtypes as pg
 from proxy.catalog.schema import Storage
 from proxy.catalog.scope import Scope
-from proxy.conditions import comparisons, json_comparisons
+from proxy.conditions import comparisons, filters, json_comparisons
 from proxy.conditions.comparisons import COMPARISONS, Comparison, strict
-from proxy.conditions.filters import (
-    ALWAYS,
-    MIRRORED,
-    NEVER,
-    TEXT_MATCHES,
-    Doubt,
-    Filter,
-    Operator,
-    Recheck,
-    TextMatch,
-    all_of,
-    any_of,
-    doubts,
-    is_null,
-)
+from proxy.conditions.filters import ALWAYS, NEVER, TEXT_MATCHES, Doubt, Filter, Operator
 from proxy.conditions.terms import Term, plan_term
 from proxy.errors import NATIVE_GAPS, NotNative, SqlError, State, is_declined
-from proxy.expressions import plan_typed, plan_value
+from proxy.expressions import coercion, plan_typed, plan_value
 from proxy.expressions.bindings import (
     NO_BINDINGS,
     Bindings,
@@ -47,40 +33,20 @@ from proxy.expressions.bindings import (
     constant,
     derive,
 )
-from proxy.expressions.coercion import (
-    FLOATS,
-    INTEGERS,
-    MOMENTS,
-    NUMBERS,
-    STRINGS,
-    convert,
-    no_operator,
-    operand_type,
-    wider,
-)
+from proxy.expressions.coercion import STRINGS, convert, no_operator, wider
 from proxy.pgtypes import PgType
-from sqlparse_ext.expressions import (
-    Between,
-    Call,
-    DistinctFrom,
-    Expression,
-    InList,
-    Is,
-    Logical,
-    Not,
-    Operation,
-    Parameter,
-    Quantified,
-)
+from sqlparse_ext import expressions as ex
+from sqlparse_ext.expressions import Expression
 from sqlparse_ext.statements import Span
 
 MAX_NULL_TESTS = 4  # each IS NULL around a condition plans it twice
 
 # Milvus takes every value of these types. Not so 'infinity', or a double beside a bigint.
-_ALWAYS_SENT = (*INTEGERS, *STRINGS, pg.NUMERIC, pg.BOOL, pg.UUID, pg.UNKNOWN)
-_COMPARISONS: dict[str, Operator] = {each: each for each in MIRRORED}
+_ALWAYS_SENT = (*coercion.INTEGERS, *STRINGS, pg.NUMERIC, pg.BOOL, pg.UUID, pg.UNKNOWN)
+_COMPARISONS: dict[str, Operator] = {each: each for each in filters.NEGATED}
+_MIRRORED: dict[Operator, Operator] = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 _OPERATORS = {*_COMPARISONS, "~~", "!~~", "@>", "<@", "&&", "?", "?|", "?&"}
-_ORDERED = (*NUMBERS, *STRINGS, *MOMENTS, pg.BOOL, pg.INTERVAL)
+_ORDERED = (*coercion.NUMBERS, *STRINGS, *coercion.MOMENTS, pg.BOOL, pg.INTERVAL)
 _TEXT_MATCH_USAGE = {
     "text_match": ("a varchar column and a text", "title, 'vitamin fracture'"),
     "phrase_match": ("a varchar column, a text and perhaps an integer", "title, 'vitamin d', 1"),
@@ -111,7 +77,7 @@ def plan_condition(
     if text and not logic.is_exact:
 
         def marked(bound: Filter) -> Filter:
-            return Recheck(bound, text) if next(doubts(bound), None) else bound
+            return filters.Recheck(bound, text) if next(filters.doubts(bound), None) else bound
 
         rows = derive(marked, [rows], pg.BOOL, expression.position, strict=False)
     return Condition(rows.evaluate, logic.is_exact, logic.obstacle, text)
@@ -128,25 +94,25 @@ class _Predicates:
     def __init__(self, scope: Scope, parameters: ParameterTypes) -> None:
         self._scope, self._parameters = scope, parameters
 
-    def plan(self, expression: Expression) -> Predicate | Logical:
+    def plan(self, expression: Expression) -> Predicate | ex.Logical:
         """The predicate, or the OR that a list stands for. The caller has taken any NOT off."""
         match expression:
-            case Operation(operator, left, right) if left and operator in _COMPARISONS:
+            case ex.Operation(operator, left, right) if left and operator in _COMPARISONS:
                 return self._comparison(left, _COMPARISONS[operator], right)
-            case Operation("~~", left, right) if left:
+            case ex.Operation("~~", left, right) if left:
                 return self._like(left, right)
-            case Operation("@>" | "<@" | "&&" as operator, left, right) if left:
+            case ex.Operation("@>" | "<@" | "&&" as operator, left, right) if left:
                 return self._containment(left, operator, right)
-            case Operation("?" | "?|" | "?&" as operator, left, right) if left:
+            case ex.Operation("?" | "?|" | "?&" as operator, left, right) if left:
                 return self._existence(left, operator, right)
-            case InList(operand, items, position=position):
-                equalities = (Operation("=", operand, each, position) for each in items)
-                return self._in_list(operand, items) or Logical("or", tuple(equalities), position)
-            case Quantified("=", "any", left, array):
+            case ex.InList(operand, items, position=position):
+                equalities = tuple(ex.Operation("=", operand, each, position) for each in items)
+                return self._in_list(operand, items) or ex.Logical("or", equalities, position)
+            case ex.Quantified("=", "any", left, array):
                 return self._equals_any(left, array)
-            case Is(operand, None):
+            case ex.Is(operand, None):
                 return self._null_test(operand)
-            case Call(name) if name in TEXT_MATCHES:
+            case ex.Call(name) if name in TEXT_MATCHES:
                 return self._text_match(expression)
         return self._boolean(expression)
 
@@ -182,7 +148,7 @@ class _Predicates:
         value = typed or self._value(other, term.type)
         types = (term.type, value.type) if first else (value.type, term.type)
         value = convert(value, _compared_as(types[0], operator, types[1]))
-        return _compare_term(term, operator if first else MIRRORED[operator], value)
+        return _compare_term(term, operator if first else _MIRRORED.get(operator, operator), value)
 
     def _compare_values(self, left: Expression, operator: Operator, right: Expression) -> Predicate:
         first, second = self._typed(left), self._typed(right)
@@ -205,7 +171,7 @@ class _Predicates:
                 partial(comparisons.null_test, comparison), [term.subject], term.is_path
             )
         value = self._typed(operand)
-        if value is None and isinstance(operand, Parameter):  # a later use may still type it
+        if value is None and isinstance(operand, ex.Parameter):  # a later use may still type it
             index = operand.number - 1
             value = Value(pg.UNKNOWN, operand.position, False, lambda at: at.arguments[index])
         return Predicate(
@@ -265,7 +231,7 @@ class _Predicates:
             raise no_operator(term.type, operator, values.type)
         _element_type(term)
         quantifier: Literal["all", "any"] = "any" if operator == "&&" else "all"
-        rows = strict(partial(comparisons.containment, quantifier), is_null)
+        rows = strict(partial(comparisons.containment, quantifier), filters.is_null)
         return Predicate(rows, [term.subject, convert(values, common)])
 
     def _existence(self, left: Expression, operator: str, right: Expression) -> Predicate:
@@ -285,7 +251,7 @@ class _Predicates:
             raise NotNative("Milvus needs a column on the left of LIKE")
         term = term.meeting(None)
         match right:
-            case Call("like_escape", (written, escape)):
+            case ex.Call("like_escape", (written, escape)):
                 parts = [written, escape]
             case _:
                 parts = [right]
@@ -297,7 +263,7 @@ class _Predicates:
         rows = strict(partial(comparisons.like, term.comparison), term.comparison.null)
         return Predicate(rows, [term.subject, pattern], True)
 
-    def _text_match(self, call: Call) -> Predicate:
+    def _text_match(self, call: ex.Call) -> Predicate:
         takes, example = _TEXT_MATCH_USAGE[call.name]
         counts = (2, 3) if call.name == "phrase_match" else (2,)
         if len(call.arguments) in counts and (term := self._term(call.arguments[0])):
@@ -306,9 +272,9 @@ class _Predicates:
             slop = given[0] if given else constant(0, pg.INT4, call.position)
             is_text = term.field.storage is Storage.VARCHAR and text.type in STRINGS
             if is_text and call.name == "text_match":
-                return Predicate(strict(TextMatch, is_null), [term.subject, text])
+                return Predicate(strict(filters.TextMatch, filters.is_null), [term.subject, text])
             if is_text and slop.type in (pg.INT2, pg.INT4):
-                rows = strict(comparisons.phrase_match, is_null)
+                rows = strict(comparisons.phrase_match, filters.is_null)
                 return Predicate(rows, [term.subject, text, slop])
         hint = f"For example: {call.name}({example})."
         raise SqlError(State.UNDEFINED_FUNCTION, f"{call.name} takes {takes}", hint=hint)
@@ -319,7 +285,7 @@ def _unbounded(of: PgType) -> PgType:
 
 
 def _compared_as(left: PgType, operator: str, right: PgType) -> PgType:
-    if common := operand_type(left, right):
+    if common := coercion.operand_type(left, right):
         return common
     raise no_operator(left, operator, right)
 
@@ -352,12 +318,10 @@ def _compare_term(term: Term, operator: Operator, value: Value) -> Predicate:
 def _compare_fields(left: Term, operator: Operator, right: Term) -> Predicate:
     if not (left.is_untyped or right.is_untyped):
         _compared_as(left.type, operator, right.type)
-    sides = (left, right)
     # Milvus would not round an integer to a float as PostgreSQL does.
-    floats = {each.field.type in FLOATS for each in sides} | {each.type in FLOATS for each in sides}
-    if len(floats) > 1 or any(
-        each.is_day or each.field.storage not in COMPARISONS for each in sides
-    ):
+    types = left.type, left.field.type, right.type, right.field.type
+    is_mixed = len({each in coercion.FLOATS for each in types}) > 1
+    if is_mixed or any(e.is_day or e.field.storage not in COMPARISONS for e in (left, right)):
         raise NotNative(f'Milvus cannot compare "{left.field.name}" with "{right.field.name}"')
     return Predicate(partial(comparisons.fields, operator), [left.subject, right.subject])
 
@@ -381,31 +345,31 @@ class _Logic:
         if opposite := _opposite(expression):
             return self.rows(opposite, not truth, or_null)
         match expression:
-            case Logical(word, operands):
+            case ex.Logical(word, operands):
                 parts = [self.rows(each, truth, or_null) for each in operands]
                 return _join((word == "and") == truth, parts, position)
-            case Between():
+            case ex.Between():
                 return self.rows(_between(expression), truth, or_null)
-            case DistinctFrom():
+            case ex.DistinctFrom():
                 return self.rows(_distinctness(expression, truth), True)
-            case Is(operand, bool(value)):
+            case ex.Is(operand, bool(value)):
                 return self.rows(operand, value == truth, or_null=not truth)
-            case Is(operand, None) if _is_condition(operand):
+            case ex.Is(operand, None) if _is_condition(operand):
                 return self._null_test(operand, truth)
         try:
             with self._parameters.attempt():
                 predicate = self._predicates.plan(expression)
-                if isinstance(predicate, Logical):
+                if isinstance(predicate, ex.Logical):
                     return self.rows(predicate, truth, or_null)
                 rows = _select(predicate, truth, or_null, position)
         except SqlError as error:
             # PostgreSQL knows more operators and casts than the proxy, but no text_match.
-            is_ours = isinstance(expression, Call) and expression.name in TEXT_MATCHES
+            is_ours = isinstance(expression, ex.Call) and expression.name in TEXT_MATCHES
             if is_ours or not (is_declined(error) or error.sqlstate in NATIVE_GAPS):
                 raise error.at(position) from None
             return self._unknown(error.at(position), position)
         if rows.is_constant:
-            self.is_exact &= not next(doubts(rows.evaluate(NO_BINDINGS)), None)
+            self.is_exact &= not next(filters.doubts(rows.evaluate(NO_BINDINGS)), None)
             return rows
         late = [each.type for each in predicate.operands if not each.is_constant]
         if predicate.may_doubt or any((each.element or each) not in _ALWAYS_SENT for each in late):
@@ -429,14 +393,15 @@ class _Logic:
 
 
 def _join(every: bool, parts: Sequence[Value], position: int) -> Value:
-    return derive(all_of if every else any_of, parts, pg.BOOL, position, strict=False)
+    join = filters.all_of if every else filters.any_of
+    return derive(join, parts, pg.BOOL, position, strict=False)
 
 
 def _select(predicate: Predicate, truth: bool, or_null: bool, position: int) -> Value:
     rows = predicate.rows
 
     def with_null(*values: object) -> Filter:
-        return any_of(rows(truth, *values), rows(None, *values))
+        return filters.any_of(rows(truth, *values), rows(None, *values))
 
     function = with_null if or_null else partial(rows, truth)
     return derive(function, predicate.operands, pg.BOOL, position, strict=False)
@@ -454,47 +419,50 @@ def _or_doubt(evaluate: Callable[[Bindings], Filter], bindings: Bindings) -> Fil
 def _opposite(expression: Expression) -> Expression | None:
     """What the expression negates, if it is a NOT in any of its spellings."""
     match expression:
-        case Not(operand):
+        case ex.Not(operand):
             return operand
-        case Between() | DistinctFrom() | InList() | Is() if expression.negated:
+        case ex.Between() | ex.DistinctFrom() | ex.InList() | ex.Is() if expression.negated:
             return structs.replace(expression, negated=False)
-        case Operation("!~~"):
+        case ex.Operation("!~~"):
             return structs.replace(expression, operator="~~")
-        case Quantified("<>", "all", left, array):
-            return Quantified("=", "any", left, array, expression.position)
+        case ex.Quantified("<>", "all", left, array):
+            return ex.Quantified("=", "any", left, array, expression.position)
     return None
 
 
-def _distinctness(test: DistinctFrom, distinct: bool) -> Expression:
+def _distinctness(test: ex.DistinctFrom, distinct: bool) -> Expression:
     """A condition that is TRUE where the two sides are distinct, or where they are not."""
     position = test.position
 
     def nulls(left: bool, right: bool) -> Expression:
-        sides = Is(test.left, None, not left, position), Is(test.right, None, not right, position)
-        return Logical("and", sides, position)
+        first = ex.Is(test.left, None, not left, position)
+        return ex.Logical("and", (first, ex.Is(test.right, None, not right, position)), position)
 
-    equal = Operation("=", test.left, test.right, position)
-    unequal = Not(equal, position), nulls(True, False), nulls(False, True)
-    return Logical("or", unequal if distinct else (equal, nulls(True, True)), position)
+    equal = ex.Operation("=", test.left, test.right, position)
+    unequal = ex.Not(equal, position), nulls(True, False), nulls(False, True)
+    return ex.Logical("or", unequal if distinct else (equal, nulls(True, True)), position)
 
 
-def _between(between: Between) -> Expression:
+def _between(between: ex.Between) -> Expression:
     position = between.position
 
     def within(low: Expression, high: Expression) -> Expression:
-        above = Operation(">=", between.operand, low, position)
-        return Logical("and", (above, Operation("<=", between.operand, high, position)), position)
+        above = ex.Operation(">=", between.operand, low, position)
+        below = ex.Operation("<=", between.operand, high, position)
+        return ex.Logical("and", (above, below), position)
 
     test = within(between.low, between.high)
     if between.symmetric:
-        return Logical("or", (test, within(between.high, between.low)), position)
+        return ex.Logical("or", (test, within(between.high, between.low)), position)
     return test
 
 
 def _is_condition(expression: Expression) -> bool:
     match expression:
-        case Operation(operator):
+        case ex.Operation(operator):
             return operator in _OPERATORS
-        case Call(name):
+        case ex.Call(name):
             return name in TEXT_MATCHES
-    return isinstance(expression, Logical | Not | Between | InList | Quantified | Is | DistinctFrom)
+        case ex.Between() | ex.InList() | ex.Quantified() | ex.Is() | ex.DistinctFrom():
+            return True
+    return isinstance(expression, ex.Logical | ex.Not)

@@ -59,7 +59,8 @@ def read_options(written: Sequence[ExplainOption]) -> Options:
             position=needy.position,
         )
     json = "format" in given and _is_json(given["format"])
-    return Options(analyze, on.get("timing", analyze), on.get("summary", analyze), json, key)
+    timing, summary = (analyze and on.get(name, True) for name in ("timing", "summary"))
+    return Options(analyze, timing, summary, json, key)
 
 
 def _truth(option: ExplainOption) -> bool:
@@ -74,10 +75,9 @@ def _truth(option: ExplainOption) -> bool:
 def _is_json(option: ExplainOption) -> bool:
     name = (option.value or "").lower()
     if name not in ("text", "json"):
+        is_known = name in ("xml", "yaml")
         raise SqlError(
-            State.FEATURE_NOT_SUPPORTED
-            if name in ("xml", "yaml")
-            else State.INVALID_PARAMETER_VALUE,
+            State.FEATURE_NOT_SUPPORTED if is_known else State.INVALID_PARAMETER_VALUE,
             f'EXPLAIN has no format "{option.value}" here',
             position=option.position,
             hint="The formats are TEXT and JSON.",

@@ -143,9 +143,7 @@ class _Explaining(Prepared):
         report = {
             "Plan": self._root(recorder),
             "Keys": await self._verdicts(context, recorder),
-            "Execution Time": _milliseconds(seconds)
-            if options.analyze and options.summary
-            else None,
+            "Execution Time": _milliseconds(seconds) if options.summary else None,
         }
         lines = [as_json(report)] if options.json else as_text(report)
         return Rows(context, self.columns, [self._type], [lines], tag="EXPLAIN")
@@ -171,10 +169,9 @@ class _Explaining(Prepared):
             node["Input"] = _input_name(plan, step.reading.input)
             if not self._options.analyze:  # which shows the filter that came of it
                 node["May Be Narrowed To"] = _links(plan, step.reading.input)
+        if self._options.timing:
+            node["Actual Total Time"] = _milliseconds(step.seconds)
         if self._options.analyze:
-            node["Actual Total Time"] = (
-                _milliseconds(step.seconds) if self._options.timing else None
-            )
             node["Actual Rows"] = len(step.kept)
             for branch, found in zip(node.get("Plans", ()), analyse_branches(step), strict=False):
                 branch |= found

@@ -63,10 +63,7 @@ def common_type(values: Sequence[Value]) -> PgType:
 
 
 def no_operator(left: PgType | None, operator: str, right: PgType) -> SqlError:
-    if any(
-        each and each not in _COMPLETE
-        for each in (left and (left.element or left), right.element or right)
-    ):
+    if any((each.element or each) not in _COMPLETE for each in (left, right) if each):
         return NotNative(f"Milvus cannot evaluate the operator {operator} on these types")
     signature = f"{left.label if left else ''} {operator} {right.label}".strip()
     return SqlError(

@@ -20,19 +20,7 @@ from proxy import pgtypes as pg
 from proxy.errors import NotNative, SqlError, State
 from proxy.expressions.bindings import Value, change_case, derive, embed, session
 from proxy.expressions.coercion import FLOATS, INTEGERS, NUMBERS, convert, operand_type, wider
-from proxy.pgtypes import (
-    DATE,
-    FLOAT8,
-    INT4,
-    INTERVAL,
-    NUMERIC,
-    TEXT,
-    TIMESTAMP,
-    TIMESTAMPTZ,
-    Interval,
-    PgType,
-    Style,
-)
+from proxy.pgtypes import DATE, INT4, INTERVAL, NUMERIC, TIMESTAMP, TIMESTAMPTZ, Interval, PgType
 from proxy.pgtypes.datetimes import from_local, microseconds
 from proxy.pgtypes.numbers import fit_integer
 
@@ -42,7 +30,7 @@ _MAX_SCALE = 16_383
 _MONTH = 30  # days, wherever an interval has no date to stand on
 
 
-def number_operator(name: str, of: PgType) -> Callable[[Any, Any], Any] | None:
+def _number_operator(name: str, of: PgType) -> Callable[[Any, Any], Any] | None:
     """`name` on two numbers of one type, if there is such an operator."""
     table = _INTEGER if of in INTEGERS else _FLOAT if of in FLOATS else _NUMERIC
     if (function := table.get(name)) is None:
@@ -59,7 +47,7 @@ def number_operator(name: str, of: PgType) -> Callable[[Any, Any], Any] | None:
     return apply
 
 
-def negate(value: Any, of: PgType) -> Any:
+def _negate(value: Any, of: PgType) -> Any:
     if of in INTEGERS:
         return fit_integer(-value, of)
     return _EXACT.minus(value) if of is pg.NUMERIC else -value
@@ -71,7 +59,7 @@ def _checked_float(result: float, of: PgType, name: str, left: float, right: flo
         if vanished or math.isinf(result):
             problem = "underflow" if vanished else "overflow"
             raise SqlError(State.NUMERIC_VALUE_OUT_OF_RANGE, f"value out of range: {problem}")
-    return result if of is pg.FLOAT8 else pg.cast(result, pg.FLOAT8, of, Style())
+    return result if of is pg.FLOAT8 else pg.cast(result, pg.FLOAT8, of, pg.Style())
 
 
 def _checked_numeric(value: Decimal) -> Decimal:
@@ -227,7 +215,7 @@ OPERATORS: dict[str, list[Routine]] = {
         Routine((INTERVAL, INTERVAL), INTERVAL),
     ],
     "-": [
-        *(Routine((each,), each, partial(negate, of=each)) for each in NUMBERS),
+        *(Routine((each,), each, partial(_negate, of=each)) for each in NUMBERS),
         Routine((INTERVAL,), INTERVAL, negate_interval),
         Routine((DATE, DATE), INT4),
         Routine((DATE, INT4), DATE, lambda day, days: day - timedelta(days)),
@@ -237,10 +225,10 @@ OPERATORS: dict[str, list[Routine]] = {
         _zoned((TIMESTAMPTZ, INTERVAL), _shift_back),
         Routine((INTERVAL, INTERVAL), INTERVAL),
     ],
-    "*": _commuted(Routine((INTERVAL, FLOAT8), INTERVAL, multiply_interval)),
-    "/": [Routine((NUMERIC, NUMERIC), NUMERIC), Routine((INTERVAL, FLOAT8), INTERVAL)],
+    "*": _commuted(Routine((INTERVAL, pg.FLOAT8), INTERVAL, multiply_interval)),
+    "/": [Routine((NUMERIC, NUMERIC), NUMERIC), Routine((INTERVAL, pg.FLOAT8), INTERVAL)],
     "%": [Routine((NUMERIC, NUMERIC), NUMERIC)],
-    "||": [Routine((TEXT, TEXT), TEXT, operator.add)],
+    "||": [Routine((pg.TEXT, pg.TEXT), pg.TEXT, operator.add)],
 }
 
 FUNCTIONS: dict[str, list[Routine]] = {
@@ -249,11 +237,11 @@ FUNCTIONS: dict[str, list[Routine]] = {
     "transaction_timestamp": _NOW,
     "current_date": _clock(DATE, lambda now: now.date()),
     "localtimestamp": _clock(TIMESTAMP, lambda now: now.replace(tzinfo=None)),
-    "lower": [Routine((TEXT,), TEXT, partial(change_case, "lower"), True)],
-    "upper": [Routine((TEXT,), TEXT, partial(change_case, "upper"), True)],
+    "lower": [Routine((pg.TEXT,), pg.TEXT, partial(change_case, "lower"), True)],
+    "upper": [Routine((pg.TEXT,), pg.TEXT, partial(change_case, "upper"), True)],
     "embed": [
-        Routine((TEXT,), pg.VECTOR, lambda text, bindings: embed(text, None, bindings), True),
-        Routine((TEXT, TEXT), pg.VECTOR, embed, True),
+        Routine((pg.TEXT,), pg.VECTOR, lambda text, bindings: embed(text, None, bindings), True),
+        Routine((pg.TEXT, pg.TEXT), pg.VECTOR, embed, True),
     ],
 }
 
@@ -275,7 +263,7 @@ def choose(routines: Sequence[Routine], given: Sequence[PgType | None]) -> Routi
 def choose_operator(name: str, given: Sequence[PgType | None]) -> Routine | None:
     if len(given) == 2 and (left := given[0] or given[1]) and (right := given[1] or given[0]):
         common = operand_type(left, right)
-        if common and common in NUMBERS and (function := number_operator(name, common)):
+        if common and common in NUMBERS and (function := _number_operator(name, common)):
             return Routine((common, common), common, function)
         # PostgreSQL first tries an untyped operand as the other one's type.
         if alike := choose(OPERATORS[name], (left, right)):

@@ -6,15 +6,8 @@ from typing import Any, TypeVar
 from msgspec import Struct
 from msgspec.structs import asdict, astuple
 
-from sqlparse_ext.expressions import (
-    Column,
-    Constant,
-    ConstantKind,
-    Expression,
-    Opaque,
-    Star,
-    Subquery,
-)
+from sqlparse_ext import expressions as ex
+from sqlparse_ext.expressions import Expression
 from sqlparse_ext.statements import Block, Select
 
 _T = TypeVar("_T")
@@ -27,7 +20,7 @@ def parts(node: object, kind: type[_T]) -> Iterator[_T]:
     elif isinstance(node, tuple):
         for each in node:
             yield from parts(each, kind)
-    elif isinstance(node, Struct) and not isinstance(node, Constant | Subquery):
+    elif isinstance(node, Struct) and not isinstance(node, ex.Constant | ex.Subquery):
         yield from parts(astuple(node), kind)
 
 
@@ -36,20 +29,20 @@ def substitute(node: Any, kind: type[_T], change: Callable[[_T], object]) -> Any
         return change(node)
     if type(node) is tuple:
         return tuple(substitute(each, kind, change) for each in node)
-    if not isinstance(node, Struct) or isinstance(node, Constant | Subquery):
+    if not isinstance(node, Struct) or isinstance(node, ex.Constant | ex.Subquery):
         return node
     return type(node)(*substitute(astuple(node), kind, change))
 
 
 def named_target(key: Expression, block: Select | Block) -> Expression:
     """What a key of ORDER BY or GROUP BY stands for, if it is an alias or a number."""
-    if isinstance(key, Column) and not key.qualifiers:
+    if isinstance(key, ex.Column) and not key.qualifiers:
         named = [each.expression for each in block.targets if each.alias == key.name.text]
         return named[0] if len(named) == 1 else key
-    if isinstance(key, Constant) and key.kind is ConstantKind.INTEGER and len(key.text) < 5:
+    if isinstance(key, ex.Constant) and key.kind is ex.ConstantKind.INTEGER and len(key.text) < 5:
         before = [each.expression for each in block.targets[: max(int(key.text), 0)]]
         # After a *, the number counts columns that are not written here.
-        if before and len(before) == int(key.text) and Star not in map(type, before):
+        if before and len(before) == int(key.text) and ex.Star not in map(type, before):
             return before[-1]
     return key
 
@@ -58,7 +51,7 @@ def shape(node: object) -> object:
     """An expression without its positions."""
     if type(node) is tuple:
         return tuple(map(shape, node))
-    if isinstance(node, Opaque | Subquery):  # there may be more to these than their fields
+    if isinstance(node, ex.Opaque | ex.Subquery):  # there may be more to these than their fields
         return type(node), node.position
     if not isinstance(node, Struct):
         return node

@@ -10,20 +10,8 @@ from proxy.expressions.bindings import ParameterTypes, Value, constant, derive
 from proxy.expressions.coercion import STRINGS, common_type, convert, no_operator, read_literal
 from proxy.expressions.routines import EPOCH, FUNCTIONS, OPERATORS, choose, choose_operator
 from proxy.pgtypes import PgType
-from sqlparse_ext.expressions import (
-    Array,
-    Call,
-    Cast,
-    Column,
-    Constant,
-    ConstantKind,
-    Expression,
-    Opaque,
-    Operation,
-    Parameter,
-    Subquery,
-    TypeName,
-)
+from sqlparse_ext import expressions as ex
+from sqlparse_ext.expressions import ConstantKind, Expression
 
 _PLAIN = (*STRINGS, pg.NUMERIC, pg.UNKNOWN)  # of varying size, yet with no operators but ours
 _LITERAL_TYPES = {
@@ -39,7 +27,7 @@ def plan_value(
     expression: Expression,
     parameters: ParameterTypes,
     wanted: PgType | None = None,
-    columns: Callable[[Column], Value] | None = None,
+    columns: Callable[[ex.Column], Value] | None = None,
 ) -> Value:
     """The value of an expression. Raises NotNative for one that is left to the companion.
 
@@ -54,7 +42,7 @@ def plan_typed(expression: Expression, parameters: ParameterTypes) -> Value | No
     return _Planner(parameters, None).typed(expression)
 
 
-def resolve_type(name: TypeName) -> tuple[PgType, int]:
+def resolve_type(name: ex.TypeName) -> tuple[PgType, int]:
     """The type that a cast names, and its modifier."""
     named = pg.by_name(name.name)
     if named is None:
@@ -66,29 +54,29 @@ def resolve_type(name: TypeName) -> tuple[PgType, int]:
 @dataclass(frozen=True, slots=True)
 class _Planner:
     parameters: ParameterTypes
-    columns: Callable[[Column], Value] | None
+    columns: Callable[[ex.Column], Value] | None
 
     def value(self, expression: Expression, wanted: PgType | None = None) -> Value:
         position = expression.position
         try:
             match expression:
-                case Constant():
+                case ex.Constant():
                     return _literal(expression, wanted)
-                case Parameter(number):
+                case ex.Parameter(number):
                     kind = self.parameters.settle(number, wanted or pg.TEXT)
                     return Value(kind, position, False, lambda bound: bound.arguments[number - 1])
-                case Column() if self.columns:
+                case ex.Column() if self.columns:
                     return self.columns(expression)
-                case Cast():
+                case ex.Cast():
                     return self._cast(expression)
-                case Array():
+                case ex.Array():
                     return self._array(expression, wanted)
-                case Operation(operator) if operator in OPERATORS:
+                case ex.Operation(operator) if operator in OPERATORS:
                     return self._operation(expression)
-                case Call("extract", (Constant(ConstantKind.STRING, "epoch"), moment)):
+                case ex.Call("extract", (ex.Constant(ConstantKind.STRING, "epoch"), moment)):
                     if (value := self.typed(moment)) and value.type is pg.TIMESTAMPTZ:
                         return EPOCH.apply([value], position)
-                case Call(name) if name in FUNCTIONS:
+                case ex.Call(name) if name in FUNCTIONS:
                     return self._call(expression)
             raise NotNative(f"Milvus cannot evaluate {_describe(expression)} here")
         except SqlError as error:
@@ -96,9 +84,9 @@ class _Planner:
 
     def typed(self, expression: Expression) -> Value | None:
         match expression:
-            case Constant(ConstantKind.STRING | ConstantKind.NULL):
+            case ex.Constant(ConstantKind.STRING | ConstantKind.NULL):
                 return None
-            case Parameter(number) if self.parameters.known(number) is None:
+            case ex.Parameter(number) if self.parameters.known(number) is None:
                 return None
         return self.value(expression)
 
@@ -112,9 +100,9 @@ class _Planner:
         triples = zip(expressions, typed, wanted, strict=True)
         return [value or self.value(expression, want) for expression, value, want in triples]
 
-    def _cast(self, cast: Cast) -> Value:
+    def _cast(self, cast: ex.Cast) -> Value:
         target, modifier = resolve_type(cast.type)
-        if isinstance(cast.operand, Array) and target.element:
+        if isinstance(cast.operand, ex.Array) and target.element:
             if decimals := _decimals(cast.operand):
                 return _explicitly(decimals, target, modifier)
             # As in PostgreSQL, each item is cast by itself.
@@ -123,7 +111,7 @@ class _Planner:
             return replace(_pack(items, target, cast.position), modifier=modifier)
         return _explicitly(self.value(cast.operand, target), target, modifier)
 
-    def _array(self, array: Array, wanted: PgType | None) -> Value:
+    def _array(self, array: ex.Array, wanted: PgType | None) -> Value:
         if decimals := _decimals(array):
             return decimals
         element = pg.FLOAT4 if wanted in (pg.VECTOR, pg.HALFVEC) else wanted and wanted.element
@@ -142,7 +130,7 @@ class _Planner:
         items = [each if each.type is element else convert(each, element) for each in items]
         return _pack(items, pg.array_of(element), array.position)
 
-    def _operation(self, operation: Operation) -> Value:
+    def _operation(self, operation: ex.Operation) -> Value:
         name = operation.operator
         operands = [each for each in (operation.left, operation.right) if each]
         typed = [self.typed(each) for each in operands]
@@ -158,7 +146,7 @@ class _Planner:
             raise NotNative(f"Milvus cannot evaluate the operator {name} on these types")
         raise no_operator(types[0] if operation.left else None, name, types[-1])
 
-    def _call(self, call: Call) -> Value:
+    def _call(self, call: ex.Call) -> Value:
         typed = [self.typed(each) for each in call.arguments]
         routine = choose(FUNCTIONS[call.name], [each.type if each else None for each in typed])
         if routine is None:
@@ -166,7 +154,7 @@ class _Planner:
         return routine.apply(self._complete(call.arguments, typed, routine.takes), call.position)
 
 
-def _literal(literal: Constant, wanted: PgType | None) -> Value:
+def _literal(literal: ex.Constant, wanted: PgType | None) -> Value:
     text, position = literal.text, literal.position
     match literal.kind:
         case ConstantKind.NULL:
@@ -192,9 +180,9 @@ def _explicitly(value: Value, target: PgType, modifier: int) -> Value:
     return convert(value, target, modifier)
 
 
-def _decimals(array: Array) -> Value | None:
+def _decimals(array: ex.Array) -> Value | None:
     """A vector written as ARRAY[0.1, 2, ...], read without planning each of its many items."""
-    literals = [each for each in array.items if isinstance(each, Constant)]
+    literals = [each for each in array.items if isinstance(each, ex.Constant)]
     kinds = {each.kind for each in literals} - {ConstantKind.INTEGER}
     if len(literals) < len(array.items) or kinds != {ConstantKind.DECIMAL}:
         return None
@@ -203,12 +191,11 @@ def _decimals(array: Array) -> Value | None:
     return constant(numbers, pg.array_of(pg.NUMERIC), array.position)
 
 
-def _items(array: Array) -> Sequence[Expression]:
+def _items(array: ex.Array) -> Sequence[Expression]:
     for item in array.items:
-        if isinstance(item, Array) or (
-            isinstance(item, Constant) and item.kind is ConstantKind.LIST
-        ):
-            raise _nested(item.position)
+        match item:
+            case ex.Array() | ex.Constant(ConstantKind.LIST):
+                raise _nested(item.position)
     return array.items
 
 
@@ -239,14 +226,14 @@ def _printed(operands: Sequence[Value | None]) -> list[Value | None]:
 
 def _describe(expression: Expression) -> str:
     match expression:
-        case Column(name=name):
+        case ex.Column(name=name):
             return f'an expression over column "{name.text}"'
-        case Call(name):
+        case ex.Call(name):
             return f"the function {name}()"
-        case Operation(operator):
+        case ex.Operation(operator):
             return f"the operator {operator}"
-        case Opaque(description):
+        case ex.Opaque(description):
             return description
-        case Subquery():
+        case ex.Subquery():
             return "a subquery"
     return "this expression"

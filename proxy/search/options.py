@@ -22,17 +22,9 @@ from proxy.expressions.options import (
     option_values,
     plan_options,
 )
+from proxy.milvus import rerankers
 from proxy.milvus.requests import Branch, Grouping
-from proxy.milvus.rerankers import (
-    RERANKER_OPTIONS,
-    RERANKERS,
-    TIME_OPTIONS,
-    FunctionReranker,
-    Given,
-    Reranker,
-    build_reranker,
-    find_field,
-)
+from proxy.milvus.rerankers import FunctionReranker, Given, Reranker
 from proxy.pgtypes import parse_timezone
 from proxy.search.distance import Distance
 from sqlparse_ext.expressions import Constant
@@ -173,7 +165,7 @@ _GROUP_OPTIONS = {
 OUTER_OPTIONS = {
     "reranker": STRING,
     "round_decimal": integer(-1, 6),
-    **RERANKER_OPTIONS,
+    **rerankers.RERANKER_OPTIONS,
     **_GROUP_OPTIONS,
 }
 _NOT_IN_A_BRANCH = {
@@ -197,14 +189,14 @@ def plan_fusion(
 ) -> Late[Fusion]:
     paging = ["limit"] if any(e.name.text == "field" for e in written) else ["limit", "offset"]
     by_time = _decays_by_time(written, collection)
-    known = OUTER_OPTIONS | TIME_OPTIONS if by_time else OUTER_OPTIONS
+    known = OUTER_OPTIONS | rerankers.TIME_OPTIONS if by_time else OUTER_OPTIONS
     options = plan_options(written, known, _MISPLACED | dict.fromkeys(paging, _PAGING), parameters)
     if "reranker" not in options:
         raise SqlError(
             State.INVALID_PARAMETER_VALUE if written else State.SYNTAX_ERROR,
             "HYBRID needs a reranker",
             position=hybrid.position,
-            hint=_NAME_A_RERANKER.format(", ".join(RERANKERS)),
+            hint=_NAME_A_RERANKER.format(", ".join(rerankers.RERANKERS)),
         )
 
     def fuse(bindings: Bindings) -> Fusion:
@@ -217,12 +209,12 @@ def plan_fusion(
 
 def _decays_by_time(written: tuple[Option, ...], collection: Collection) -> bool:
     named = next((each.value for each in written if each.name.text == "field"), None)
-    field = find_field(collection, named.text) if isinstance(named, Constant) else None
+    field = rerankers.find_field(collection, named.text) if isinstance(named, Constant) else None
     return field is not None and field.storage is Storage.TIMESTAMPTZ
 
 
 def _fuse(given: Given) -> Fusion:
-    values, reranker, grouping = given.values, build_reranker(given), _grouping(given)
+    values, reranker, grouping = given.values, rerankers.build_reranker(given), _grouping(given)
     if grouping and isinstance(reranker, FunctionReranker):
         raise not_supported(
             f'Milvus cannot group a search with reranker "{values["reranker"]}"',

@@ -15,20 +15,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 from proxy.catalog.schema import Field
-from proxy.conditions.filters import (
-    ALWAYS,
-    NEVER,
-    Doubt,
-    Filter,
-    Recheck,
-    all_of,
-    any_of,
-    doubted,
-    doubts,
-    one_of,
-    rewrite,
-    sure,
-)
+from proxy.conditions import filters
+from proxy.conditions.filters import ALWAYS, NEVER, Doubt, Filter, Recheck, all_of, one_of
 from proxy.errors import NotNative, SqlError, State
 from proxy.expressions.bindings import Argument
 from proxy.milvus.requests import Batch, Branch, Count, Hybrid, Nearest, Read, Scan, reading
@@ -144,8 +132,8 @@ class RecheckedRead:
         if not isinstance(condition, Recheck):
             return condition
         capabilities = await self._context.engine.capabilities()
-        rows = all_of(within, doubted(condition, capabilities))
-        judged, decided, by_companion = _Judged(rows), sure(condition), False
+        rows = all_of(within, filters.doubted(condition, capabilities))
+        judged, decided, by_companion = _Judged(rows), filters.sure(condition), False
         if rows is not NEVER:
             verdict = await self._judge_here(condition, judged)
             if isinstance(verdict, SqlError):
@@ -159,7 +147,7 @@ class RecheckedRead:
 
     async def _judge_here(self, condition: Recheck, judged: _Judged) -> Filter | SqlError:
         """The plain filter, or else why only PostgreSQL can tell."""
-        found = list(doubts(condition))
+        found = list(filters.doubts(condition))
         if cause := next((each.cause for each in found if each.cause), None):
             return cause
         passed: dict[int, set[Any]] = {id(each): set() for each in found}
@@ -182,9 +170,9 @@ class RecheckedRead:
         def decide(each: Filter) -> Filter:
             if not isinstance(each, Doubt):
                 return each
-            return any_of(each.sure, self._naming(judged, each.doubted, passed[id(each)]))
+            return filters.any_of(each.sure, self._naming(judged, each.doubted, passed[id(each)]))
 
-        return rewrite(condition, decide)
+        return filters.rewrite(condition, decide)
 
     async def _judge_there(self, condition: Recheck, judged: _Judged, cause: SqlError) -> Filter:
         if unavailable := self._context.services.companion.unavailable:
@@ -198,7 +186,7 @@ class RecheckedRead:
         table, nuls = self._request.source.collection, self._context.nuls
         nuls.remember_keys(table, list(judged.digests))
         passed = set(nuls.stored_keys(table, shown))
-        return any_of(sure(condition), self._naming(judged, judged.rows, passed))
+        return filters.any_of(filters.sure(condition), self._naming(judged, judged.rows, passed))
 
     async def _read(self, judged: _Judged, scan: Scan) -> Batches:
         """The rows of a scan that are in doubt, noted in `judged`. The scan must read the key."""
