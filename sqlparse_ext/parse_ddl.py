@@ -1,7 +1,6 @@
 """Reads the statements of `ddl`. A clause without a typed form reads as Refused."""
 
 from collections.abc import Callable
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -14,7 +13,6 @@ from sqlparse_ext.parse_query import read_table
 from sqlparse_ext.reader import Node, Reader, scalar_text, strings, unwrap
 from sqlparse_ext.statements import Command, Option, Statement, Table, Unsupported
 
-_Read = Callable[[Reader, Node], Command]
 _Clauses = dict[str, tuple[str, str | None]]  # by pglast's name: the clause in words, and a hint
 
 _BY_THE_APPLICATION = "Milvus cannot enforce it. Leave it out, and check in the application."
@@ -64,7 +62,9 @@ _BIGINT_CHARACTERS = 20
 _DATABASE_DEFAULTS = {"encoding": ("utf8", "utf-8"), "template": ("template0", "template1")}
 
 
-class _RefusalError(Exception):
+class RefusalError(Exception):
+    """Makes a statement fail when it runs, not here: a temporary table may do anything."""
+
     def __init__(self, clause: str, position: int, hint: str | None = None) -> None:
         self.command = ddl.Refused(clause, position, hint)
 
@@ -72,7 +72,7 @@ class _RefusalError(Exception):
 def _refuse_any(fields: Node, clauses: _Clauses, position: int) -> None:
     for key, (clause, hint) in clauses.items():
         if key in fields:
-            raise _RefusalError(clause, position, hint)
+            raise RefusalError(clause, position, hint)
 
 
 def _past(reader: Reader, index: int, key: str) -> int:
@@ -97,7 +97,7 @@ def _create_table(reader: Reader, fields: Node) -> Command:
             constraints.append(element)
             keys[element["contype"]].append(_key_column(reader, element))
         else:
-            raise _RefusalError("LIKE", table.position, "Start from SHOW CREATE TABLE.")
+            raise RefusalError("LIKE", table.position, "Start from SHOW CREATE TABLE.")
     return ddl.CreateTable(
         table,
         tuple(columns),
@@ -123,9 +123,9 @@ def _constraints(column: Node) -> list[Node]:
 def _check_constraint(reader: Reader, fields: Node, allowed: tuple[str, ...]) -> None:
     kind, position = fields["contype"], reader.position(fields)
     if kind in _CONSTRAINTS:
-        raise _RefusalError(_CONSTRAINTS[kind], position, _BY_THE_APPLICATION)
+        raise RefusalError(_CONSTRAINTS[kind], position, _BY_THE_APPLICATION)
     if kind not in allowed:
-        raise _RefusalError("this constraint", position)
+        raise RefusalError("this constraint", position)
     if kind in _KEYS:
         _refuse_any(fields, _KEY_CLAUSES, position)
 
@@ -134,7 +134,7 @@ def _key_column(reader: Reader, fields: Node) -> Name:
     first, *more = strings(fields["keys"])
     if more:
         hint = "A Milvus key is one column: an integer, text or uuid."
-        raise _RefusalError("a key of several columns", reader.position(fields), hint)
+        raise RefusalError("a key of several columns", reader.position(fields), hint)
     return reader.name(_past(reader, reader.index(fields), "("), first)
 
 
@@ -142,10 +142,10 @@ def _column(reader: Reader, fields: Node) -> ddl.ColumnDefinition:
     name = reader.name(reader.index(fields), fields["colname"])
     _refuse_any(fields, _COLUMN_CLAUSES, name.position)
     if "collClause" in fields and strings(fields["collClause"]["collname"])[-1] != "C":
-        raise _RefusalError("this collation", name.position, 'Milvus compares as COLLATE "C" does.')
+        raise RefusalError("this collation", name.position, 'Milvus compares as COLLATE "C" does.')
     written = fields.get("typeName")
     if written is None or (type_name := read_type(reader, written)) is None:
-        raise _RefusalError("this type", name.position)
+        raise RefusalError("this type", name.position)
     column = ddl.ColumnDefinition(name, type_name)
     allowed = (*_KEYS, *_COLUMN_PARTS, *_NO_EFFECT, "CONSTR_NULL", "CONSTR_NOTNULL")
     for constraint in _constraints(fields):
@@ -180,7 +180,7 @@ def _constrained(
             counts_from_one and option["defname"] in ("start", "increment", "minvalue", "cache")
         ):
             hint = "An identity starts at 1 and counts in steps of 1."
-            raise _RefusalError("this sequence option", reader.position(option), hint)
+            raise RefusalError("this sequence option", reader.position(option), hint)
     return replace(column, identity="always" if fields["generated_when"] == "a" else "by default")
 
 
@@ -188,7 +188,7 @@ def _partition_key(reader: Reader, fields: Node) -> Name:
     (_, first), *more = map(unwrap, fields["partParams"])
     if more or "HASH" not in fields["strategy"] or set(first) - {"location"} != {"name"}:
         hint = "Write PARTITION BY HASH (column), or name partitions with CREATE PARTITION."
-        raise _RefusalError("this way of partitioning", reader.position(fields), hint)
+        raise RefusalError("this way of partitioning", reader.position(fields), hint)
     return reader.name(reader.index(first), first["name"])
 
 
@@ -247,7 +247,7 @@ def _truncate(reader: Reader, fields: Node) -> Command:
 
 def _rename(reader: Reader, fields: Node) -> Command:
     if fields["renameType"] == "OBJECT_COLUMN":
-        raise _RefusalError("renaming a column", reader.statement.start, _NEW_TABLE)
+        raise RefusalError("renaming a column", reader.statement.start, _NEW_TABLE)
     if fields["renameType"] != "OBJECT_TABLE":
         return _object_kind("ALTER", fields["renameType"])
     name = reader.name(reader.after(reader.statement) - 1, fields["newname"])
@@ -261,13 +261,13 @@ def _alter_table(reader: Reader, fields: Node) -> Command:
     changes = [node["AlterTableCmd"] for node in fields["cmds"]]
     if any(change["subtype"] != "AT_AddColumn" for change in changes):
         hint = f"ALTER TABLE can RENAME TO and ADD COLUMN. {_NEW_TABLE}"
-        raise _RefusalError("this form of ALTER TABLE", table.position, hint)
+        raise RefusalError("this form of ALTER TABLE", table.position, hint)
     if len(changes) > 1:
-        raise _RefusalError("adding several columns", table.position, "Add one a statement.")
+        raise RefusalError("adding several columns", table.position, "Add one a statement.")
     written = changes[0]["def"]["ColumnDef"]
     column = _column(reader, written)
     if any(each["contype"] in _KEYS for each in _constraints(written)):
-        raise _RefusalError("adding a key", column.name.position, _NEW_TABLE)
+        raise RefusalError("adding a key", column.name.position, _NEW_TABLE)
     return ddl.AddColumn(table, column, "missing_ok" in fields, "missing_ok" in changes[0])
 
 
@@ -290,7 +290,7 @@ def _create_index(reader: Reader, fields: Node) -> Command:
     index = _past(reader, reader.after(table.span), "(")
     position = reader.tokens[index].start
     if more:
-        raise _RefusalError("an index on several columns", position, _ONE_COLUMN)
+        raise RefusalError("an index on several columns", position, _ONE_COLUMN)
     _refuse_any(column, _INDEX_COLUMN_CLAUSES, position)
     return ddl.CreateIndex(
         table,
@@ -320,7 +320,7 @@ def _create_database(reader: Reader, fields: Node) -> Command:
     for option in _options(reader, fields):
         value = option.value.text.lower() if isinstance(option.value, Constant) else None
         if value not in _DATABASE_DEFAULTS.get(option.name.text, ()):
-            raise _RefusalError(f"a database with this {option.name.text}", option.name.position)
+            raise RefusalError(f"a database with this {option.name.text}", option.name.position)
     return ddl.CreateDatabase(reader.name(reader.first() + 2, fields["dbname"]))
 
 
@@ -359,28 +359,20 @@ def _milvus_command(reader: Reader, fields: Node) -> Command:
     return command or Unsupported("LOAD")
 
 
-def _or_refused(read: _Read, reader: Reader, fields: Node) -> Command:
-    """Refuse when the statement runs, not when it is parsed: a temporary table may do anything."""
-    try:
-        return read(reader, fields)
-    except _RefusalError as refusal:
-        return refusal.command
-
-
-READERS: dict[str, _Read] = {
+READERS: dict[str, Callable[[Reader, Node], Command]] = {
     "AlterSeqStmt": _alter_sequence,
-    "AlterTableStmt": partial(_or_refused, _alter_table),
+    "AlterTableStmt": _alter_table,
     "CommentStmt": _comment,
     "CreateExtensionStmt": lambda _, fields: ddl.CreateExtension(fields["extname"]),
-    "CreateStmt": partial(_or_refused, _create_table),
+    "CreateStmt": _create_table,
     "CreateTableAsStmt": _create_table_as,
-    "CreatedbStmt": partial(_or_refused, _create_database),
+    "CreatedbStmt": _create_database,
     "DropStmt": _drop,
     "DropdbStmt": _drop_database,
-    "IndexStmt": partial(_or_refused, _create_index),
+    "IndexStmt": _create_index,
     "LoadStmt": _milvus_command,
     "ReindexStmt": _reindex,
-    "RenameStmt": partial(_or_refused, _rename),
+    "RenameStmt": _rename,
     "TruncateStmt": _truncate,
     "VacuumStmt": _vacuum,
 }

@@ -69,8 +69,7 @@ def _statement(reader: Reader, node: Node, span: st.Span) -> st.Statement:
         command = _WRAPPERS[kind](reader, fields, inner)
     else:
         read_blocks(reader, fields)
-        read = _READERS.get(kind, _unsupported)
-        command = st.CreateTemporary() if _creates_temporary(kind, fields) else read(reader, fields)
+        command = _command(reader, kind, fields)
     # EXECUTE binds the parameters of a PREPARE.
     parameters = [] if kind == "PrepareStmt" else _within(reader.extensions.parameters, span)
     return st.Statement(
@@ -97,11 +96,16 @@ def _within(found: list[tuple[st.Span, _T]], span: st.Span) -> list[tuple[st.Spa
     return found[first:stop]
 
 
-def _creates_temporary(kind: str, fields: Node) -> bool:
+def _command(reader: Reader, kind: str, fields: Node) -> st.Command:
     made: Any = fields
     for key in _CREATED.get(kind, ()):
         made = made.get(key, {})
-    return bool(made.get("relpersistence") == "t" or made.get("schemaname") == "pg_temp")
+    if made.get("relpersistence") == "t" or made.get("schemaname") == "pg_temp":
+        return st.CreateTemporary()
+    try:
+        return _READERS.get(kind, _unsupported)(reader, fields)
+    except parse_ddl.RefusalError as refusal:
+        return refusal.command
 
 
 def _inner_span(reader: Reader, fields: Node) -> st.Span:

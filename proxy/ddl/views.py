@@ -248,17 +248,14 @@ async def _infer(
     """The types of untyped literals, found by preparing the query with parameters for them."""
     if not literals:
         return {}
-    try:
-        found = await _types(context, statement, [[each] for each in literals])
-    except SqlError as error:
-        if not _is_about_the_query(error):
-            raise
+    found = await _types(context, statement, [[each] for each in literals])
+    if found is None:
         if len(literals) > MAX_TRIALS:
             raise SqlError(
                 State.STATEMENT_TOO_COMPLEX,
                 "cannot tell which strings of this view are times",
                 hint="Cast those that look like one, to timestamptz or to text.",
-            ) from None
+            )
         found = [await _type_alone(context, statement, each, literals) for each in literals]
     return dict(zip(literals, found, strict=True))
 
@@ -268,25 +265,24 @@ async def _type_alone(
 ) -> str | None:
     """One literal's type, if a parameter can stand there. GROUP BY needs one for all equal ones."""
     for places in ([wanted], [each for each in literals if each.text == wanted.text]):
-        try:
-            return (await _types(context, statement, [places]))[0]
-        except SqlError as error:
-            if not _is_about_the_query(error):
-                raise
+        if found := await _types(context, statement, [places]):
+            return found[0]
     return None
 
 
 async def _types(
     context: Context, statement: Statement, places: Sequence[list[StringLiteral]]
-) -> list[str | None]:
+) -> list[str | None] | None:
+    """The type of a parameter put in each group of places. None if the query is then invalid."""
     edits = [(each.span, f"${n}") for n, group in enumerate(places, 1) for each in group]
     text = Text([(edited(statement, edits).sql, None, False)])
-    query = await prepare_text(context, text, [0] * len(places))
+    try:
+        query = await prepare_text(context, text, [0] * len(places))
+    except SqlError as error:
+        if error.sqlstate.startswith(("42", "22", "0A")):
+            return None
+        raise
     return [_TYPES.get(oid) for oid in query.oids]
-
-
-def _is_about_the_query(error: SqlError) -> bool:
-    return error.sqlstate.startswith(("42", "22", "0A"))
 
 
 def _with_own_zone(statement: Statement) -> Iterator[Span]:

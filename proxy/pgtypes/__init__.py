@@ -5,7 +5,7 @@ from proxy.pgtypes.base import Bits, Interval, PgType, Sparse, Style
 from proxy.pgtypes.casts import can_cast, cast, type_modifier
 from proxy.pgtypes.datetimes import DATE, INTERVAL, TIMESTAMP, TIMESTAMPTZ, parse_timezone
 from proxy.pgtypes.numbers import BOOL, FLOAT4, FLOAT8, INT2, INT4, INT8, NUMERIC, OID
-from proxy.pgtypes.rows import DataRows, decode, decode_rows, encode_rows, has_nul
+from proxy.pgtypes.rows import DataRows, decode, encode_rows, has_nul
 from proxy.pgtypes.strings import (
     BPCHAR,
     BYTEA,

@@ -2,7 +2,6 @@
 
 import re
 import struct
-from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -126,27 +125,23 @@ def _receive_items(data: bytes, count: int, element: PgType) -> list[Any]:
         if cells["size"].tobytes() == element.size.to_bytes(4) * count:
             numbers: list[Any] = cells["value"].tolist()
             return numbers
-    return read_cells(data, 0, [element.receive] * count)
+    items: list[Any] = []
+    at = 0
+    for _ in range(count):
+        length = int.from_bytes(data[at : at + 4], signed=True)
+        at += 4 + max(length, 0)
+        if length < -1 or at > len(data):
+            raise invalid_binary("array")
+        items.append(None if length < 0 else element.receive(data[at - length : at]))
+    if at != len(data):
+        raise invalid_binary("array")
+    return items
 
 
 def _quote(item: bytes) -> bytes:
     if _NEEDS_QUOTES.search(item):
         return b'"%b"' % item.replace(b"\\", b"\\\\").replace(b'"', b'\\"')
     return item
-
-
-def read_cells(data: bytes, at: int, receivers: Sequence[Callable[[bytes], Any]]) -> list[Any]:
-    """The length-prefixed values that fill `data` from `at`, as in arrays and DataRows."""
-    values: list[Any] = []
-    for receive in receivers:
-        length = int.from_bytes(data[at : at + 4], signed=True)
-        at += 4 + max(length, 0)
-        if length < -1 or at > len(data):
-            raise invalid_binary("array or row")
-        values.append(None if length < 0 else receive(data[at - length : at]))
-    if at != len(data):
-        raise invalid_binary("array or row")
-    return values
 
 
 def array_of(element: PgType) -> PgType:
@@ -177,7 +172,7 @@ def _array_type(element: PgType) -> PgType:
             message = f"binary data has array element type {element_oid} instead of {element.oid}"
             raise SqlError(State.DATATYPE_MISMATCH, message)
         if dimensions == 0:
-            return read_cells(data, 12, ())
+            return _receive_items(data[12:], 0, element)
         count, lower_bound = unpack(">Ii", data[12:20], label)
         if dimensions > 1 or lower_bound not in (0, 1):  # some drivers count from 0
             raise _unsupported_shape()

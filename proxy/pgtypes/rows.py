@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from proxy.pgtypes.arrays import NULL_CELL, NUMBER_CODES, read_cells
+from proxy.pgtypes.arrays import NULL_CELL, NUMBER_CODES
 from proxy.pgtypes.base import PgType, Style
 from proxy.pgtypes.numbers import FLOAT4, FLOAT8, INT2, INT4, INT8, write_floats
 from proxy.pgtypes.strings import JSONB, STRINGS, Texts, decode_text, encode_texts, has_json_nul
@@ -22,12 +22,6 @@ _FEW_ROWS = 24  # up to which numpy costs more than it saves
 def decode(pg_type: PgType, data: bytes, binary: bool, style: Style) -> Any:
     """The value that a client sent."""
     return pg_type.receive(data) if binary else pg_type.input(decode_text(data), style)
-
-
-def decode_rows(types: Sequence[PgType], rows: Iterable[bytes], style: Style) -> list[list[Any]]:
-    """The values in binary DataRow messages."""
-    receivers = [pg_type.receive for pg_type in types]
-    return [read_cells(row, _HEADER.size, receivers) for row in rows]
 
 
 def has_nul(pg_type: PgType, column: Sequence[Any]) -> bool:

@@ -49,8 +49,11 @@ def test_bulk_encoding_equals_one_value_at_a_time(types, data):
     assert list(pg.encode_rows(types, columns, binary, STYLE)) == [
         data_row(types, r, binary) for r in rows
     ]
-    messages = pg.encode_rows(types, columns, [True] * len(types), STYLE)
-    assert pg.decode_rows(types, messages, STYLE) == [list(row) for row in rows]
+    all_binary = [True] * len(types)
+    messages = pg.encode_rows(types, columns, all_binary, STYLE)
+    assert list(messages) == [data_row(types, r, all_binary) for r in rows]
+    for pg_type, column in zip(types, columns, strict=True):
+        assert all(v is None or pg_type.receive(pg_type.send(v)) == v for v in column)
 
 
 def test_columns_may_be_numpy_arrays():
