@@ -42,7 +42,7 @@ pass on only the kinds of statement that they mean to support.
 import asyncio
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -89,29 +89,25 @@ class Pool:
         self._limits = limits
         self._places = asyncio.Semaphore(limits.backends)
         self._shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()  # by user
-        self._lent: dict[Backend, tuple[Login, asyncio.Semaphore]] = {}  # keeps each share alive
+        self._lent: dict[Backend, tuple[Login, ExitStack]] = {}  # closing that frees its place
         self._idle: dict[Backend, tuple[Login, float]] = {}  # oldest first
-        self._taken = 0  # places of backends that are lent, or about to be
+        self._taken: set[ExitStack] = set()  # places of backends that are lent, or about to be
 
     async def lease(self, login: Login) -> Backend:
-        share = self._shares.setdefault(login.user, asyncio.Semaphore(self._limits.user_backends))
-        await self._take_place(share)
-        try:
+        with ExitStack() as place:
+            await self._take_place(login.user, place)
             backend = await self._reuse(login) or await self._connect(login)
-        except BaseException:
-            self._free_place(share)
-            raise
-        self._lent[backend] = login, share
+            self._lent[backend] = login, place.pop_all()
         return backend
 
     def release(self, backend: Backend) -> None:
-        login, share = self._lent.pop(backend)
+        login, place = self._lent.pop(backend)
         backend.reset()
         if backend.is_open:
             self._idle[backend] = (login, time.monotonic())
         else:  # if it crashed, PostgreSQL is about to end the others
             self.forget(login.server)
-        self._free_place(share)
+        place.close()
 
     def forget(self, server: Server) -> None:
         for backend, (login, _) in list(self._idle.items()):
@@ -127,46 +123,35 @@ class Pool:
                 with suppress(SqlError):  # it is restarting, which empties temporary tables
                     await self._check_disk(server)
 
-    async def _take_place(self, share: asyncio.Semaphore) -> None:
+    async def _take_place(self, user: str, place: ExitStack) -> None:
+        share = self._shares.setdefault(user, asyncio.Semaphore(self._limits.user_backends))
         try:
             async with asyncio.timeout(self._limits.wait_seconds):
-                await share.acquire()
-                try:
-                    await self._places.acquire()
-                except BaseException:
-                    share.release()
-                    raise
+                for semaphore in share, self._places:
+                    await semaphore.acquire()
+                    place.callback(semaphore.release)
         except TimeoutError:
             raise SqlError(
                 State.TOO_MANY_CONNECTIONS,
                 "all backends of the SQL engine that this user may have are in use",
                 hint="Sessions hold one while they have cursors or temporary tables.",
             ) from None
-        self._taken += 1
-
-    def _free_place(self, share: asyncio.Semaphore) -> None:
-        share.release()
-        self._taken -= 1
-        self._places.release()
+        self._taken.add(place)
+        place.callback(self._taken.remove, place)
 
     async def _reuse(self, login: Login) -> Backend | None:
         while backend := next((b for b in reversed(self._idle) if self._idle[b][0] == login), None):
             del self._idle[backend]
-            try:
+            with ExitStack() as unusable, suppress(SqlError):
+                unusable.callback(backend.close)
                 await backend.finish()
-            except SqlError:
-                pass
-            except asyncio.CancelledError:
-                backend.close()
-                raise
-            else:
                 if backend.is_open:
+                    unusable.pop_all()
                     return backend
-            backend.close()
         return None
 
     async def _connect(self, login: Login) -> Backend:
-        while self._taken + len(self._idle) > self._limits.backends:
+        while len(self._taken) + len(self._idle) > self._limits.backends:
             self._retire(next(iter(self._idle)))
         return await login.server.connect(login.database, login.user, login.settings)
 

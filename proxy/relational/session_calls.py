@@ -25,7 +25,6 @@ from proxy.search.running import with_lookups
 from proxy.session.context import Context
 from proxy.session.session_functions import FUNCTIONS, version_text
 from proxy.session.settings import PARAMETERS, is_forwarded
-from proxy.session.state import Activity
 from proxy.session.tables import setval
 from sqlparse_ext.statements import CallSite, Span, Statement, StringLiteral
 
@@ -164,7 +163,7 @@ async def _fact(context: Context, name: str) -> object:
         case "query":
             return context.query
         case "pids":
-            return [each.pid for each in await context.services.peers.activity(context.user)]
+            return [each["pid"] for each in await context.services.peers.activity(context.user)]
     return {key: context.settings[key] for key in PARAMETERS if not is_forwarded(key)}
 
 
@@ -186,7 +185,7 @@ async def _view_call(context: Context, view: str) -> str | None:
     if view == "pg_cursors":
         rows = context.open_cursors()
     elif view in ("pg_stat_activity", "pg_stat_ssl"):
-        rows = list(map(_activity_row, await context.services.peers.activity(context.user)))
+        rows = await context.services.peers.activity(context.user)
     else:
         return None
     return f"jsonb_populate_recordset(NULL::pg_catalog.{view}, {_json(rows)})"
@@ -194,25 +193,6 @@ async def _view_call(context: Context, view: str) -> str | None:
 
 def _json(value: object) -> str:
     return literal(orjson.dumps(value).decode())
-
-
-def _activity_row(peer: Activity) -> dict[str, object]:
-    """The columns of pg_stat_activity and of pg_stat_ssl. Each takes those that it has."""
-    return {
-        "ssl": peer.cipher is not None,
-        **dict(zip(("cipher", "version", "bits"), peer.cipher or (), strict=False)),
-        "pid": peer.pid,
-        "datname": peer.database,
-        "usename": peer.user,
-        "application_name": peer.application,
-        "client_addr": peer.client_host or None,
-        "client_port": peer.client_port,
-        "backend_start": peer.connected,
-        "query_start": peer.query_start,
-        "state": peer.state,
-        "query": peer.query,
-        "backend_type": "client backend",
-    }
 
 
 class EmbedCalls:

@@ -7,8 +7,10 @@ cancellation into an error for the client. The loss of the socket cancels it for
 import asyncio
 import logging
 import math
+import secrets
 import time
 from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
 from typing import Any
 
 from proxy import router
@@ -100,10 +102,11 @@ class Interrupt:
 class Dialogue:
     def __init__(self, stream: Stream, session: Session, parser: Parser, meter: Meter) -> None:
         self._limits = limits = session.context.config.limits
-        self.session, self._parser = session, parser
+        self.session, self.context, self._parser = session, session.context, parser
+        self.cancel_key, self.connected = secrets.token_bytes(4), datetime.now(UTC)
         self.interrupt = Interrupt(stream.task, session.context.settings, limits.statement_seconds)
         self.idle = True  # between cycles: nothing has been asked since ReadyForQuery
-        self._stream = stream
+        self.stream = stream
         self._transaction = session.context.transaction
         self._meter = meter
         self._idle_alarm = Alarm(self._end_if_idle_in_transaction)
@@ -114,7 +117,7 @@ class Dialogue:
         self._ready()
         while True:
             try:
-                message = await self._stream.receive()
+                message = await self.stream.receive()
                 if isinstance(message, frontend.Terminate):
                     return
                 if handle := _HANDLERS.get(type(message)):  # COPY data after an error is dropped
@@ -135,7 +138,7 @@ class Dialogue:
         """End the connection as soon as it is between transactions."""
         self._draining = True
         if self.idle and not self._transaction.in_block:
-            self._stream.dismiss()
+            self.stream.dismiss()
 
     async def close(self) -> None:
         self.interrupt.alarm.close()
@@ -144,27 +147,27 @@ class Dialogue:
 
     async def _fail(self, error: SqlError) -> None:
         self._meter.error(error)
-        self._stream.send(backend.error_response(error))
+        self.stream.send(backend.error_response(error))
         await self.session.fail()
-        if self._stream.decoder.failed():
+        if self.stream.decoder.failed():
             self._ready()
 
     def _ready(self) -> None:
-        for name, value in self.session.context.settings.unreported():
-            self._stream.send(backend.parameter_status(name, value))
-        self._stream.send(backend.ready_for_query(self._transaction.status))
-        self.idle, self.session.context.query = True, ""
+        for name, value in self.context.settings.unreported():
+            self.stream.send(backend.parameter_status(name, value))
+        self.stream.send(backend.ready_for_query(self._transaction.status))
+        self.idle, self.context.query = True, ""
         if self._transaction.in_block:
-            own = milliseconds(self.session.context.settings[_IDLE_SETTING]) / 1000
+            own = milliseconds(self.context.settings[_IDLE_SETTING]) / 1000
             times = filter(None, (own, self._limits.idle_in_transaction_seconds))
             self._idle_alarm.set(time.monotonic() + min(times, default=float("inf")))
         elif self._draining:
-            self._stream.dismiss()
+            self.stream.dismiss()
 
     def _end_if_idle_in_transaction(self) -> None:
         if self.idle and self._transaction.in_block:
             why = "terminating connection due to idle-in-transaction timeout"
-            self._stream.terminate(State.IDLE_IN_TRANSACTION_SESSION_TIMEOUT, why)
+            self.stream.terminate(State.IDLE_IN_TRANSACTION_SESSION_TIMEOUT, why)
 
     async def _query(self, message: frontend.SimpleQuery) -> None:
         self.session.statements.pop("")
@@ -172,7 +175,7 @@ class Dialogue:
             lifted = await self._parser.lift(message.sql)
             statements = (lifted,) if lifted else await self.session.parse(message.sql)
         if not statements:
-            self._stream.send(backend.EMPTY_QUERY_RESPONSE)
+            self.stream.send(backend.EMPTY_QUERY_RESPONSE)
             if not self._transaction.in_block:
                 await self._transaction.commit()
         for statement in statements:
@@ -182,11 +185,11 @@ class Dialogue:
                     tag, count = await self._run_whole(await self._portal_for(statement))
                     if statement is statements[-1] and not self._transaction.in_block:
                         await self._transaction.commit()  # so that no tag precedes its failure
-                    elif self._stream.should_yield():
-                        await self._stream.flush()
+                    elif self.stream.should_yield():
+                        await self.stream.flush()
             finally:
                 self._measure(statement.text, started, count)
-            self._stream.send(backend.command_complete(tag))
+            self.stream.send(backend.command_complete(tag))
         self._ready()
 
     async def _portal_for(self, statement: Statement | Lifted) -> Portal:
@@ -233,7 +236,7 @@ class Dialogue:
             else:
                 parsed = Parsed(None, Prepared())
         self.session.statements.add(message.name, parsed)
-        self._stream.send(backend.PARSE_COMPLETE)
+        self.stream.send(backend.PARSE_COMPLETE)
 
     async def _bind(self, message: frontend.Bind) -> None:
         parsed = self.session.statements[message.statement]
@@ -243,17 +246,17 @@ class Dialogue:
         arguments = list(zip(message.arguments, binary, strict=True))
         portal = Portal(parsed, arguments, message.binary_results or (False,))
         await self.session.portals.add(message.portal, portal)
-        self._stream.send(backend.BIND_COMPLETE)
+        self.stream.send(backend.BIND_COMPLETE)
 
     async def _describe(self, message: frontend.Describe) -> None:
         if not message.is_portal:
             parsed = self.session.statements[message.name]
             parsed.described = parsed.prepared.columns
-            self._stream.send(backend.parameter_description(parsed.prepared.parameter_oids))
+            self.stream.send(backend.parameter_description(parsed.prepared.parameter_oids))
             self._send_description(parsed.described, ())
             return
         portal = self.session.portals[message.name]
-        if portal.columns is not None and self._stream.decoder.executes_next(message.name):
+        if portal.columns is not None and self.stream.decoder.executes_next(message.name):
             # It is about to run anyway, and only running it shows whether the table has changed.
             portal.started = time.monotonic()
             try:
@@ -268,7 +271,7 @@ class Dialogue:
     async def _execute(self, message: frontend.Execute) -> None:
         portal = self.session.portals[message.portal]
         if portal.parsed.statement is None:
-            self._stream.send(backend.EMPTY_QUERY_RESPONSE)
+            self.stream.send(backend.EMPTY_QUERY_RESPONSE)
             return
         started, portal.started, count = portal.started or time.monotonic(), 0.0, 0
         try:
@@ -279,19 +282,19 @@ class Dialogue:
         finally:
             self._measure(portal.parsed.text, started, count)
         if message.max_rows and count == message.max_rows:
-            self._stream.send(backend.PORTAL_SUSPENDED)
+            self.stream.send(backend.PORTAL_SUSPENDED)
         else:
-            self._stream.send(backend.command_complete(result.tag(count)))
+            self.stream.send(backend.command_complete(result.tag(count)))
 
     async def _close(self, message: frontend.Close) -> None:
         if message.is_portal:
             await self.session.portals.discard(message.name)
         else:
             self.session.statements.pop(message.name)
-        self._stream.send(backend.CLOSE_COMPLETE)
+        self.stream.send(backend.CLOSE_COMPLETE)
 
     async def _flush(self, message: frontend.Flush) -> None:
-        self._stream.write()
+        self.stream.write()
 
     async def _sync(self, message: frontend.Sync) -> None:
         if not self._transaction.in_block:
@@ -303,19 +306,19 @@ class Dialogue:
         raise not_supported("fast-path function calls are not supported")
 
     def _measure(self, text: str, started: float, rows: int) -> None:
-        self._meter.statement(self.session.context, text, time.monotonic() - started, rows)
+        self._meter.statement(self.context, text, time.monotonic() - started, rows)
 
     def _send_description(self, columns: Columns | None, formats: Formats) -> None:
         if columns is None:
-            self._stream.send(backend.NO_DATA)
+            self.stream.send(backend.NO_DATA)
         else:
             if self._described[:2] != (columns, formats):  # a plan keeps its columns
                 message = backend.row_description(columns, spread(formats, len(columns)))
                 self._described = columns, formats, message
-            self._stream.send(self._described[2])
+            self.stream.send(self._described[2])
 
     async def _send_rows(self, result: Result, limit: int, formats: Formats) -> int:
-        count, stream = 0, self._stream
+        count, stream = 0, self.stream
         while rows := await result.fetch(limit and limit - count, formats):
             count += len(rows)
             stream.send(rows.data if isinstance(rows, DataRows) else b"".join(rows))

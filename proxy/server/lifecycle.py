@@ -63,8 +63,7 @@ async def running(
         setup = Setup(config, milvus_endpoint(config.milvus, uri), policy)
         memory = SharedMemory.create(config.workers)
         endpoints = Endpoints(config, setup.endpoint, memory)
-        stack.push_async_callback(endpoints.stop)
-        ops_port = await endpoints.start()
+        ops_port = await endpoints.start(stack)
         adopt = await stack.enter_async_context(
             supervising(setup, memory, sockets)
             if config.workers > 1

@@ -12,7 +12,6 @@ import secrets
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, closing, suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -79,40 +78,32 @@ async def answer_calls(address: Path, answer: Callable[..., object]) -> asyncio.
     return await asyncio.start_unix_server(serve, str(address))
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
-    key: bytes
-    stream: Stream
-    dialogue: Dialogue
-    connected: datetime
-
-    @property
-    def context(self) -> Context:
-        return self.dialogue.session.context
-
-    def activity(self, user: str) -> Activity:
-        context, (text, started) = self.context, self.dialogue.session.latest
-        host, port = self.stream.peer
-        return Activity(
-            pid=context.pid,
-            database=context.database,
-            user=context.user,
-            application=context.settings["application_name"],
-            client_host=host,
-            client_port=port,
-            connected=self.connected,
-            query_start=datetime.fromtimestamp(started, UTC) if started else None,
-            state=_IDLE_STATES[context.transaction.status] if self.dialogue.idle else "active",
-            query=text if context.user == user else "<insufficient privilege>",
-            cipher=self.stream.tls.cipher if self.stream.tls else None,
-        )
+def _activity_row(dialogue: Dialogue, user: str) -> Activity:
+    context, (text, started) = dialogue.context, dialogue.session.latest
+    host, port = dialogue.stream.peer
+    cipher = dialogue.stream.tls.cipher if dialogue.stream.tls else None
+    return {
+        "ssl": cipher is not None,
+        **dict(zip(("cipher", "version", "bits"), cipher or (), strict=False)),
+        "pid": context.pid,
+        "datname": context.database,
+        "usename": context.user,
+        "application_name": context.settings["application_name"],
+        "client_addr": host or None,
+        "client_port": port,
+        "backend_start": dialogue.connected,
+        "query_start": datetime.fromtimestamp(started, UTC) if started else None,
+        "state": _IDLE_STATES[context.transaction.status] if dialogue.idle else "active",
+        "query": text if context.user == user else "<insufficient privilege>",
+        "backend_type": "client backend",
+    }
 
 
 class Registry:
     """This worker's connections. A pid modulo the number of workers is the worker that has it."""
 
     def __init__(self, memory: SharedMemory, addresses: list[Path]) -> None:
-        self.entries: dict[int, Entry] = {}
+        self.dialogues: dict[int, Dialogue] = {}
         self._memory = memory
         self._addresses = addresses
 
@@ -130,11 +121,11 @@ class Registry:
         while True:
             memory.own[SESSIONS_BEGUN] += 1
             serial = memory.own[SESSIONS_BEGUN] % (2**31 // memory.workers)
-            if (pid := serial * memory.workers + memory.worker) and pid not in self.entries:
+            if (pid := serial * memory.workers + memory.worker) and pid not in self.dialogues:
                 return pid
 
     def leave(self, pid: int) -> None:
-        self.entries.pop(pid, None)
+        self.dialogues.pop(pid, None)
         self._memory.own[CONNECTIONS] -= 1
 
     async def cancel(self, pid: int, key: bytes) -> None:
@@ -142,7 +133,7 @@ class Registry:
 
     async def activity(self, user: str) -> list[Activity]:
         """The connections that share an account with the user. Others would reveal databases."""
-        contexts = [entry.context for entry in self.entries.values()]
+        contexts = [dialogue.context for dialogue in self.dialogues.values()]
         accounts = {each.account.name for each in contexts if each.user == user}
         return await self._ask_all("_activity", user, accounts)
 
@@ -169,23 +160,23 @@ class Registry:
         return [item for answer in await asyncio.gather(*calls) for item in answer or ()]
 
     def _cancel(self, pid: int, key: bytes) -> None:
-        if (entry := self.entries.get(pid)) and secrets.compare_digest(entry.key, key):
-            entry.dialogue.interrupt.cancel()
+        if (found := self.dialogues.get(pid)) and secrets.compare_digest(found.cancel_key, key):
+            found.interrupt.cancel()
 
     def _activity(self, user: str, accounts: set[str]) -> list[Activity]:
-        entries = self.entries.values()
-        return [each.activity(user) for each in entries if each.context.account.name in accounts]
+        seen = (each for each in self.dialogues.values() if each.context.account.name in accounts)
+        return [_activity_row(each, user) for each in seen]
 
     def _occupants(self, database: str) -> list[int]:
-        return [pid for pid, entry in self.entries.items() if entry.context.database == database]
+        return [pid for pid, each in self.dialogues.items() if each.context.database == database]
 
     def _signal(self, user: str, pid: int, terminate: bool) -> str | None:
         """Cancel or end a connection if it is the user's, and say whose it is."""
-        if (entry := self.entries.get(pid)) is None:
+        if (dialogue := self.dialogues.get(pid)) is None:
             return None
-        owner = entry.context.user
+        owner = dialogue.context.user
         if owner == user:
-            (entry.stream.terminate if terminate else entry.dialogue.interrupt.cancel)()
+            (dialogue.stream.terminate if terminate else dialogue.interrupt.cancel)()
         return owner
 
 
@@ -217,12 +208,12 @@ class Listener:
         await asyncio.sleep(0)  # for the tasks of those just accepted to begin
         for stream in self._arriving:
             stream.terminate()
-        for entry in self._registry.entries.values():
-            entry.dialogue.drain()
+        for dialogue in self._registry.dialogues.values():
+            dialogue.drain()
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=self._limits.drain_seconds)
-        for entry in self._registry.entries.values():
-            entry.stream.terminate()
+        for dialogue in self._registry.dialogues.values():
+            dialogue.stream.terminate()
         while self._tasks:
             await asyncio.wait(self._tasks)
         await self._parser.close()
@@ -312,13 +303,12 @@ class Listener:
         )
 
     def _begin(self, stream: Stream, context: Context, cleanup: AsyncExitStack) -> Dialogue:
-        key = secrets.token_bytes(4)
-        stream.send(backend.backend_key_data(context.pid, key))
-        stream.decoder.logged_in()
         session = Session(context, router.route, self._parser.parse)
         dialogue = Dialogue(stream, session, self._parser, self._meter)
         cleanup.push_async_callback(dialogue.close)
-        self._registry.entries[context.pid] = Entry(key, stream, dialogue, datetime.now(UTC))
+        self._registry.dialogues[context.pid] = dialogue
+        stream.send(backend.backend_key_data(context.pid, dialogue.cancel_key))
+        stream.decoder.logged_in()
         return dialogue
 
 

@@ -12,8 +12,8 @@ import re
 import time
 import traceback
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, closing, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from http import HTTPStatus
@@ -157,7 +157,9 @@ class _Totals(Collector):
     milvus_up: bool
 
     def collect(self) -> Iterator[Metric]:
-        total = self._total
+        def total(cell: int) -> int:
+            return sum(self.memory.column(cell))
+
         yield GaugeMetricFamily("pgmilvus_milvus_up", "Whether Milvus answers", self.milvus_up)
         yield GaugeMetricFamily("pgmilvus_connections", "Open sessions", total(CONNECTIONS))
         yield CounterMetricFamily("pgmilvus_sessions", "Sessions begun", total(SESSIONS_BEGUN))
@@ -170,17 +172,12 @@ class _Totals(Collector):
             total(MICROSECONDS) / 1e6,
         )
         errors = CounterMetricFamily("pgmilvus_errors", "By SQLSTATE class", labels=["class"])
-        yield self._fill(errors, FIRST_ERROR, ERROR_CLASSES)
+        for cell, kind in enumerate(ERROR_CLASSES, FIRST_ERROR):
+            errors.add_metric([kind], total(cell))
         refused = CounterMetricFamily("pgmilvus_logins_refused", "By cause", labels=["cause"])
-        yield self._fill(refused, FIRST_REFUSAL, REFUSALS.values())
-
-    def _fill(self, family: CounterMetricFamily, first: int, labels: Iterable[str]) -> Metric:
-        for cell, label in enumerate(labels, first):
-            family.add_metric([label], self._total(cell))
-        return family
-
-    def _total(self, cell: int) -> int:
-        return sum(self.memory.column(cell))
+        for cell, cause in enumerate(REFUSALS.values(), FIRST_REFUSAL):
+            refused.add_metric([cause], total(cell))
+        yield from (errors, refused)
 
 
 class Endpoints:
@@ -188,35 +185,28 @@ class Endpoints:
         self._config = config
         self._engine = Engine(milvus)
         self._memory = memory
-        self._server: asyncio.Server | None = None
         self._clients: dict[asyncio.StreamWriter, None] = {}  # the oldest first
         self.accepting = False  # whether the proxy takes clients
         self._probing = asyncio.Lock()
         self._milvus_up, self._probed = False, -math.inf
-        self._first_look: asyncio.Task[None] | None = None
 
-    async def start(self) -> int | None:
+    async def start(self, cleanup: AsyncExitStack) -> int | None:
         """Listen, if that is wanted, and say on which port."""
-        self._first_look = asyncio.create_task(self._warn_if_unusable())
+        cleanup.push_async_callback(self._engine.close)
+        cleanup.callback(asyncio.create_task(self._warn_if_unusable()).cancel)
         ops = self._config.ops
         if ops.port is None:
             return None
         try:
-            self._server = await asyncio.start_server(
+            server = await asyncio.start_server(
                 self._serve, ops.host, ops.port, limit=_MAX_REQUEST_BYTES
             )
         except OSError as error:
             raise StartupError(
                 f"cannot listen on {ops.host}:{ops.port}: {error.strerror}. Change ops.port."
             ) from None
-        return int(self._server.sockets[0].getsockname()[1])
-
-    async def stop(self) -> None:
-        if self._server:
-            self._server.close()
-        if self._first_look:
-            self._first_look.cancel()
-        await self._engine.close()
+        cleanup.callback(server.close)
+        return int(server.sockets[0].getsockname()[1])
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if len(self._clients) >= _MAX_CLIENTS:

@@ -5,7 +5,7 @@ goes through the same three. A cursor is a portal that DECLARE has named.
 """
 
 import time
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -47,6 +47,7 @@ class Portal:
     listing: dict[str, object] | None = None  # a cursor's row in pg_cursors
     row: int = 0  # where FETCH has got to
     started: float = 0.0  # if Describe has set it running, when that was
+    has_failed: bool = False  # in a fetch, so going on would skip rows or feign their end
 
     @property
     def columns(self) -> Columns | None:
@@ -171,24 +172,6 @@ def over_limit(amount: str, setting: str) -> SqlError:
     )
 
 
-class _Failed(Result):
-    """Replaces a result after a failed fetch, as going on would skip rows or feign their end."""
-
-    def __init__(self, result: Result) -> None:
-        self.columns = result.columns
-        self._result = result
-
-    async def fetch(self, limit: int, formats: Formats) -> Collection[bytes]:
-        raise SqlError(
-            State.OBJECT_NOT_IN_PREREQUISITE_STATE,
-            "portal cannot be run, since an earlier fetch from it failed",
-            hint="Close it, and run its query again.",
-        )
-
-    async def close(self) -> None:
-        await self._result.close()
-
-
 class Session:
     def __init__(
         self,
@@ -226,6 +209,12 @@ class Session:
                 portal.result = await prepared.open_cursor(context, portal.arguments, portal.cursor)
             else:
                 portal.result = await prepared.run(context, portal.arguments, portal.formats)
+        elif portal.has_failed:
+            raise SqlError(
+                State.OBJECT_NOT_IN_PREREQUISITE_STATE,
+                "portal cannot be run, since an earlier fetch from it failed",
+                hint="Close it, and run its query again.",
+            )
         return portal.result
 
     def check_not_failed(self, statement: Statement | None) -> None:
@@ -242,8 +231,7 @@ class Session:
     async def fail(self) -> None:
         while self.running:
             portal = self.running.pop()
-            if portal.result and not isinstance(portal.result, _Failed):
-                portal.result = _Failed(portal.result)
+            portal.has_failed = portal.result is not None
         await self.context.transaction.fail()
 
     async def close(self) -> None:

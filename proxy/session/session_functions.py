@@ -1,9 +1,10 @@
 """What drivers and pools ask about the session. It takes neither Milvus nor the companion."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
+from inspect import isawaitable
 from typing import Any
 
 from proxy.errors import NotNative, SqlError, State
@@ -27,14 +28,14 @@ def version_text(context: Context) -> str:
     return f"PostgreSQL {context.settings['server_version']} ({_PRODUCT})"
 
 
-async def _set_config(context: Context, name: str | None, text: str | None, local: bool) -> str:
+def _set_config(context: Context, name: str | None, text: str | None, local: bool) -> str:
     if name is None:
         raise SqlError(State.NULL_VALUE_NOT_ALLOWED, "SET requires parameter name")
     context.settings.set(name, text, local=bool(local))
     return context.settings[name]
 
 
-async def _current_schema(context: Context) -> str | None:
+def _current_schema(context: Context) -> str | None:
     path = (each.strip(' "') for each in context.settings["search_path"].split(","))
     return next((each for each in path if each in _SCHEMAS), None)
 
@@ -50,31 +51,28 @@ async def _signal(terminate: bool, context: Context, pid: int | None) -> bool | 
 
 @dataclass(frozen=True, slots=True)
 class SessionFunction:
-    takes: tuple[PgType, ...]
     gives: PgType
-    call: Callable[..., Awaitable[object]]
+    answer: Callable[..., object]
+    takes: tuple[PgType, ...] = ()
 
-
-def _plain(gives: PgType, answer: Callable[..., object], *takes: PgType) -> SessionFunction:
-    async def call(context: Context, *arguments: object) -> object:
-        return answer(context, *arguments)
-
-    return SessionFunction(takes, gives, call)
+    async def call(self, context: Context, *arguments: object) -> object:
+        value = self.answer(context, *arguments)
+        return await value if isawaitable(value) else value
 
 
 FUNCTIONS = {
-    "current_catalog": _plain(NAME, lambda context: context.database),
-    "current_database": _plain(NAME, lambda context: context.database),
-    "current_schema": SessionFunction((), NAME, _current_schema),
-    "current_setting": _plain(TEXT, lambda context, key: context.settings[key], TEXT),
-    "current_user": _plain(NAME, lambda context: context.user),
-    "pg_advisory_unlock_all": _plain(_VOID, lambda _: ""),  # none can be taken
-    "pg_backend_pid": _plain(INT4, lambda context: context.pid),
-    "pg_cancel_backend": SessionFunction((INT4,), BOOL, partial(_signal, False)),
-    "pg_terminate_backend": SessionFunction((INT4,), BOOL, partial(_signal, True)),
-    "session_user": _plain(NAME, lambda context: context.user),
-    "set_config": SessionFunction((TEXT, TEXT, BOOL), TEXT, _set_config),
-    "version": _plain(TEXT, version_text),
+    "current_catalog": SessionFunction(NAME, lambda context: context.database),
+    "current_database": SessionFunction(NAME, lambda context: context.database),
+    "current_schema": SessionFunction(NAME, _current_schema),
+    "current_setting": SessionFunction(TEXT, lambda context, key: context.settings[key], (TEXT,)),
+    "current_user": SessionFunction(NAME, lambda context: context.user),
+    "pg_advisory_unlock_all": SessionFunction(_VOID, lambda _: ""),  # none can be taken
+    "pg_backend_pid": SessionFunction(INT4, lambda context: context.pid),
+    "pg_cancel_backend": SessionFunction(BOOL, partial(_signal, False), (INT4,)),
+    "pg_terminate_backend": SessionFunction(BOOL, partial(_signal, True), (INT4,)),
+    "session_user": SessionFunction(NAME, lambda context: context.user),
+    "set_config": SessionFunction(TEXT, _set_config, (TEXT, TEXT, BOOL)),
+    "version": SessionFunction(TEXT, version_text),
 }
 
 

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from datetime import datetime
 from typing import Any, NamedTuple, Protocol
 
 from proxy.cache import Cache
@@ -22,22 +21,7 @@ from proxy.session.shared_memory import Coordinator
 from proxy.session.transaction import Transaction
 from proxy.wire import Decoder, backend
 
-
-@dataclass(frozen=True, slots=True)
-class Activity:
-    """One connection, as pg_stat_activity and pg_stat_ssl show it."""
-
-    pid: int
-    database: str
-    user: str
-    application: str
-    client_host: str
-    client_port: int
-    connected: datetime
-    query_start: datetime | None
-    state: str
-    query: str
-    cipher: tuple[str, str, int] | None  # its name, the version of TLS, and its bits
+Activity = dict[str, object]  # a connection, by the columns of pg_stat_activity and pg_stat_ssl
 
 
 class Peers(Protocol):
