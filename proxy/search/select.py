@@ -14,7 +14,7 @@ import numpy as np
 from proxy.catalog.schema import Collection, Field
 from proxy.catalog.scope import Scope, choose_partitions
 from proxy.conditions import Condition, plan_condition
-from proxy.errors import NotNative, SqlError, State
+from proxy.errors import NotNative, SqlError, State, not_supported
 from proxy.expressions import plan_value
 from proxy.expressions.bindings import Arguments, Bindings, Late, ParameterTypes, late
 from proxy.expressions.trees import named_target, parts
@@ -147,10 +147,9 @@ def distance_key(select: Select) -> Operation | None:
     keys = [named_target(each.expression, select) for each in select.order]
     distances = [each for each in keys if is_distance(each)]
     if len(distances) > 1:
-        raise SqlError(
-            State.FEATURE_NOT_SUPPORTED,
+        raise not_supported(
             "ORDER BY takes only one distance",
-            position=distances[1].position,
+            distances[1].position,
             hint="To combine searches, write ORDER BY HYBRID (branch, branch).",
         )
     if not keys:
@@ -202,8 +201,7 @@ def _plan_branch(
             position=written_limit.position,
         )
 
-    plan = plan_branch(distance, (shared, local), branch.options, parameters)
-    return plan, candidates
+    return plan_branch(distance, (shared, local), branch.options, parameters), candidates
 
 
 def _plan_search_condition(
@@ -211,10 +209,9 @@ def _plan_search_condition(
 ) -> Condition:
     for column in parts(owner.where, Column):
         if is_score(column, scope):  # it would pass for a dynamic key, and match nothing
-            raise SqlError(
-                State.FEATURE_NOT_SUPPORTED,
+            raise not_supported(
                 "the WHERE of a search cannot test its score",
-                position=column.position,
+                column.position,
                 hint="Bound the score with the options radius and range_filter.",
             )
     if bound := next(_distances(owner.where, scope), None):
@@ -424,10 +421,9 @@ def _measuring(request: Read, distance: Distance, bindings: Bindings) -> Read:
 
 def _explaining(request: requests.Hybrid, part: BranchPart) -> requests.Hybrid:
     if part.function.needs_shares and not request.reranker.has_shares:
-        raise SqlError(
-            State.FEATURE_NOT_SUPPORTED,
+        raise not_supported(
             "a model's score is not made of shares of the branches",
-            position=part.position,
+            part.position,
             hint="Use branch_rank and branch_score.",
         )
     return replace(request, explained=True)
