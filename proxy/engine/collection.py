@@ -30,7 +30,7 @@ from proxy.engine.schema import (
     read_record,
     schema_record,
 )
-from proxy.engine.segments import ROW_BITS, Snapshot
+from proxy.engine.segments import Snapshot, addresses_of
 from proxy.engine.storage import Storage, bytes_of, filled, has_room, need_room
 
 _LOGICAL_BITS = 18
@@ -156,9 +156,10 @@ class Collection:
             return str(lite.validate_timezone_name(asked))
         return str(self.properties.get("timezone") or self._defaults.get("timezone") or "UTC")
 
-    def check_partition(self, name: str) -> None:
-        if not self._storage.manifest.has_partition(name):
-            raise Refusal(f"partition not found[partition={name}]", Code.PARTITION_NOT_FOUND)
+    def check_partitions(self, *names: str) -> None:
+        for name in names:
+            if not self._storage.manifest.has_partition(name):
+                raise Refusal(f"partition not found[partition={name}]", Code.PARTITION_NOT_FOUND)
 
     def searched(self, partitions: Sequence[str]) -> Sequence[str]:
         """The partitions that a read covers, or none for all. They have to be loaded."""
@@ -167,7 +168,7 @@ class Collection:
             raise Refusal(reason, Code.COLLECTION_NOT_LOADED)
         released = self.released_partitions
         for name in partitions:
-            self.check_partition(name)
+            self.check_partitions(name)
             if name in released:
                 raise Refusal(f"partition not loaded[partition={name}]", Code.PARTITION_NOT_LOADED)
         if released and not partitions:
@@ -253,9 +254,8 @@ class Collection:
         with self.changing():
             if name in self.partitions:
                 before = self.snapshot()
-                parts = enumerate(before.parts)
-                found = [part.within([name]).nonzero()[0] + (n << ROW_BITS) for n, part in parts]
-                after = before.without(np.concatenate(found)) if found else before
+                rows = (part.within([name]).nonzero()[0] for part in before.parts)
+                after = before.without(addresses_of(rows))
                 self._rewrite(replace(after, seq=before.seq + 1), [name])
                 self.released_partitions = self.released_partitions - {name}
 

@@ -106,13 +106,14 @@ def _values(field: Field, data: Message, kind: pa.DataType, timezone: str) -> pa
     values = _scalars(data.scalars)
     if field.type == types.Timestamptz:
         values = [lite.parse_timestamptz(each or 0, timezone) for each in values]
-    for each in values if field.type == types.JSON else ():
-        (members if field.name == DYNAMIC else _check_json)(each or b"{}")
-    for each in filter(None, values) if field.type == types.Geometry else ():
-        lite.validate_geometry_wkt(each)
-    column = pa.array(
-        [each or b"{}" for each in values] if field.type == types.JSON else values, kind
-    )
+    elif field.type == types.JSON:
+        values = [each or b"{}" for each in values]
+        for each in values:
+            (members if field.name == DYNAMIC else _check_json)(each)
+    elif field.type == types.Geometry:
+        for each in filter(None, values):
+            lite.validate_geometry_wkt(each)
+    column = pa.array(values, kind)
     _check_lengths(field, column)
     return column
 

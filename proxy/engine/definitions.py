@@ -4,6 +4,7 @@ Each is a function named after its call. It returns the fields of its reply, if 
 """
 
 import json
+from copy import deepcopy
 from typing import Any
 
 from pymilvus.grpc_gen import common_pb2
@@ -29,10 +30,6 @@ _DENSE_INDEXES = (
 _SCALAR_INDEXES = ("INVERTED", "BITMAP", "STL_SORT", "TRIE", "NGRAM", "RTREE")
 
 
-def _collection(database: Database, request: Message) -> Collection:
-    return database.collection(request.collection_name)
-
-
 # The server
 
 
@@ -55,7 +52,8 @@ def alloc_timestamp(database: Database, request: Message) -> Reply:
 def run_analyzer(database: Database, request: Message) -> Reply:
     settings = request.analyzer_params
     if request.collection_name:
-        settings = _collection(database, request).schema.field(request.field_name).analyzer
+        schema = database.collection(request.collection_name).schema
+        settings = schema.field(request.field_name).analyzer
     if request.with_hash or request.with_detail or request.analyzer_names:
         raise unsupported("with_hash, with_detail and analyzer_names")
     analyzer = Analyzer(read_settings(settings))
@@ -124,8 +122,8 @@ def show_collections(database: Database, request: Message) -> Reply:
 
 
 def describe_collection(database: Database, request: Message) -> Reply:
-    found, schema = _collection(database, request), types.CollectionSchema()
-    schema.CopyFrom(found.schema.message)
+    found = database.collection(request.collection_name)
+    schema = deepcopy(found.schema.message)
     schema.name, schema.autoID = found.name, found.schema.auto_id
     return {
         "schema": schema,
@@ -140,18 +138,17 @@ def describe_collection(database: Database, request: Message) -> Reply:
     }
 
 
-def alter_collection(database: Database, request: Message) -> None:
-    found = _collection(database, request)
+def alter_collection(found: Collection, request: Message) -> None:
     with found.changing():
         kept = {k: v for k, v in found.properties.items() if k not in request.delete_keys}
         found.set_properties(kept | _properties(request.properties))
 
 
-def add_collection_field(database: Database, request: Message) -> None:
+def add_collection_field(found: Collection, request: Message) -> None:
     field = types.FieldSchema.FromString(request.schema)
     if not field.nullable or field.is_primary_key or field.is_partition_key:
         raise Refusal(f"added field {field.name} must be nullable, and no key")
-    _collection(database, request).add_field(field)
+    found.add_field(field)
 
 
 def rename_collection(database: Database, request: Message) -> None:
@@ -160,34 +157,30 @@ def rename_collection(database: Database, request: Message) -> None:
     database.rename(request.oldName, request.newName)
 
 
-def truncate_collection(database: Database, request: Message) -> None:
-    _collection(database, request).truncate()
+def truncate_collection(found: Collection, request: Message) -> None:
+    found.truncate()
 
 
-def load_collection(database: Database, request: Message) -> None:
-    _collection(database, request).set_loaded(loaded=True)
+def load_collection(found: Collection, request: Message) -> None:
+    found.set_loaded(loaded=True)
 
 
-def release_collection(database: Database, request: Message) -> None:
-    _collection(database, request).set_loaded(loaded=False)
+def release_collection(found: Collection, request: Message) -> None:
+    found.set_loaded(loaded=False)
 
 
-def _is_loaded(found: Collection, request: Message) -> bool:
-    return found.record.loaded and found.released_partitions.isdisjoint(request.partition_names)
-
-
-def get_load_state(database: Database, request: Message) -> Reply:
-    loaded = _is_loaded(_collection(database, request), request)
+def get_load_state(found: Collection, request: Message) -> Reply:
+    loaded = found.record.loaded and found.released_partitions.isdisjoint(request.partition_names)
     return {"state": common_pb2.LoadStateLoaded if loaded else common_pb2.LoadStateNotLoad}
 
 
-def get_loading_progress(database: Database, request: Message) -> Reply:
-    _collection(database, request).searched(request.partition_names)
+def get_loading_progress(found: Collection, request: Message) -> Reply:
+    found.searched(request.partition_names)
     return {"progress": 100, "refresh_progress": 100}
 
 
-def get_collection_statistics(database: Database, request: Message) -> Reply:
-    return {"stats": as_pairs({"row_count": _collection(database, request).snapshot().size})}
+def get_collection_statistics(found: Collection, request: Message) -> Reply:
+    return {"stats": as_pairs({"row_count": found.snapshot().size})}
 
 
 def flush(database: Database, request: Message) -> Reply:
@@ -204,8 +197,8 @@ def get_flush_state(database: Database, request: Message) -> Reply:
     return {"flushed": True}  # Flush answers only when it is done
 
 
-def manual_compaction(database: Database, request: Message) -> Reply:
-    _collection(database, request).compact()
+def manual_compaction(found: Collection, request: Message) -> Reply:
+    found.compact()
     return {"compactionID": timestamp()}
 
 
@@ -216,60 +209,56 @@ def get_compaction_state(database: Database, request: Message) -> Reply:
 # Partitions
 
 
-def _with_own_partitions(database: Database, request: Message) -> Collection:
-    found = _collection(database, request)
+def _refuse_partition_key(found: Collection) -> None:
     if found.schema.partition_key:
         raise Refusal("a collection with a partition key manages its partitions itself")
-    return found
 
 
-def create_partition(database: Database, request: Message) -> None:
+def create_partition(found: Collection, request: Message) -> None:
     name = request.partition_name
     check_name(f"_{name}".replace("-", "_") if name else "", "partition")
     if name == lite.ALL_PARTITIONS:
         raise Refusal(f"the partition name {name} is reserved")
-    _with_own_partitions(database, request).add_partition(name)
+    _refuse_partition_key(found)
+    found.add_partition(name)
 
 
-def drop_partition(database: Database, request: Message) -> None:
-    if request.partition_name == lite.DEFAULT_PARTITION:
+def drop_partition(found: Collection, request: Message) -> None:
+    if (name := request.partition_name) == lite.DEFAULT_PARTITION:
         raise Refusal("default partition cannot be deleted")
-    found, name = _with_own_partitions(database, request), request.partition_name
+    _refuse_partition_key(found)
     if name in found.partitions and found.record.loaded and name not in found.released_partitions:
         raise Refusal("partition cannot be dropped, partition is loaded, please release it first")
     found.drop_partition(name)
 
 
-def has_partition(database: Database, request: Message) -> Reply:
-    return {"value": request.partition_name in _collection(database, request).partitions}
+def has_partition(found: Collection, request: Message) -> Reply:
+    return {"value": request.partition_name in found.partitions}
 
 
-def show_partitions(database: Database, request: Message) -> Reply:
-    return {"partition_names": _collection(database, request).partitions}
+def show_partitions(found: Collection, request: Message) -> Reply:
+    return {"partition_names": found.partitions}
 
 
-def load_partitions(database: Database, request: Message) -> None:
-    found = _with_own_partitions(database, request)
+def load_partitions(found: Collection, request: Message) -> None:
+    _refuse_partition_key(found)
     with found.changing():
-        for name in request.partition_names:
-            found.check_partition(name)
+        found.check_partitions(*request.partition_names)
         released = found.released_partitions if found.record.loaded else set(found.partitions)
         found.set_loaded(loaded=True)
         found.released_partitions = released - set(request.partition_names)
 
 
-def release_partitions(database: Database, request: Message) -> None:
-    found = _with_own_partitions(database, request)
+def release_partitions(found: Collection, request: Message) -> None:
+    _refuse_partition_key(found)
     with found.changing():
-        for name in request.partition_names:
-            found.check_partition(name)
+        found.check_partitions(*request.partition_names)
         found.released_partitions = found.released_partitions | set(request.partition_names)
 
 
-def get_partition_statistics(database: Database, request: Message) -> Reply:
-    found, name = _collection(database, request), request.partition_name
-    found.check_partition(name)
-    rows = sum(int(part.within([name]).sum()) for part in found.snapshot().parts)
+def get_partition_statistics(found: Collection, request: Message) -> Reply:
+    found.check_partitions(request.partition_name)
+    rows = sum(int(part.within([request.partition_name]).sum()) for part in found.snapshot().parts)
     return {"stats": as_pairs({"row_count": rows})}
 
 
@@ -303,15 +292,13 @@ def _checked_index(schema: Schema, field: Field, params: dict[str, str]) -> Inde
         metric = params["metric_type"] = str(options.get("metric_type") or metrics[0]).upper()
         if metric not in metrics:
             raise Refusal(f"metric type {metric} not supported, supported: {list(metrics)}")
-    if not (
-        0 <= float(options.get("bm25_k1", 1)) <= 3 and 0 <= float(options.get("bm25_b", 1)) <= 1
-    ):
+    k1, b = float(options.get("bm25_k1", 1)), float(options.get("bm25_b", 1))
+    if not (0 <= k1 <= 3 and 0 <= b <= 1):
         raise Refusal("bm25_k1 should be in range [0, 3], and bm25_b in range [0, 1]")
     return Index(field.name, params)
 
 
-def create_index(database: Database, request: Message) -> None:
-    found = _collection(database, request)
+def create_index(found: Collection, request: Message) -> None:
     with found.changing():
         field, indexes = found.schema.field(request.field_name), found.record.indexes
         index = _checked_index(found.schema, field, as_dict(request.extra_params))
@@ -333,8 +320,7 @@ def _named_indexes(found: Collection, request: Message) -> dict[str, Index]:
     }
 
 
-def drop_index(database: Database, request: Message) -> None:
-    found = _collection(database, request)
+def drop_index(found: Collection, request: Message) -> None:
     with found.changing():
         named = _named_indexes(found, request)
         if len(named) > 1:
@@ -345,8 +331,7 @@ def drop_index(database: Database, request: Message) -> None:
             found.set_indexes({k: v for k, v in found.record.indexes.items() if k != name})
 
 
-def describe_index(database: Database, request: Message) -> Reply:
-    found = _collection(database, request)
+def describe_index(found: Collection, request: Message) -> Reply:
     if not (named := _named_indexes(found, request)):
         raise Refusal(f"index not found[collection={found.name}]", Code.INDEX_NOT_FOUND)
     descriptions = [
@@ -382,5 +367,5 @@ def describe_alias(database: Database, request: Message) -> Reply:
 
 
 def list_aliases(database: Database, request: Message) -> Reply:
-    name = request.collection_name and _collection(database, request).name
+    name = request.collection_name and database.collection(request.collection_name).name
     return {"db_name": database.name, "collection_name": name, "aliases": database.aliases(name)}

@@ -34,6 +34,10 @@ class PhraseMatch:
     slop: Node
 
 
+def malformed(why: str) -> Refusal:
+    return Refusal(f"cannot parse expression: {why}")
+
+
 class _Parser(lite.Parser):  # type: ignore[misc]
     def parse_primary(self) -> Node:
         token = self._peek()
@@ -65,7 +69,7 @@ class _Parser(lite.Parser):  # type: ignore[misc]
 
     def _expect(self, kind: Any) -> Any:
         if (token := self._peek()).kind is not kind:
-            raise Refusal(f"cannot parse expression: expected {kind.value}, not {token.text!r}")
+            raise malformed(f"expected {kind.value}, not {token.text!r}")
         return self._consume()
 
 
@@ -88,9 +92,9 @@ def _parse(text: str, timezone: str) -> Node:
                 tokens[place] = Token(TokenKind.IDENT, token.text, token.pos)
         return _Parser(tokens, text, timezone).parse()
     except lite.FilterError as error:
-        raise Refusal(f"cannot parse expression: {str(error).splitlines()[0]}") from None
+        raise malformed(str(error).splitlines()[0]) from None
     except RecursionError:
-        raise Refusal("cannot parse expression: it is nested too deeply") from None
+        raise malformed("it is nested too deeply") from None
 
 
 _parse_cached = lru_cache(512)(_parse)

@@ -19,7 +19,7 @@ from pymilvus.grpc_gen import schema_pb2 as types
 
 from proxy.engine import lite
 from proxy.engine.calls import Message, Refusal, heartbeat, unsupported
-from proxy.engine.expressions import Node, PhraseMatch, Template, parse, template_value
+from proxy.engine.expressions import Node, PhraseMatch, Template, malformed, parse, template_value
 from proxy.engine.lite import ast
 from proxy.engine.schema import DYNAMIC, Schema
 from proxy.engine.segments import Segment
@@ -111,7 +111,6 @@ class Filter:
         self.schema = schema
         self._templates = {name: template_value(each) for name, each in templates.items()}
         self._lists: dict[tuple[int, pa.DataType], pa.Array] = {}
-        self._key_type = str if schema.key.type == types.VarChar else int
         self.keys: np.ndarray | None = None  # sorted: no other key passes
         self._bounds: list[tuple[str, Any]] = []
         tree = parse(text, timezone) if text.strip() else ast.And((), 0)
@@ -123,10 +122,7 @@ class Filter:
         return self.keys is not None and not (self._tests or self._bounds)
 
     def may_match(self, segment: Segment) -> bool:
-        keys = self.keys
-        return keys is None or bool(
-            len(keys) and segment.first <= keys[-1] and keys[0] <= segment.last
-        )
+        return self.keys is None or segment.may_have(self.keys)
 
     def span(self, segment: Segment) -> tuple[int, int]:
         """The first row within the bounds on the key, and the row after the last."""
@@ -144,7 +140,7 @@ class Filter:
         heartbeat()
         rows: Rows = slice(start, stop)
         if self.keys is not None:
-            found = segment.find(self.keys) if len(self.keys) else np.zeros(0, np.int64)
+            found = segment.find(self.keys)
             rows = found[(found >= start) & (found < stop)]
         mask = live[rows]
         if self._tests and mask.any():
@@ -164,7 +160,7 @@ class Filter:
         if isinstance(node, ast.ListLit):
             return [self.constant(each) for each in node.elements]
         if not isinstance(node, ast.IntLit | ast.FloatLit | ast.StringLit | ast.BoolLit):
-            raise Refusal("cannot parse expression: a constant is needed")
+            raise malformed("a constant is needed")
         if not isinstance(node.value, Template):
             return node.value
         if node.value.name not in self._templates:
@@ -173,7 +169,7 @@ class Filter:
 
     def listed(self, node: Node) -> list[Any]:
         if not isinstance(values := self.constant(node), list):
-            raise Refusal("cannot parse expression: a list is needed")
+            raise malformed("a list is needed")
         return values
 
     def members(self, node: Node, kind: pa.DataType, *, strict: bool) -> pa.Array:
@@ -183,7 +179,7 @@ class Filter:
             values = values if isinstance(values, list) else [values]
             fitting = [each for each in values if _family(_type_of(each)) == _family(kind)]
             if strict and len(fitting) < len(values):
-                raise Refusal(f"cannot parse expression: a list does not fit a field of {kind}")
+                raise malformed(f"a list does not fit a field of {kind}")
             if pa.types.is_integer(kind):
                 whole = (int(each) for each in fitting if each % 1 == 0)
                 found = pa.array([each for each in whole if each in _INT64], pa.int64())
@@ -214,18 +210,15 @@ class Filter:
         if not (is_key and isinstance(operand, ast.ListLit | ast.IntLit | ast.StringLit)):
             return False
         values = self.listed(operand) if operator == "in" else [self.constant(operand)]
-        if not set(map(type, values)) <= {self._key_type}:
+        kind = str if self.schema.key.type == types.VarChar else int
+        if not set(map(type, values)) <= {kind}:
             return False
-        if (
-            self._key_type is int
-            and values
-            and not (min(values) in _INT64 and max(values) in _INT64)
-        ):
+        if kind is int and values and not (min(values) in _INT64 and max(values) in _INT64):
             return False
         if operator not in ("in", "=="):
             self._bounds.append((operator, values[0]))
         elif self.keys is None:
-            self.keys = np.array(sorted(set(values)), object if self._key_type is str else np.int64)
+            self.keys = np.array(sorted(set(values)), object if kind is str else np.int64)
         else:
             return False
         return True
@@ -295,7 +288,7 @@ class _Evaluation:
     def _test(self, node: Node) -> pa.Array:
         result = self._value(node)
         if isinstance(result, _Mixed) or result.type != pa.bool_():
-            raise Refusal("cannot parse expression: the predicate is not a boolean expression")
+            raise malformed("the predicate is not a boolean expression")
         return pa.repeat(result, self._size) if isinstance(result, pa.Scalar) else result
 
     def _value(self, node: Node) -> Any:
@@ -343,7 +336,7 @@ class _Evaluation:
 
     def _text(self, node: Node) -> str:
         if not isinstance(text := self._filter.constant(node), str):
-            raise Refusal("cannot parse expression: a string is needed")
+            raise malformed("a string is needed")
         return text
 
     def _chosen(self, column: pa.Array) -> pa.Array:
@@ -354,11 +347,11 @@ class _Evaluation:
         path: tuple[Any, ...] = node.path if isinstance(node, ast.PathAccess) else ()
         name, fields = (node.base if path else node).name, self._schema.fields
         if any(isinstance(step, Template) for step in path):
-            raise Refusal("cannot parse expression: a template cannot be a JSON key")
+            raise malformed("a template cannot be a JSON key")
         if name not in fields and DYNAMIC in fields:
             return DYNAMIC, (name, *path)
         if name not in fields:
-            raise Refusal(f"cannot parse expression: field {name} not exist")
+            raise malformed(f"field {name} not exist")
         return name, path
 
     def _json(self, node: Node) -> JsonColumn | None:
@@ -372,11 +365,11 @@ class _Evaluation:
         name, path = self._place(node)
         field, column = self._schema.fields[name], self._chosen(self._segment.rows[name])
         if field.is_vector:
-            raise Refusal(f"cannot parse expression: {name} is a vector field")
+            raise malformed(f"{name} is a vector field")
         if not path:
             return column
         if field.type != types.Array or len(path) > 1 or not isinstance(path[0], int):
-            raise Refusal(f"cannot parse expression: field {name} has no such part")
+            raise malformed(f"field {name} has no such part")
         starts = column.offsets.to_numpy()
         return column.values.take(pa.array(starts[:-1] + path[0], mask=np.diff(starts) <= path[0]))
 
@@ -385,18 +378,14 @@ class _Evaluation:
         value = self._subject(node) if path else self._chosen(self._segment.rows[name])
         return value.present if isinstance(value, _Mixed) else value.is_valid()
 
-    def _by_type(self, operand: _Mixed, results: list[pa.Array]) -> pa.Array:
-        """The tests of its typed columns as one. It fails where the value has another type."""
-        otherwise = pc.if_else(operand.present, False, pa.scalar(None, pa.bool_()))
-        return pc.coalesce(*results, otherwise)
+    def _by_type(self, present: pa.Array, results: list[pa.Array]) -> pa.Array:
+        """The tests of typed columns as one. It fails where a value of another type is present."""
+        return pc.coalesce(*results, pc.if_else(present, False, pa.scalar(None, pa.bool_())))
 
     def _compare(self, operator: str, left: Any, right: Any) -> pa.Array:
-        mixed = [each for each in (left, right) if isinstance(each, _Mixed)]
-        if not mixed:
+        if not (isinstance(left, _Mixed) or isinstance(right, _Mixed)):
             if _family(left.type) != _family(right.type):
-                raise Refusal(
-                    f"cannot parse expression: cannot compare {left.type} with {right.type}"
-                )
+                raise malformed(f"cannot compare {left.type} with {right.type}")
             return _COMPARISONS[operator](*_alike(left, right))
         if operator == "!=":
             return pc.invert(self._compare("==", left, right))
@@ -408,12 +397,12 @@ class _Evaluation:
             if _family(one.type) == _family(other.type)
         ]
         present = [e.present if isinstance(e, _Mixed) else pc.is_valid(e) for e in (left, right)]
-        return self._by_type(_Mixed([], pc.and_(*present)), results)
+        return self._by_type(pc.and_(*present), results)
 
     def _among(self, operand: Any, values: Node, *, strict: bool = True) -> pa.Array:
         if isinstance(operand, _Mixed):
             results = [self._among(each, values, strict=False) for each in operand.typed]
-            return self._by_type(operand, results)
+            return self._by_type(operand.present, results)
         members = self._filter.members(values, operand.type, strict=strict)
         operand, members = _unsigned_zeros(operand, members)
         found = pc.is_in(operand.cast(members.type), members)
@@ -422,9 +411,9 @@ class _Evaluation:
     def _like(self, operand: Any, pattern: str) -> pa.Array:
         if isinstance(operand, _Mixed):
             strings = [each for each in operand.typed if each.type == pa.string()]
-            return self._by_type(operand, [self._like(each, pattern) for each in strings])
+            return self._by_type(operand.present, [self._like(each, pattern) for each in strings])
         if operand.type != pa.string():
-            raise Refusal("cannot parse expression: like needs a string or JSON field")
+            raise malformed("like needs a string or JSON field")
         return pc.match_substring_regex(operand, _like_regex(pattern))
 
     def _calculate(self, operator: str, left: Any, right: Any) -> Any:
@@ -445,13 +434,11 @@ class _Evaluation:
     def _lists(self, node: Node) -> list[Any] | pa.Array:
         """An array field's column, or the values at a JSON path."""
         if found := self._json(node):
-            rows = self._rows
-            return (
-                found.values[rows] if isinstance(rows, slice) else [found.values[n] for n in rows]
-            )
+            values, rows = found.values, self._rows
+            return values[rows] if isinstance(rows, slice) else [values[n] for n in rows]
         column = self._subject(node)
         if not pa.types.is_list(column.type):
-            raise Refusal("cannot parse expression: an array or JSON field is needed")
+            raise malformed("an array or JSON field is needed")
         return column
 
     def _length(self, node: Node) -> pa.Array:
@@ -462,9 +449,8 @@ class _Evaluation:
 
     def _contains(self, node: Node) -> pa.Array:
         lists, is_one = self._lists(node.value), node.mode == "any_one"
-        wanted = (
-            [self._filter.constant(node.values)] if is_one else self._filter.listed(node.values)
-        )
+        where = self._filter
+        wanted = [where.constant(node.values)] if is_one else where.listed(node.values)
         if isinstance(lists, list):
             test = all if node.mode == "all" else any
 
@@ -476,9 +462,7 @@ class _Evaluation:
 
             return pa.array([None if each is None else holds(each) for each in lists], pa.bool_())
         items, owners = lists.flatten(), pc.list_parent_indices(lists).to_numpy()
-        items, members = _unsigned_zeros(
-            items, self._filter.members(node.values, items.type, strict=True)
-        )
+        items, members = _unsigned_zeros(items, where.members(node.values, items.type, strict=True))
         members = members.unique()
         which = pc.index_in(items.cast(members.type), members).fill_null(-1).to_numpy()
         pairs = np.unique(owners[which >= 0] << 32 | which[which >= 0])
@@ -491,7 +475,7 @@ class _Evaluation:
     def _match(self, node: Node) -> pa.Array:
         name, schema, segment = node.field.name, self._schema, self._segment
         if schema.field(name).type != types.VarChar:
-            raise Refusal(f"cannot parse expression: field {name} is not text")
+            raise malformed(f"field {name} is not text")
         postings, vocabulary = segment.postings(schema, name), schema.vocabulary(name)
         tokens = vocabulary.tokens(self._text(node.query))
         phrase = [(n, at) for term, at in tokens if (n := vocabulary.number(term)) is not None]
@@ -504,7 +488,7 @@ class _Evaluation:
         if isinstance(node, PhraseMatch):
             slop = self._filter.constant(node.slop)
             if type(slop) is not int or not 0 <= slop < 1 << 32:
-                raise Refusal("cannot parse expression: slop should be an integer from 0 on")
+                raise malformed("slop should be an integer from 0 on")
             has_all = (counts == len(terms)) & (len(phrase) == len(tokens))
             candidates = np.flatnonzero(found & has_all)
             found = np.zeros(self._size, bool)
@@ -517,7 +501,7 @@ class _Evaluation:
     def _geometry(self, node: Node) -> pa.Array:
         name = node.field.name
         if self._schema.field(name).type != types.Geometry:
-            raise Refusal(f"cannot parse expression: field {name} is not a geometry")
+            raise malformed(f"field {name} is not a geometry")
         if not isinstance(node, ast.GeometryIsValidOp):
             if isinstance(node.geometry.value, Template):
                 raise unsupported("a template for a geometry")

@@ -16,40 +16,45 @@ from pymilvus.grpc_gen import schema_pb2 as types
 
 from proxy.engine import lite
 from proxy.engine.calls import Code, Message, Refusal, as_dict, is_on, unsupported, whole_number
-from proxy.engine.catalog import Database
 from proxy.engine.collection import NOTHING_FOUND, Collection, timestamp
 from proxy.engine.columns import Outputs, decode, fill_keys, members
 from proxy.engine.definitions import Reply
 from proxy.engine.filters import Filter
 from proxy.engine.schema import DYNAMIC, PARTITION, Field, Schema
-from proxy.engine.segments import ROW_BITS, Part, Snapshot, keys_of
+from proxy.engine.segments import NO_ROWS, ROW_BITS, Part, Snapshot, addresses_of, keys_of
 from proxy.engine.storage import dense_column, filled
 
 _LATER_OPTIONS = ("order_by_fields", "group_by_fields", "time_fields")
 _FEWEST_ROWS_TRIED = 512
-_NONE = np.zeros(0, np.int64)
 
 
-def refuse_later_options(options: dict[str, str]) -> None:
+def options_of(pairs: Message) -> dict[str, str]:
+    options = as_dict(pairs)
     for name in _LATER_OPTIONS:
         if options.get(name):
             raise unsupported(name)
+    return options
 
 
-def snapshot_for(found: Collection, request: Message, *, paged: bool) -> tuple[Snapshot, int]:
-    """What a read sees. If it goes on with a scan, also the number of that scan's snapshot."""
-    current, version = found.snapshot(), request.guarantee_timestamp
-    earlier = found.scans.resume(version, current) if paged else None
-    return (current, 0) if earlier is None else (earlier, version)
+class Read:
+    """A query or a search, with the partitions and the snapshot that it sees."""
+
+    def __init__(self, found: Collection, request: Message, options: dict[str, str]) -> None:
+        self.collection, self.request, self.options = found, request, options
+        self.partitions = found.searched(request.partition_names)
+        self.is_paged = is_on(options.get("iterator"))
+        current, version = found.snapshot(), request.guarantee_timestamp
+        earlier = found.scans.resume(version, current) if self.is_paged else None
+        self.snapshot = earlier or current
+        self.version: int = version if earlier else 0  # names the scan that it goes on with
 
 
-def query(database: Database, request: Message) -> Message:
-    found, options = database.collection(request.collection_name), as_dict(request.query_params)
-    refuse_later_options(options)
+def query(found: Collection, request: Message) -> Message:
+    options = options_of(request.query_params)
     if whole_number(options, "collection_id", 0) not in (0, found.record.id):
         raise Refusal(f"collection {found.name} has been dropped and made again")
-    partitions, paged = found.searched(request.partition_names), is_on(options.get("iterator"))
-    snapshot, version = snapshot_for(found, request, paged=paged)
+    read = Read(found, request, options)
+    snapshot, partitions, version = read.snapshot, read.partitions, read.version
     schema, timezone = snapshot.schema, found.timezone(options.get("timezone", ""))
     where = Filter(schema, request.expr, request.expr_template_values, timezone)
     limit, offset = whole_number(options, "limit", -1, -1), whole_number(options, "offset", 0)
@@ -74,7 +79,7 @@ def query(database: Database, request: Message) -> Message:
     reply.output_fields.extend(outputs.names)
     if version and not len(addresses):
         found.scans.end(version)
-    elif paged and not version:
+    elif read.is_paged and not version:
         version = found.scans.begin(snapshot) if len(addresses) else NOTHING_FOUND
     reply.session_ts = version
     return reply
@@ -83,35 +88,28 @@ def query(database: Database, request: Message) -> Message:
 def matching(snapshot: Snapshot, where: Filter, partitions: Sequence[str]) -> np.ndarray:
     """The addresses of all rows that pass, in no order."""
     found = [
-        where.select(part.segment, part.within(partitions)) + (number << ROW_BITS)
-        for number, part in enumerate(snapshot.parts)
-        if where.may_match(part.segment)
+        where.select(e.segment, e.within(partitions)) if where.may_match(e.segment) else NO_ROWS
+        for e in snapshot.parts
     ]
     where.finish()
-    return np.concatenate([_NONE, *found])
+    return addresses_of(found)
 
 
 def _first(snapshot: Snapshot, where: Filter, partitions: Sequence[str], count: int) -> np.ndarray:
     """The first rows that pass, by key. With enough, later segments are read only that far."""
-    addresses, keys = _NONE, None
+    addresses = keys = NO_ROWS
     for number, part in enumerate(snapshot.parts):
-        segment, last = part.segment, keys[-1] if keys is not None and len(keys) >= count else None
+        segment, last = part.segment, keys[-1] if len(keys) >= count else None
         if (last is not None and segment.first > last) or not where.may_match(segment):
             continue
         start, stop = where.span(segment)
         if last is not None:
             stop = min(stop, int(segment.keys.searchsorted(last)))
-        if not len(rows := _first_of(part, where, partitions, range(start, stop), count)):
-            continue
-        if keys is None:
-            addresses, keys = rows + (number << ROW_BITS), segment.keys[rows]
-            continue
-        keys = np.concatenate([keys, segment.keys[rows]])
-        order = keys.argsort(kind="stable")[:count]
-        addresses, keys = (
-            np.concatenate([addresses, rows + (number << ROW_BITS)])[order],
-            keys[order],
-        )
+        if len(rows := _first_of(part, where, partitions, range(start, stop), count)):
+            keys = np.concatenate([keys, segment.keys[rows]])
+            addresses = np.concatenate([addresses, rows + (number << ROW_BITS)])
+            order = keys.argsort(kind="stable")[:count]
+            addresses, keys = addresses[order], keys[order]
     where.finish()
     return addresses
 
@@ -119,7 +117,7 @@ def _first(snapshot: Snapshot, where: Filter, partitions: Sequence[str], count: 
 def _first_of(
     part: Part, where: Filter, partitions: Sequence[str], span: range, count: int
 ) -> np.ndarray:
-    live, found, start = part.within(partitions), [_NONE], span.start
+    live, found, start = part.within(partitions), [NO_ROWS], span.start
     step = len(span) if where.keys is not None else max(count, _FEWEST_ROWS_TRIED)
     while start < span.stop and sum(map(len, found)) < count:
         found.append(where.passing(part.segment, live, start, min(start + step, span.stop)))
@@ -130,17 +128,15 @@ def _first_of(
 Columns = dict[str, Any]
 
 
-def insert(database: Database, request: Message) -> Message:
-    found = database.collection(request.collection_name)
+def insert(found: Collection, request: Message) -> Message:
     reply = _put(found, found.schema, request, _given(found, request))
     reply.insert_cnt = request.num_rows
     return reply
 
 
-def upsert(database: Database, request: Message) -> Message:
+def upsert(found: Collection, request: Message) -> Message:
     if request.field_ops or request.HasField("write_condition"):
         raise unsupported("operations or conditions in an upsert")
-    found = database.collection(request.collection_name)
     schema, given = found.schema, _given(found, request)
     if schema.key.name not in given:
         raise Refusal(f"an upsert needs the primary key {schema.key.name}")
@@ -153,14 +149,12 @@ def upsert(database: Database, request: Message) -> Message:
     return reply
 
 
-def delete(database: Database, request: Message) -> Reply:
-    found = database.collection(request.collection_name)
+def delete(found: Collection, request: Message) -> Reply:
     if not request.expr.strip():
         raise Refusal("a delete needs a filter")
     partitions = [request.partition_name] if request.partition_name else []
     with found.changing():
-        for name in partitions:
-            found.check_partition(name)
+        found.check_partitions(*partitions)
         where = Filter(found.schema, request.expr, request.expr_template_values, found.timezone())
         addresses = matching(found.snapshot(), where, partitions)
         found.delete(addresses)
@@ -203,7 +197,7 @@ def _put(found: Collection, schema: Schema, request: Message, columns: Columns) 
             raise Refusal("a partition cannot be named where a partition key picks it")
         columns[PARTITION] = pa.array(map(_bucket, columns[schema.partition_key].tolist()))
     with found.changing():
-        found.check_partition(partition)
+        found.check_partitions(partition)
         columns.setdefault(PARTITION, pa.repeat(partition, size))
         found.put(schema, columns, size)
     reply = milvus_pb2.MutationResult(succ_index=range(size), timestamp=timestamp())
@@ -219,10 +213,8 @@ def _missing(schema: Schema, field: Field, size: int) -> pa.Array:
 
 def _bucket(value: object) -> str:
     """The partition for a value of the partition key, as Lite picks it."""
-    digest = md5(str(value).encode(), usedforsecurity=False).digest()
-    return (
-        f"{lite.PARTITION_KEY_BUCKET_PREFIX}{int.from_bytes(digest) % lite.DEFAULT_NUM_PARTITIONS}"
-    )
+    number = int.from_bytes(md5(str(value).encode(), usedforsecurity=False).digest())
+    return f"{lite.PARTITION_KEY_BUCKET_PREFIX}{number % lite.DEFAULT_NUM_PARTITIONS}"
 
 
 def _embedded(schema: Schema, name: str, texts: list[str | None]) -> pa.Array:

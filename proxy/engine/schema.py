@@ -9,6 +9,7 @@ import json
 import re
 import threading
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -122,8 +123,7 @@ class Schema:
         return {name: lite.create_embedding_provider(e.params) for name, e in functions.items()}
 
     def with_field(self, added: Message) -> "Schema":
-        message = types.CollectionSchema()
-        message.CopyFrom(self.message)
+        message = deepcopy(self.message)
         message.fields.append(added)
         wider = new_schema(message)
         wider.stored.fields[:-1] = self.stored.fields
@@ -173,8 +173,7 @@ def _check_field(field: Message) -> None:
 
 
 def _for_lite(message: Message) -> Message:
-    plain = types.CollectionSchema()
-    plain.CopyFrom(message)
+    plain = deepcopy(message)
     plain.autoID = False
     for field in plain.fields:
         settings = as_dict(field.type_params)

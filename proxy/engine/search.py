@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -14,30 +13,20 @@ from pymilvus.grpc_gen import common_pb2, milvus_pb2
 from pymilvus.grpc_gen import schema_pb2 as types
 
 from proxy.engine import lite, scores
-from proxy.engine.calls import (
-    Message,
-    Refusal,
-    as_dict,
-    heartbeat,
-    is_on,
-    unsupported,
-    whole_number,
-)
-from proxy.engine.catalog import Database
+from proxy.engine.calls import Message, Refusal, heartbeat, is_on, unsupported, whole_number
 from proxy.engine.collection import Collection
 from proxy.engine.columns import Outputs, encode, fill_keys, floats_of, sparse_column
 from proxy.engine.definitions import metrics_of
 from proxy.engine.filters import Filter, json_column
-from proxy.engine.rows import refuse_later_options, snapshot_for
+from proxy.engine.rows import Read, options_of
 from proxy.engine.schema import DYNAMIC, SPARSE, Field, Schema
-from proxy.engine.segments import ROW_BITS, Segment, Snapshot
+from proxy.engine.segments import Segment, Snapshot, addresses_of
 from proxy.engine.terms import ENTRY
 
 _INTEGERS = (types.Int8, types.Int16, types.Int32, types.Int64)
 _GROUPABLE = (*_INTEGERS, types.Bool, types.VarChar, types.Timestamptz)
 _DECAYABLE = (*_INTEGERS, types.Float, types.Double, types.Timestamptz)
 _ADDRESS, _GROUP = "$address", "$group"  # columns for Lite's fusion; no field has such a name
-_NONE = np.zeros(0, np.int64)
 
 
 class Hits(NamedTuple):
@@ -79,17 +68,9 @@ class _Grouping:
 class _Branch:
     """One SearchRequest, alone or in a hybrid search."""
 
-    def __init__(
-        self,
-        found: Collection,
-        snapshot: Snapshot,
-        request: Message,
-        partitions: Sequence[str],
-        timezone: str,
-    ) -> None:
-        self._snapshot, schema = snapshot, snapshot.schema
-        self.options = options = as_dict(request.search_params)
-        refuse_later_options(options)
+    def __init__(self, read: Read, request: Message, options: dict[str, str]) -> None:
+        found, schema = read.collection, read.snapshot.schema
+        self._snapshot, self._partitions, self._options = read.snapshot, read.partitions, options
         if request.function_chains or request.HasField("highlighter") or request.HasField("ids"):
             raise unsupported("function chains, highlighting, or a search by keys")
         self._field = field = _searched_field(schema, options.get("anns_field", ""))
@@ -104,25 +85,20 @@ class _Branch:
         self._ring = _ring(tuning, self._sign)
         self.is_paged = is_on(options.get("search_iter_v2"))
         self.limit = whole_number(options, "topk", 0, 1)
-        placeholders = common_pb2.PlaceholderGroup.FromString(
-            request.placeholder_group
-        ).placeholders
-        if len(placeholders) != 1 or not placeholders[0].values:
+        given = common_pb2.PlaceholderGroup.FromString(request.placeholder_group).placeholders
+        if len(given) != 1 or not given[0].values:
             raise Refusal("a search needs a query")
-        self._kind, self.queries = placeholders[0].type, placeholders[0].values
-        timezone = found.timezone(options.get("timezone") or timezone)
+        self._kind, self.queries = given[0].type, given[0].values
+        timezone = found.timezone(options.get("timezone") or read.options.get("timezone", ""))
         self._where = Filter(schema, request.dsl, request.expr_template_values, timezone)
-        self._partitions = partitions
         self._kept: list[np.ndarray] | None = None
 
     def best(self, query: bytes, count: int, grouping: _Grouping | None) -> Hits:
         """The best `count` rows, or the rows of so many groups. Ties go to the lower key."""
-        addresses, found = [_NONE], [np.zeros(0, np.float32)]
         with np.errstate(all="ignore"):
-            for number, (rows, values) in enumerate(self._scored(query)):
-                addresses.append(rows + (number << ROW_BITS))
-                found.append(values)
-            hits = Hits(np.concatenate(addresses), np.concatenate(found, dtype=np.float32))
+            scored = list(self._scored(query))
+            values = np.concatenate([np.zeros(0), *(each for _, each in scored)], dtype=np.float32)
+        hits = Hits(addresses_of(rows for rows, _ in scored), values)
         if self._ring:
             distances = self._sign * hits.scores
             hits = hits.take((distances >= self._ring[0]) & (distances < self._ring[1]))
@@ -172,7 +148,7 @@ class _Branch:
 
     def _page(self, hits: Hits, count: int) -> Hits:
         """An iterator's page, with all rows that tie, as the next starts past its last score."""
-        after = np.float32(self.options.get("search_iter_last_bound", -self._sign * np.inf))
+        after = np.float32(self._options.get("search_iter_last_bound", -self._sign * np.inf))
         hits = hits.take(self._sign * hits.scores > self._sign * after)
         if count < len(distances := self._sign * hits.scores):
             count = int((distances <= np.partition(distances, count - 1)[count - 1]).sum())
@@ -227,16 +203,10 @@ def _ring(tuning: dict[str, Any], sign: int) -> tuple[np.float32, np.float32] | 
 
 
 class _Fusion:
-    def __init__(
-        self,
-        snapshot: Snapshot,
-        request: Message,
-        options: dict[str, str],
-        metrics: list[str],
-        limit: int,
-    ) -> None:
+    def __init__(self, read: Read, metrics: list[str], limit: int) -> None:
+        snapshot, options = read.snapshot, read.options
         self._snapshot, self._grouping = snapshot, _Grouping.of(snapshot.schema, options)
-        self._inputs, params = _reranker(request, options)
+        self._inputs, params = _reranker(read.request, options)
         if params.get("reranker") not in ("rrf", "weighted", "decay"):
             raise unsupported(f"the reranker {params.get('reranker')}")
         for name in self._inputs:
@@ -260,25 +230,20 @@ class _Fusion:
     def _rows(self, hits: Hits) -> list[dict[str, Any]]:
         heartbeat()
         snapshot, addresses = self._snapshot, hits.addresses
-        keys = snapshot.keys_at(addresses).tolist()
+        columns = snapshot.keys_at(addresses).tolist(), hits.scores.tolist(), addresses.tolist()
         rows = [
             {lite.ID_FIELD: key, lite.SCORE_FIELD: score, _ADDRESS: address}
-            for key, score, address in zip(
-                keys, hits.scores.tolist(), addresses.tolist(), strict=True
-            )
+            for key, score, address in zip(*columns, strict=True)
         ]
-        for name, values in self._further_columns(addresses):
+        further = {_GROUP: self._grouping.labels(snapshot, addresses)} if self._grouping else {}
+        for name in self._inputs:
+            column = snapshot.take(addresses, [name])[name]
+            is_time = pa.types.is_timestamp(column.type)  # which decays by the microsecond
+            further[name] = (column.view(pa.int64()) if is_time else column).tolist()
+        for name, values in further.items():
             for row, value in zip(rows, values, strict=True):
                 row[name] = value
         return rows
-
-    def _further_columns(self, addresses: np.ndarray) -> Iterator[tuple[str, list[Any]]]:
-        if self._grouping:
-            yield _GROUP, self._grouping.labels(self._snapshot, addresses)
-        for name in self._inputs:
-            column = self._snapshot.take(addresses, [name])[name]
-            is_time = pa.types.is_timestamp(column.type)  # which decays by the microsecond
-            yield name, (column.view(pa.int64()) if is_time else column).tolist()
 
 
 def _reranker(request: Message, options: dict[str, str]) -> tuple[list[str], dict[str, Any]]:
@@ -289,31 +254,28 @@ def _reranker(request: Message, options: dict[str, str]) -> tuple[list[str], dic
         return [], {"norm_score": True, **given, "reranker": options.get("strategy", "rrf")}
     if len(functions) > 1:
         raise unsupported("several rerankers in one search")
-    params: dict[str, Any] = as_dict(functions[0].params)
+    params = {each.key: each.value for each in functions[0].params}
     for key, text in params.items():
         with suppress(ValueError):
             params[key] = json.loads(text.lower())
     return list(functions[0].input_field_names), params
 
 
-def search(database: Database, request: Message) -> Message:
-    found = database.collection(request.collection_name)
-    partitions, options = found.searched(request.partition_names), as_dict(request.search_params)
-    paged = is_on(options.get("iterator"))
-    snapshot, version = snapshot_for(found, request, paged=paged)
-    branch = _Branch(found, snapshot, request, partitions, "")
+def search(found: Collection, request: Message) -> Message:
+    read = Read(found, request, options_of(request.search_params))
+    snapshot, options, branch = read.snapshot, read.options, _Branch(read, request, read.options)
     grouping, offset = _Grouping.of(snapshot.schema, options), whole_number(options, "offset", 0)
     results = [branch.best(each, branch.limit + offset, grouping) for each in branch.queries]
     if request.function_score.functions:
-        fusion = _Fusion(snapshot, request, options, [branch.metric], branch.limit)
+        fusion = _Fusion(read, [branch.metric], branch.limit)
         results = [fusion.fuse([hits]) for hits in results]
     elif grouping:
         results = [_by_group(snapshot, hits, grouping, offset) for hits in results]
     else:
         results = [hits.take(slice(offset, None)) for hits in results]
-    reply = _reply(found, snapshot, request, options, results)
-    if paged:
-        reply.session_ts = version or found.scans.begin(snapshot)
+    reply = _reply(read, results)
+    if read.is_paged:
+        reply.session_ts = read.version or found.scans.begin(snapshot)
     if branch.is_paged:
         page, cursor = results[0].scores, reply.results.search_iterator_v2_results
         last = page[-1] if len(page) else options.get("search_iter_last_bound", 0)
@@ -329,38 +291,31 @@ def _by_group(snapshot: Snapshot, hits: Hits, grouping: _Grouping, offset: int) 
     return hits.take(np.array([n for each in [*groups.values()][offset:] for n in each], np.int64))
 
 
-def hybrid_search(database: Database, request: Message) -> Message:
-    found, options = database.collection(request.collection_name), as_dict(request.rank_params)
-    refuse_later_options(options)
+def hybrid_search(found: Collection, request: Message) -> Message:
     if request.function_chains or any(each.function_score.functions for each in request.requests):
         raise unsupported("function chains, or a reranker in a branch")
-    partitions, snapshot = found.searched(request.partition_names), found.snapshot()
-    timezone, grouping = options.get("timezone", ""), _Grouping.of(snapshot.schema, options)
-    branches = [_Branch(found, snapshot, each, partitions, timezone) for each in request.requests]
+    read = Read(found, request, options := options_of(request.rank_params))
+    grouping = _Grouping.of(read.snapshot.schema, options)
+    branches = [_Branch(read, each, options_of(each.search_params)) for each in request.requests]
     if len({len(each.queries) for each in branches}) != 1:
         raise Refusal("a hybrid search needs branches, with the same number of queries in each")
     metrics, limit = [each.metric for each in branches], whole_number(options, "limit", 0, 1)
-    fusion = _Fusion(snapshot, request, options, metrics, limit)
+    fusion = _Fusion(read, metrics, limit)
     results = [
         fusion.fuse([each.best(each.queries[number], each.limit, grouping) for each in branches])
         for number in range(len(branches[0].queries))
     ]
-    return _reply(found, snapshot, request, options, results)
+    return _reply(read, results)
 
 
-def _reply(
-    found: Collection,
-    snapshot: Snapshot,
-    request: Message,
-    options: dict[str, str],
-    results: list[Hits],
-) -> Message:
+def _reply(read: Read, results: list[Hits]) -> Message:
+    snapshot, options = read.snapshot, read.options
     schema, decimals = snapshot.schema, whole_number(options, "round_decimal", -1, -1)
     if decimals > 6:
         raise Refusal("round_decimal should be -1, or from 0 to 6")
-    outputs, sizes = Outputs(schema, request.output_fields), [len(e.scores) for e in results]
+    outputs, sizes = Outputs(schema, read.request.output_fields), [len(e.scores) for e in results]
     addresses, values = map(np.concatenate, zip(*results, strict=True))
-    reply = milvus_pb2.SearchResults(collection_name=found.name)
+    reply = milvus_pb2.SearchResults(collection_name=read.collection.name)
     data = reply.results
     data.num_queries, data.top_k, data.primary_field_name = len(sizes), max(sizes), schema.key.name
     data.topks.extend(sizes)

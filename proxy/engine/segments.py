@@ -5,7 +5,7 @@ mask. A segment is merged with the smaller ones once they outweigh it, so a row 
 times and a collection has few segments. A key is live in at most one of them.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
@@ -23,6 +23,13 @@ ROW_BITS = 16  # a row's address is its segment's place in the snapshot, and the
 _TINY_ROWS = 32  # merging these costs less than searching them apart
 _BULK_ROWS = 1000  # these merge four at a time, which halves the copying in a load
 _DERIVED_KEPT = 64
+NO_ROWS = np.zeros(0, np.int64)
+
+
+def addresses_of(rows: Iterable[np.ndarray]) -> np.ndarray:
+    """The addresses of rows that are given for each segment of a snapshot in turn."""
+    found = [each + (number << ROW_BITS) for number, each in enumerate(rows) if len(each)]
+    return np.concatenate([NO_ROWS, *found])
 
 
 def matrix_of(column: pa.Array) -> np.ndarray:
@@ -67,10 +74,13 @@ class Segment:
             self._postings[name] = Postings(column)
         return self._postings[name]
 
+    def may_have(self, keys: np.ndarray) -> bool:
+        return bool(len(keys) and self.first <= keys[-1] and keys[0] <= self.last)
+
     def find(self, keys: np.ndarray) -> np.ndarray:
-        """The rows that have these keys, which are sorted and not none."""
-        if keys[-1] < self.first or keys[0] > self.last:
-            return np.zeros(0, np.int64)
+        """The rows that have these keys, which are sorted."""
+        if not self.may_have(keys):
+            return NO_ROWS
         rows = np.minimum(self.keys.searchsorted(keys), len(self.keys) - 1)
         found: np.ndarray = rows[self.keys[rows] == keys]
         return found
@@ -115,11 +125,8 @@ class Snapshot:
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         """The addresses of the live rows that have these keys, which are sorted."""
-        found = [np.zeros(0, np.int64)]
-        for number, part in enumerate(self.parts if len(keys) else ()):
-            if len(rows := part.segment.find(keys)):
-                found.append(rows[part.live[rows]] + (number << ROW_BITS))
-        return np.concatenate(found)
+        found = ((part.segment.find(keys), part.live) for part in self.parts)
+        return addresses_of(rows[live[rows]] if len(rows) else rows for rows, live in found)
 
     def keys_at(self, addresses: np.ndarray) -> np.ndarray:
         keys = np.empty(len(addresses), self.parts[0].segment.keys.dtype if self.parts else "i8")

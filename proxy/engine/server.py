@@ -12,11 +12,13 @@ from pymilvus.grpc_gen import common_pb2, milvus_pb2
 
 from proxy.engine import definitions, lite, rows, search
 from proxy.engine.calls import Cancelled, Code, Message, Refusal, working
-from proxy.engine.catalog import Catalog, Database
+from proxy.engine.catalog import Catalog
+from proxy.engine.collection import Collection
 
 _SERVICE = milvus_pb2.DESCRIPTOR.services_by_name["MilvusService"]
 # A function is the handler of the call that it is named after: `create_index` answers CreateIndex.
-HANDLERS: dict[str, Callable[[Database, Message], Any]] = {
+# Its first parameter says whether it gets the request's Database, or its Collection.
+HANDLERS: dict[str, Callable[[Any, Message], Any]] = {
     call: function
     for module in (definitions, rows, search)
     for name, function in inspect.getmembers(module, inspect.isfunction)
@@ -54,12 +56,15 @@ def listen(catalog: Catalog, address: str) -> tuple[grpc.Server, int]:
 def _method(catalog: Catalog, name: str) -> Any:
     method, handle = _SERVICE.methods_by_name[name], HANDLERS[name]
     reply_type = getattr(milvus_pb2, method.output_type.name, None)  # or it is a bare Status
+    takes_collection = Collection in inspect.get_annotations(handle).values()
 
     def answer(request: Message, context: grpc.ServicerContext) -> Message:
         try:
             with working(context.is_active):
-                database = "" if name in _IN_NO_DATABASE else _database_name(request, context)
-                reply = handle(catalog.database(database), request)
+                named = "" if name in _IN_NO_DATABASE else _database_name(request, context)
+                database = catalog.database(named)
+                found = takes_collection and database.collection(request.collection_name)
+                reply = handle(found or database, request)
         except Exception as error:
             status = _status(name, error)
             return reply_type(status=status) if reply_type else status
@@ -76,9 +81,8 @@ def _method(catalog: Catalog, name: str) -> Any:
 
 
 def _database_name(request: Message, context: grpc.ServicerContext) -> str:
-    return str(
-        getattr(request, "db_name", "") or dict(context.invocation_metadata()).get("dbname", "")
-    )
+    own: str = getattr(request, "db_name", "")
+    return own or str(dict(context.invocation_metadata()).get("dbname", ""))
 
 
 def _status(method: str, error: Exception) -> Message:

@@ -25,7 +25,7 @@ from proxy.milvus.reads.scans import count, scan
 from proxy.milvus.requests import Batch, Count, Hybrid, Nearest, Read, Scan, Source
 from proxy.milvus.rpc.channel import Endpoint
 from proxy.milvus.translate.schemas import collection_of, indexes_of
-from proxy.milvus.transport import Fault, MilvusError, Transport
+from proxy.milvus.transport import Fault, MilvusError, Tolerating, Transport
 
 LIFETIME_SECONDS = 1.0
 _MISSING = (Fault.NO_COLLECTION, Fault.NO_DATABASE, Fault.INVALID)  # INVALID: an impossible name
@@ -60,13 +60,12 @@ class Catalog:
     async def collection_names(self, database: str) -> list[str]:
         """The names of a database's collections and aliases."""
         collections = await self.transport.look_up("ShowCollections", database)
-        names = list(collections.collection_names)
-        try:
-            names += (await self.transport.look_up("ListAliases", database)).aliases
-        except MilvusError as error:
-            if error.fault is not Fault.FORBIDDEN:  # a privilege of its own, which readers may lack
-                raise
-        return sorted(names)
+        return sorted([*collections.collection_names, *await self.aliases(database)])
+
+    async def aliases(self, database: str, collection: str = "") -> list[str]:
+        with Tolerating(Fault.FORBIDDEN):  # a privilege of its own, which readers may lack
+            return list((await self._ask("ListAliases", database, collection)).aliases)
+        return []
 
     async def partitions(self, collection: Collection) -> list[str]:
         reply = await self._ask("ShowPartitions", collection.database, collection.name)
@@ -89,11 +88,8 @@ class Catalog:
         self._forgotten += 1
         for entry in self._entries.values():
             known = entry.collection
-            if known.database == database and name in (
-                known.name,
-                known.name.lower(),
-                known.real_name,
-            ):
+            names = known.name, known.name.lower(), known.real_name
+            if known.database == database and name in names:
                 entry.expires_at = 0.0
 
     async def verify(self, planned: Collection) -> None:
@@ -144,35 +140,24 @@ class Catalog:
         return collection
 
     async def _describe(self, database: str, name: str) -> Collection | None:
-        try:
+        with Tolerating(*_MISSING):
             reply = await self._ask("DescribeCollection", database, name)
-            indexes = await self._indexes(database, name)
-        except MilvusError as error:
-            if error.fault in _MISSING:
-                return None
-            raise
-        collection = collection_of(database, name, reply, indexes)
-        return replace(collection, is_shadowed=await self._is_shadowed(database, name))
+            collection = collection_of(database, name, reply, await self._indexes(database, name))
+            return replace(collection, is_shadowed=await self._is_shadowed(database, name))
+        return None
 
     async def _is_shadowed(self, database: str, name: str) -> bool:
-        if name == name.lower():
-            return False
-        try:
-            await self._ask("DescribeCollection", database, name.lower())
-        except MilvusError as error:
-            if error.fault in (*_MISSING, Fault.FORBIDDEN):
-                return False
-            raise
-        return True
+        if name != name.lower():
+            with Tolerating(*_MISSING, Fault.FORBIDDEN):
+                await self._ask("DescribeCollection", database, name.lower())
+                return True
+        return False
 
     async def _indexes(self, database: str, name: str) -> dict[str, Index]:
-        try:
+        # Without the right to see the indexes, it is Milvus that checks the metric.
+        with Tolerating(Fault.NO_INDEX, Fault.FORBIDDEN):
             return indexes_of(await self._ask("DescribeIndex", database, name))
-        except MilvusError as error:
-            # Without the right to see the indexes, it is Milvus that checks the metric.
-            if error.fault in (Fault.NO_INDEX, Fault.FORBIDDEN):
-                return {}
-            raise
+        return {}
 
     async def _ask(self, method: str, database: str, name: str) -> Message:
         return await self.transport.look_up(method, database, collection_name=name)

@@ -48,6 +48,18 @@ class MilvusError(SqlError):
         self.fault = fault
 
 
+class Tolerating:
+    """Like `contextlib.suppress`, for the MilvusErrors that have one of these faults."""
+
+    def __init__(self, *faults: Fault) -> None:
+        self._faults = faults
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> bool:
+        return isinstance(error, MilvusError) and error.fault in self._faults
+
+
 _GRPC_FAULTS: dict[int, Fault] = {
     Code.UNAVAILABLE: Fault.UNAVAILABLE,
     Code.CANCELLED: Fault.UNAVAILABLE,  # by a Milvus that is stopping

@@ -21,19 +21,11 @@ from proxy.catalog.capabilities import Capabilities
 from proxy.catalog.schema import Storage
 from proxy.conditions.filters import all_of, one_of
 from proxy.errors import SqlError, State, not_supported
+from proxy.milvus import requests
 from proxy.milvus.reads.ranking import MAX_RANKED_ROWS, with_radius
 from proxy.milvus.reads.reader import CollectionReader, Rows
 from proxy.milvus.reads.scans import paced
-from proxy.milvus.requests import (
-    Batch,
-    Branch,
-    Candidates,
-    Explanation,
-    Grouping,
-    Hybrid,
-    Part,
-    reading,
-)
+from proxy.milvus.requests import Batch, Branch, Candidates, Explanation, Grouping, Hybrid, Part
 from proxy.milvus.rerankers import FunctionReranker, Place
 from proxy.milvus.translate.messages import add_grouping
 
@@ -51,11 +43,11 @@ async def hybrid(reader: CollectionReader, request: Hybrid) -> AsyncGenerator[Ba
     if branches != request.branches:
         request = replace(request, branches=branches)
     if request.explained:
-        async for batch in _explained(reader, request):
-            yield batch
+        batches = _explained(reader, request)
     else:
-        async for batch in paced(_rounded(await _fuse(reader, request), request.round_decimal)):
-            yield batch
+        batches = paced(_rounded(await _fuse(reader, request), request.round_decimal))
+    async for batch in batches:
+        yield batch
 
 
 async def _fuse(reader: CollectionReader, request: Hybrid) -> Rows:
@@ -74,7 +66,7 @@ async def _explained(reader: CollectionReader, request: Hybrid) -> AsyncGenerato
     """The fusion and, beside it, each branch alone, exactly as it is sent to be fused."""
     reranker = request.reranker
     read = [reranker.field] if isinstance(reranker, FunctionReranker) else []
-    source = reading(request.source, *read)
+    source = requests.reading(request.source, *read)
     fusing = asyncio.create_task(_fuse(reader, replace(request, source=source, round_decimal=-1)))
     alone = [asyncio.create_task(_alone(reader, e, request.grouping)) for e in request.branches]
     try:

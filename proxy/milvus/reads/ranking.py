@@ -89,9 +89,8 @@ async def _in_pages(reader: CollectionReader, branch: Branch) -> Rows:
         asked = min(reader.window, depth - len(hits))
         step = replace(branch, filter=all_of(branch.filter, unseen), limit=asked)
         request = reader.messages.search(step, ())
-        rows = reader.hits(
-            await reader.call_in_snapshot("Search", request, request.search_params), ()
-        )
+        reply = await reader.call_in_snapshot("Search", request, request.search_params)
+        rows = reader.hits(reply, ())
         hits += zip(rows.keys, rows.scores, strict=True)
         if len(rows) < asked:
             break

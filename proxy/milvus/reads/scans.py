@@ -6,18 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from proxy.catalog.schema import Field, Storage
-from proxy.conditions.filters import (
-    ALWAYS,
-    NEVER,
-    AllOf,
-    Compare,
-    Filter,
-    OneOf,
-    all_of,
-    can_be_named,
-    compare,
-    one_of,
-)
+from proxy.conditions import filters
+from proxy.conditions.filters import ALWAYS, NEVER, Filter
 from proxy.milvus.reads.reader import BATCH_ROWS, CollectionReader, Rows
 from proxy.milvus.requests import Batch, Count, Scan
 from proxy.milvus.transport import Fault, MilvusError
@@ -64,7 +54,7 @@ class Cursor:
 
     async def next(self, outputs: Sequence[Field], size: _PageSize, limit: int | None) -> Rows:
         reader = self._reader
-        where = all_of(self._after, self._where)
+        where = filters.all_of(self._after, self._where)
         while True:
             asked = min(size.rows, reader.window, limit or reader.window)
             request = reader.messages.page(where, outputs, asked)
@@ -78,7 +68,7 @@ class Cursor:
         rows.keys = rows.keys[:limit]  # a server may send more than it was asked for
         self.exhausted = not rows  # a page may be short where a server holds keys twice
         if rows.keys:
-            self._after = compare(reader.collection.key, ">", rows.keys[-1])
+            self._after = filters.compare(reader.collection.key, ">", rows.keys[-1])
         return rows
 
     async def skip(self, count: int) -> None:
@@ -121,7 +111,7 @@ async def _in_one_call(reader: CollectionReader, request: Scan) -> Rows | None:
         limit = None
     elif end and end <= page:
         limit = end
-    elif can_be_named(reader.collection.key.name):
+    elif filters.can_be_named(reader.collection.key.name):
         return None
     else:
         limit = reader.window  # no filter could say where a second page starts
@@ -149,11 +139,11 @@ def _abandon(task: asyncio.Task[Any] | None) -> None:
 def _named_keys(where: Filter) -> int | None:
     """How many keys a filter lists, if it takes no others."""
     match where:
-        case OneOf(Field(primary=True), values, False):
+        case filters.OneOf(Field(primary=True), values, False):
             return len(values)
-        case Compare(Field(primary=True), "=", _):
+        case filters.Compare(Field(primary=True), "=", _):
             return 1
-        case AllOf(parts):
+        case filters.AllOf(parts):
             return next(filter(None, map(_named_keys, parts)), None)
     return None
 
@@ -177,7 +167,7 @@ async def fetch(
     start = 0
     while start < len(keys):
         wanted = keys[start : start + min(size.rows, BATCH_ROWS, reader.window)]
-        where = one_of(reader.collection.key, wanted)
+        where = filters.one_of(reader.collection.key, wanted)
         request = reader.messages.query(where, outputs)
         try:
             if reader.snapshot:

@@ -10,7 +10,6 @@ import orjson
 from proxy import pgtypes
 from proxy.catalog import layout, views
 from proxy.catalog.column_types import read_time
-from proxy.catalog.layout import HIDDEN, as_declared
 from proxy.catalog.metrics import Metric
 from proxy.catalog.schema import (
     DYNAMIC_FIELD,
@@ -168,7 +167,7 @@ def collection_of(
         for each in schema.functions
         for output in each.output_field_names
     }
-    declared = [each for each in schema.fields if not each.is_dynamic and each.name not in HIDDEN]
+    declared = [e for e in schema.fields if not e.is_dynamic and e.name not in layout.HIDDEN]
     fields = [
         _field(each, number, functions.get(each.name), indexes.get(each.name))
         for number, each in enumerate(declared, 1)
@@ -185,7 +184,7 @@ def collection_of(
         properties=as_dict(reply.properties),
         revision=reply.update_timestamp,
     )
-    return as_declared(described)
+    return layout.as_declared(described)
 
 
 def _field(

@@ -9,15 +9,9 @@ from proxy.catalog.schema import Collection, Index, Storage
 from proxy.errors import SqlError, State
 from proxy.milvus.engine import Engine
 from proxy.milvus.protos import Message, as_dict, common_pb, milvus_pb, new_request
+from proxy.milvus.translate import schemas
 from proxy.milvus.translate.expressions import write_literal, write_name
-from proxy.milvus.translate.schemas import (
-    all_fields,
-    create_request,
-    create_view_request,
-    field_schema,
-    index_request,
-)
-from proxy.milvus.transport import Fault, MilvusError
+from proxy.milvus.transport import Fault, MilvusError, Tolerating
 
 _POLL_SECONDS = 0.1
 _RELEASES = 10
@@ -35,9 +29,9 @@ class Admin:
     async def create(self, table: Collection, *, load: bool = True) -> None:
         """Make the table ready for searches, or leave nothing of it."""
         name = table.real_name
-        await self._send("CreateCollection", create_request(table))
+        await self._send("CreateCollection", schemas.create_request(table))
         try:
-            for field in all_fields(table):
+            for field in schemas.all_fields(table):
                 if field.index:
                     await self._build(name, field.name, field.index)
             if load:
@@ -55,23 +49,18 @@ class Admin:
 
     async def truncate(self, table: Collection) -> None:
         name, key = table.real_name, table.key
-        can = await self._engine.capabilities()
-        if can.truncates:
+        if (await self._engine.capabilities()).truncates:
             await self._do("TruncateCollection", collection_name=name)
             return
         column, pivot = write_name(key), write_literal("" if key.storage is Storage.VARCHAR else 0)
-        await self._do(
-            "Delete",
-            collection_name=name,
-            expr=f"{column} >= {pivot} or {column} < {pivot}",
-            consistency_level=common_pb.Strong,
-        )
+        every = f"{column} >= {pivot} or {column} < {pivot}"
+        await self._do("Delete", collection_name=name, expr=every, consistency_level="Strong")
 
     async def alter(self, old: Collection, new: Collection) -> None:
         name, before = old.real_name, {each.name: each.index for each in old.fields}
         for field in new.fields:
             if field.name not in before:
-                schema = field_schema(field).SerializeToString()
+                schema = schemas.field_schema(field).SerializeToString()
                 await self._do("AddCollectionField", collection_name=name, schema=schema)
             elif _built(before[field.name]) != _built(field.index):
                 await self._replace_index(name, field.name, before[field.name], field.index)
@@ -106,7 +95,7 @@ class Admin:
     # Views
 
     async def create_view(self, view: Collection) -> None:
-        await self._send("CreateCollection", create_view_request(view))
+        await self._send("CreateCollection", schemas.create_view_request(view))
 
     async def replace_view(self, view: Collection) -> None:
         recorded = common_pb.KeyValuePair(key=views.PROPERTY, value=view.properties[views.PROPERTY])
@@ -123,12 +112,7 @@ class Admin:
         await self._do("DropPartition", collection_name=table, partition_name=name)
 
     async def aliases(self, table: str) -> list[str]:
-        try:
-            return list((await self._ask("ListAliases", collection_name=table)).aliases)
-        except MilvusError as error:
-            if error.fault is not Fault.FORBIDDEN:  # a privilege of its own
-                raise
-            return []
+        return await self._engine.aliases(self._database, table)
 
     async def set_alias(self, name: str, table: str, *, exists: bool) -> None:
         await self._do("AlterAlias" if exists else "CreateAlias", alias=name, collection_name=table)
@@ -176,7 +160,7 @@ class Admin:
         if index and wait:
             await self._build(table, column, index)
         elif index:
-            await self._send("CreateIndex", index_request(table, column, index))
+            await self._send("CreateIndex", schemas.index_request(table, column, index))
 
     async def _drop_index(self, table: str, column: str, name: str) -> None:
         for left in reversed(range(_RELEASES)):
@@ -192,7 +176,7 @@ class Admin:
 
     async def _build(self, table: str, column: str, index: Index) -> None:
         self.progress = building = f'building the index on "{column}"'
-        await self._send("CreateIndex", index_request(table, column, index))
+        await self._send("CreateIndex", schemas.index_request(table, column, index))
         while state := await self._describe_index(table, column):
             if state.state == common_pb.Failed:
                 raise MilvusError(Fault.OTHER, state.index_state_fail_reason)
@@ -202,13 +186,10 @@ class Admin:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _describe_index(self, table: str, column: str) -> Message | None:
-        try:
+        with Tolerating(Fault.NO_INDEX):
             reply = await self._ask("DescribeIndex", collection_name=table)
-        except MilvusError as error:
-            if error.fault is not Fault.NO_INDEX:
-                raise
-            return None
-        return next((each for each in reply.index_descriptions if each.field_name == column), None)
+            return next((e for e in reply.index_descriptions if e.field_name == column), None)
+        return None
 
     # Calls
 

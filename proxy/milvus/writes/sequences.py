@@ -130,8 +130,8 @@ def _new_claim(column: str, claims: Mapping[str, int]) -> str:
 async def _reserve(
     engine: Engine, table: Collection, column: str, count: int, floor: int
 ) -> _Range:
-    claims = _claims(await _properties(engine, table), column)
     for attempt in range(_ATTEMPTS):
+        claims = _claims(await _properties(engine, table), column)
         taken, claim = max([floor, *claims.values()]), _new_claim(column, claims)
         await _alter(engine, table, {claim: taken + count})
         claims = _claims(await _properties(engine, table), column)
@@ -141,7 +141,6 @@ async def _reserve(
                 await _alter(engine, table, {}, list(others))
             return _Range(table, column, claim, taken, taken + count, 0)
         await asyncio.sleep(random.uniform(0, 0.02 * (attempt + 1)))
-        claims = _claims(await _properties(engine, table), column)
     raise SqlError(
         State.SERIALIZATION_FAILURE,
         f'other proxies keep taking the next values of column "{column}"',
