@@ -19,7 +19,6 @@ from proxy.ddl.plan.tables import checked_name
 from proxy.ddl.steps import duplicate_table, find_current, find_relation, skip_or_raise
 from proxy.errors import SqlError, State, suggest
 from proxy.expressions.bindings import Bindings
-from proxy.milvus.writes.admin import Admin
 from proxy.relational.binding import bind
 from proxy.relational.expansion import parse_text
 from proxy.relational.text import Text
@@ -180,7 +179,7 @@ async def _aliases(context: Context, name: str) -> list[str]:
             name = change.old
         elif isinstance(change, steps.Create) and name in change.leaves:
             return []
-    return await Admin(context.engine, context.database).aliases(name)
+    return await context.engine.aliases(context.database, name)
 
 
 def _bindings(context: Context) -> Bindings:

@@ -16,8 +16,8 @@ from weakref import WeakValueDictionary
 from proxy.catalog.capabilities import Capabilities, capabilities_of
 from proxy.catalog.schema import Collection, Index
 from proxy.conditions.filters import NEVER
-from proxy.errors import SchemaChanged, SqlError, StartupError, State, suggest
-from proxy.milvus.protos import Message, common_pb
+from proxy.errors import SchemaChanged, SqlError, State, suggest
+from proxy.milvus.protos import Message
 from proxy.milvus.reads.hybrid import hybrid
 from proxy.milvus.reads.ranking import nearest
 from proxy.milvus.reads.reader import CollectionReader, Policy
@@ -169,7 +169,6 @@ _READS: dict[type, Callable[[CollectionReader, Any], AsyncGenerator[Batch, None]
     Scan: scan,
     Count: count,
 }
-_CONSISTENCY_LEVELS = ("Strong", "Session", "Bounded", "Eventually")
 _OUT_OF_REACH = (Fault.UNAVAILABLE, Fault.TIMED_OUT, Fault.BAD_LOGIN, Fault.OVERLOADED)
 
 
@@ -183,7 +182,7 @@ class Engine(Catalog):
         consistency: str | None = None,
         window: int = 16384,
     ) -> None:
-        self._policy = Policy(load_on_use, _consistency_level(consistency), window)
+        self._policy = Policy(load_on_use, consistency, window)
         super().__init__(Transport(endpoint))
         self._capabilities: Capabilities | None = None
 
@@ -255,11 +254,3 @@ async def _as_one(batches: AsyncGenerator[Batch, None]) -> AsyncGenerator[Batch,
 
 def _asks_nothing(request: Read) -> bool:
     return isinstance(request, Scan | Count) and request.filter == NEVER
-
-
-def _consistency_level(name: str | None) -> int | None:
-    if name is None:
-        return None
-    if name.capitalize() not in _CONSISTENCY_LEVELS:
-        raise StartupError(f"consistency must be one of {', '.join(_CONSISTENCY_LEVELS)}")
-    return int(common_pb.ConsistencyLevel.Value(name.capitalize()))

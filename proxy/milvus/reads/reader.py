@@ -38,7 +38,7 @@ class Rows:
 @dataclass(frozen=True, slots=True)
 class Policy:
     load_on_use: bool
-    consistency: int | None
+    consistency: str | None  # a level, by Milvus's name for it
     window: int
 
 

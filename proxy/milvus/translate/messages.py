@@ -25,7 +25,6 @@ from proxy.milvus.translate.schemas import DATA_TYPES
 from proxy.pgtypes import Bits, Sparse
 
 _BLANKS_KEPT = 256
-_STRONG = common_pb.Strong
 # Where a template value goes: alone, and as an element of a list.
 _TEMPLATE_SLOTS = {
     bool: ("bool_val", "bool_data"),
@@ -61,7 +60,7 @@ class _Scope(NamedTuple):
     collection_name: str
     partition_names: tuple[str, ...]
     use_default_consistency: bool
-    consistency_level: int | None
+    consistency_level: str | None
 
 
 _Tuning = tuple[int | None, str, str, str | None, bytes]  # limit, metric, field, zone, options
@@ -116,12 +115,12 @@ def _branch_head(size: int) -> bytes:
 class Messages:
     """Builds the requests of one read."""
 
-    def __init__(self, source: Source, capabilities: Capabilities, consistency: int | None) -> None:
+    def __init__(self, source: Source, capabilities: Capabilities, consistency: str | None) -> None:
         self._collection = collection = source.collection
         self._capabilities, self._key = capabilities, collection.key
-        self._written = 0 if consistency == _STRONG else freshness.guarantee(collection)
+        self._written = 0 if consistency == "Strong" else freshness.guarantee(collection)
         # Session is the one level at which a server goes by the client's timestamp.
-        level = common_pb.Session if self._written else consistency
+        level = "Session" if self._written else consistency
         self._scope = _Scope(collection.name, source.partitions, level is None, level)
         self._latest_filter: Filter | None = None
         self._filter_bytes = b""

@@ -111,9 +111,6 @@ class Admin:
         await self._do("ReleasePartitions", collection_name=table, partition_names=[name])
         await self._do("DropPartition", collection_name=table, partition_name=name)
 
-    async def aliases(self, table: str) -> list[str]:
-        return await self._engine.aliases(self._database, table)
-
     async def set_alias(self, name: str, table: str, *, exists: bool) -> None:
         await self._do("AlterAlias" if exists else "CreateAlias", alias=name, collection_name=table)
 
@@ -127,7 +124,7 @@ class Admin:
     async def drop_database(self) -> None:
         """Drop the database with all that is in it. Milvus itself drops only an empty one."""
         for table in (await self._ask("ShowCollections")).collection_names:
-            for alias in await self.aliases(table):
+            for alias in await self._engine.aliases(self._database, table):
                 await self.drop_alias(alias)
             await self.drop(table)
             self._engine.forget(self._database, table)
@@ -157,10 +154,8 @@ class Admin:
     ) -> None:
         if present := await self._describe_index(table, column):
             await self._drop_index(table, column, present.index_name)
-        if index and wait:
-            await self._build(table, column, index)
-        elif index:
-            await self._send("CreateIndex", schemas.index_request(table, column, index))
+        if index:
+            await self._build(table, column, index, wait=wait)
 
     async def _drop_index(self, table: str, column: str, name: str) -> None:
         for left in reversed(range(_RELEASES)):
@@ -174,10 +169,10 @@ class Admin:
                 if not left or "loaded" not in error.message:  # a reader has loaded it again
                     raise
 
-    async def _build(self, table: str, column: str, index: Index) -> None:
+    async def _build(self, table: str, column: str, index: Index, *, wait: bool = True) -> None:
         self.progress = building = f'building the index on "{column}"'
         await self._send("CreateIndex", schemas.index_request(table, column, index))
-        while state := await self._describe_index(table, column):
+        while wait and (state := await self._describe_index(table, column)):
             if state.state == common_pb.Failed:
                 raise MilvusError(Fault.OTHER, state.index_state_fail_reason)
             if state.state == common_pb.Finished:

@@ -48,8 +48,7 @@ class Writer:
     ) -> Records:
         """The rows that have these keys. `newest` waits for the writes of all of Milvus's users."""
         config, names = self._config, [each.name for each in fields]
-        level = "Strong" if newest else config.consistency
-        consistency = common_pb.ConsistencyLevel.Value(level) if level else None
+        consistency = "Strong" if newest else config.consistency
         policy = Policy(config.loads_on_use, consistency, config.window)
         source = Source(self.table, partitions, tuple(fields))
         reader = CollectionReader(self._engine.transport, self.capabilities, policy, source)
