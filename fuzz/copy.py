@@ -53,7 +53,7 @@ def check(data):
 def rows(fields, options, pieces):
     """Each row with its line, or None if the data is refused."""
     is_binary = options.format == "binary"
-    reader = BinaryReader(fields) if is_binary else TextReader(fields, options, pg.Style())
+    reader = BinaryReader(fields) if is_binary else TextReader(fields, options)
     with refusals():
         parts = [part for piece in pieces for part in reader.read([piece], last=False)]
         parts += reader.read([], last=True)

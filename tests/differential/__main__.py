@@ -20,7 +20,10 @@ def work(rounds, examples):
         start_proxy(f"{folder}/data") as proxy,
         connect(proxy, postgres) as twins,
     ):
-        found = [each for seed, count in rounds for each in play(twins, seed, count, examples)]
+        found = []
+        for seed, count in rounds:
+            found += (differences := list(play(twins, seed, count, examples)))
+            print(f"round {seed}: {len(differences)} differ", file=sys.stderr, flush=True)
         return found, twins.counts
 
 
