@@ -3,7 +3,8 @@
 from struct import pack
 
 from proxy.errors import FatalError, SqlError
-from proxy.wire import Decoder, frontend
+from proxy.wire import frontend
+from proxy.wire.decoder import Decoder
 from tests.support import raw
 
 MAX_MESSAGE = 300  # low, so that inputs reach the path that drops a message

@@ -16,7 +16,7 @@ import uvloop
 from proxy.config import Config, LogConfig, load_config
 from proxy.demo import run_demo
 from proxy.errors import StartupError
-from proxy.milvus import EmbeddedMilvus
+from proxy.milvus.embedded import EmbeddedMilvus
 from proxy.server.auth.scram import SALT_BYTES, Verifier
 from proxy.server.lifecycle import run_checks, running, stop_requests
 from proxy.server.monitoring import configure_logs

@@ -22,7 +22,7 @@ from proxy.errors import (
     is_declined,
     not_supported,
 )
-from proxy.explain import prepare_explain
+from proxy.explain.statement import prepare_explain
 from proxy.expressions.bindings import Argument
 from proxy.search.running import WATCHER, prepare_select
 from proxy.session.commands import SESSION_COMMANDS, prepare_command
@@ -31,17 +31,8 @@ from proxy.session.prepared import Formats, Prepared, Result, Routes
 from proxy.session.session import Session
 from proxy.session.session_functions import prepare_session_functions
 from proxy.session.tables import IsView, has_changed, may_be_catalog
+from sqlparse_ext import statements as st
 from sqlparse_ext.expressions import Call, Column, Constant, ConstantKind, Star
-from sqlparse_ext.statements import (
-    CopyTo,
-    Declare,
-    Explain,
-    Query,
-    Select,
-    Statement,
-    Target,
-    Unsupported,
-)
 
 Oids = tuple[int, ...]  # the type of each parameter, or 0 to have it inferred
 
@@ -49,22 +40,22 @@ _REPLANS = 3
 _OUTSIDE_TROUBLE = ("53", "57", "58")  # the classes of error that no other plan would avoid
 
 
-async def route(session: Session, statement: Statement, oids: Oids) -> Prepared:
+async def route(session: Session, statement: st.Statement, oids: Oids) -> Prepared:
     if type(statement.command) in SESSION_COMMANDS:
         return await prepare_command(session, statement, oids)
     return await prepare(session.context, statement, oids)
 
 
-async def prepare(context: Context, statement: Statement, oids: Oids) -> Prepared:
+async def prepare(context: Context, statement: st.Statement, oids: Oids) -> Prepared:
     return Routed(statement, await _plan(context, statement, oids))
 
 
 async def try_native(
-    context: Context, template: Statement, oids: Oids, arguments: Sequence[Argument]
+    context: Context, template: st.Statement, oids: Oids, arguments: Sequence[Argument]
 ) -> tuple[Prepared, Result] | None:
     """Run a query whose values were lifted out. None if its own text has to run instead."""
     query = template.command
-    assert isinstance(query, Query)
+    assert isinstance(query, st.Query)
     try:
         if prepared := await _native(context, template, query.select, oids):
             return prepared, await prepared.run(context, arguments, ())
@@ -77,7 +68,7 @@ async def try_native(
 class Routed(Prepared):
     """One session's statement with its current plan. Its columns change if the table's do."""
 
-    def __init__(self, statement: Statement, plan: Prepared) -> None:
+    def __init__(self, statement: st.Statement, plan: Prepared) -> None:
         self.parameter_oids, self.columns = plan.parameter_oids, plan.columns
         self._statement, self._plan = statement, plan
 
@@ -86,7 +77,7 @@ class Routed(Prepared):
         context: Context,
         arguments: Sequence[Argument],
         formats: Formats,
-        cursor: Declare | None = None,
+        cursor: st.Declare | None = None,
     ) -> Result:
         plan, replans, watcher = self._plan, 0, WATCHER.get()
         while True:
@@ -108,7 +99,7 @@ class Routed(Prepared):
                 plan = await self._fall_back(context, plan, error, bool(cursor and cursor.scroll))
 
     async def open_cursor(
-        self, context: Context, arguments: Sequence[Argument], command: Declare
+        self, context: Context, arguments: Sequence[Argument], command: st.Declare
     ) -> Result:
         return await self.run(context, arguments, (), command)
 
@@ -117,7 +108,7 @@ class Routed(Prepared):
     ) -> Prepared:
         """The companion's plan for a query that Milvus has declined. Else raises `error`."""
         query = self._statement.command
-        is_native = isinstance(query, Query) and not isinstance(plan, relational.Relational)
+        is_native = isinstance(query, st.Query) and not isinstance(plan, relational.Relational)
         if not (is_native and is_declined(error)):
             raise error
         try:
@@ -131,7 +122,7 @@ class Routed(Prepared):
         return other
 
 
-async def _plan(context: Context, statement: Statement, oids: Oids) -> Prepared:
+async def _plan(context: Context, statement: st.Statement, oids: Oids) -> Prepared:
     """An error counts only if the schemas that it came of are still current."""
     command, replans = statement.command, 0
     while True:
@@ -139,7 +130,7 @@ async def _plan(context: Context, statement: Statement, oids: Oids) -> Prepared:
         consulted = context.consulted
         try:
             plan = None
-            if not isinstance(command, Query | CopyTo):
+            if not isinstance(command, st.Query | st.CopyTo):
                 plan = await relational.prepare_temporary(context, statement, oids)
             plan = plan or await _ROUTES[type(command)](context, statement, command, oids)
             return await dml.requiring_keys(context, statement, plan)
@@ -152,7 +143,9 @@ async def _plan(context: Context, statement: Statement, oids: Oids) -> Prepared:
                 raise
 
 
-async def _query(context: Context, statement: Statement, query: Query, oids: Oids) -> Prepared:
+async def _query(
+    context: Context, statement: st.Statement, query: st.Query, oids: Oids
+) -> Prepared:
     select, unavailable = query.select, context.services.companion.unavailable
     try:
         if native := await _native(context, statement, select, oids):
@@ -168,7 +161,7 @@ async def _query(context: Context, statement: Statement, query: Query, oids: Oid
 
 
 async def _native(
-    context: Context, statement: Statement, select: Select | None, oids: Oids
+    context: Context, statement: st.Statement, select: st.Select | None, oids: Oids
 ) -> Prepared | None:
     """None if it reads anything but one collection."""
     if select is None:
@@ -185,7 +178,7 @@ async def _native(
     return await _cached(context, "native", statement, oids, plan)
 
 
-async def _relational(context: Context, statement: Statement, oids: Oids) -> Prepared:
+async def _relational(context: Context, statement: st.Statement, oids: Oids) -> Prepared:
     plan = partial(relational.prepare, context, statement, oids)
     return await _cached(context, "relational", statement, oids, plan)
 
@@ -193,7 +186,7 @@ async def _relational(context: Context, statement: Statement, oids: Oids) -> Pre
 async def _cached(
     context: Context,
     route: str,
-    statement: Statement,
+    statement: st.Statement,
     oids: Oids,
     plan: Callable[[], Awaitable[Prepared]],
 ) -> Prepared:
@@ -210,7 +203,7 @@ async def _cached(
     return prepared
 
 
-def _companion_may_answer(error: SqlError, select: Select) -> bool:
+def _companion_may_answer(error: SqlError, select: st.Select) -> bool:
     if error.sqlstate in NATIVE_GAPS or is_declined(error):
         return True
     # A column that Milvus does not hand out: see relational/spelling.py.
@@ -220,7 +213,7 @@ def _companion_may_answer(error: SqlError, select: Select) -> bool:
     )
 
 
-def _counting_rows(select: Select, target: Target) -> Select:
+def _counting_rows(select: st.Select, target: st.Target) -> st.Select:
     """count(1) is count(*)."""
     match target.expression:
         case Call("count", (Constant(ConstantKind.INTEGER, _, position),)) as call:
@@ -230,12 +223,14 @@ def _counting_rows(select: Select, target: Target) -> Select:
 
 
 async def _explain(
-    context: Context, statement: Statement, command: Explain, oids: Oids
+    context: Context, statement: st.Statement, command: st.Explain, oids: Oids
 ) -> Prepared:
     return await prepare_explain(partial(prepare, context, oids=oids), command)
 
 
-async def _copy_to(context: Context, statement: Statement, command: CopyTo, oids: Oids) -> Prepared:
+async def _copy_to(
+    context: Context, statement: st.Statement, command: st.CopyTo, oids: Oids
+) -> Prepared:
     if statement.parameter_count:
         raise SqlError(State.UNDEFINED_PARAMETER, "COPY takes no parameters")
     query, text = await copied_query(context, statement, command)
@@ -244,16 +239,16 @@ async def _copy_to(context: Context, statement: Statement, command: CopyTo, oids
 
 
 async def _unsupported(
-    context: Context, statement: Statement, command: Unsupported, oids: Oids
+    context: Context, statement: st.Statement, command: st.Unsupported, oids: Oids
 ) -> Prepared:
     raise not_supported(f"{command.description} is not supported", statement.position)
 
 
 _ROUTES: Routes = {
-    Query: _query,
-    CopyTo: _copy_to,
-    Explain: _explain,
-    Unsupported: _unsupported,
+    st.Query: _query,
+    st.CopyTo: _copy_to,
+    st.Explain: _explain,
+    st.Unsupported: _unsupported,
     **dml.ROUTES,
     **ddl.ROUTES,
 }

@@ -13,8 +13,8 @@ from typing import Self
 
 from proxy.errors import SqlError, State, not_supported
 from proxy.pgtypes import HALFVEC, SPARSEVEC, VECTOR, PgType, Style, array_of
-from proxy.wire import BodyReader
 from proxy.wire.backend import COPY_DONE, ResultColumn, copy_data, message, string
+from proxy.wire.reader import BodyReader
 
 SYNC = message(b"S")
 DESCRIBE_STATEMENT = message(b"D", b"S\0")

@@ -23,7 +23,7 @@ from proxy.conditions.comparisons import COMPARISONS, Comparison, strict
 from proxy.conditions.filters import ALWAYS, NEVER, TEXT_MATCHES, Doubt, Filter, Operator
 from proxy.conditions.terms import Term, plan_term
 from proxy.errors import NATIVE_GAPS, NotNative, SqlError, State, is_declined
-from proxy.expressions import coercion, plan_typed, plan_value
+from proxy.expressions import coercion
 from proxy.expressions.bindings import (
     NO_BINDINGS,
     Bindings,
@@ -34,6 +34,7 @@ from proxy.expressions.bindings import (
     derive,
 )
 from proxy.expressions.coercion import STRINGS, convert, no_operator, wider
+from proxy.expressions.typed import plan_typed, plan_value
 from proxy.pgtypes import PgType
 from sqlparse_ext import expressions as ex
 from sqlparse_ext.expressions import Expression

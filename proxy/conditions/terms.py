@@ -11,9 +11,9 @@ from proxy.conditions.comparisons import COMPARISONS, Comparison, Days
 from proxy.conditions.filters import Path, can_be_named
 from proxy.conditions.json_comparisons import JsonCasts, JsonNumbers, JsonTexts, JsonValues
 from proxy.errors import NotNative
-from proxy.expressions import plan_value, resolve_type
 from proxy.expressions.bindings import ParameterTypes, Value, constant, derive, session
 from proxy.expressions.coercion import INTEGERS, NUMBERS, STRINGS, no_operator, wider
+from proxy.expressions.typed import plan_value, resolve_type
 from proxy.pgtypes import PgType
 from sqlparse_ext.expressions import Cast, Column, Expression, Operation
 

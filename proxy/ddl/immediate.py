@@ -9,8 +9,8 @@ from proxy.ddl.plan.tables import checked_name
 from proxy.ddl.steps import administering, duplicate_table, find_current, skip_or_raise, stored
 from proxy.ddl.tables import refuse_if_used, require_table
 from proxy.errors import SqlError, State, not_supported, suggest
+from proxy.milvus.requests import DEFAULT_PARTITION
 from proxy.milvus.writes.admin import Admin
-from proxy.milvus.writes.rows import DEFAULT_PARTITION
 from proxy.session.context import Context, refuse_in_block
 from proxy.session.tables import find_collection, may_be_catalog, require_collection
 from sqlparse_ext import milvus_commands as milvus

@@ -28,9 +28,9 @@ from proxy.dml.destination import (
 from proxy.dml.dynamic_keys import key_as_text, key_to_string
 from proxy.dml.writing import Writing, writing_to
 from proxy.errors import NATIVE_GAPS, NotNative, SqlError, State, is_declined, not_supported
-from proxy.expressions import plan_value
 from proxy.expressions.bindings import Argument, Bindings, ParameterTypes, Value
-from proxy.milvus.writes.rows import Records
+from proxy.expressions.typed import plan_value
+from proxy.milvus.requests import Records
 from proxy.pgtypes import TEXT, PgType, by_oid
 from proxy.relational import Relational, prepare_text
 from proxy.relational.plan import InputColumn

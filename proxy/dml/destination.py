@@ -23,7 +23,7 @@ from proxy.catalog.scope import Scope, choose_partitions
 from proxy.errors import SqlError, State, not_supported
 from proxy.expressions.bindings import NeedsLookups
 from proxy.expressions.coercion import NUMBERS, STRINGS, wider
-from proxy.milvus.writes.rows import DEFAULT_PARTITION, Records, members, stored_fields
+from proxy.milvus.requests import DEFAULT_PARTITION, Records, members, stored_fields
 from proxy.pgtypes import PgType, Style
 from sqlparse_ext.expressions import Column, Name
 from sqlparse_ext.statements import Table

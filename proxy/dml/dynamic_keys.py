@@ -21,8 +21,7 @@ from proxy.dml.destination import Conversion
 from proxy.errors import NotNative, SchemaChanged, SqlError, State, is_declined, suggest
 from proxy.expressions.bindings import Argument
 from proxy.expressions.coercion import STRINGS
-from proxy.milvus.requests import Scan, Source
-from proxy.milvus.writes.rows import Records, members
+from proxy.milvus.requests import Records, Scan, Source, members
 from proxy.relational.binding import Bound, bind
 from proxy.relational.names import Names
 from proxy.relational.text import covers

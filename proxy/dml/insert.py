@@ -24,10 +24,10 @@ from proxy.dml.destination import DEFAULT, Conversion, Given, assignment, input_
 from proxy.dml.dynamic_keys import ConflictCheck, conflict_keys, key_to_string
 from proxy.dml.writing import Writing, find_destination
 from proxy.errors import SqlError, State, not_supported
-from proxy.expressions import plan_value
 from proxy.expressions.bindings import Bindings, ParameterTypes, Value, constant
 from proxy.expressions.coercion import convert as cast
-from proxy.milvus.writes.rows import Records, joined
+from proxy.expressions.typed import plan_value
+from proxy.milvus.requests import Records, joined
 from proxy.pgtypes import JSONB, TEXT, TIMESTAMPTZ
 from proxy.relational.text import Part
 from proxy.session.context import Context

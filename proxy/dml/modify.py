@@ -3,12 +3,11 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from proxy.conditions import Condition, plan_condition
+from proxy.conditions.planning import Condition, plan_condition
 from proxy.dml.computing import Assignments, Found, KeyedQuery, Planner, Returning, Write, by_key
 from proxy.dml.writing import Writing, find_destination
 from proxy.expressions.bindings import ParameterTypes
-from proxy.milvus.requests import Scan, Source
-from proxy.milvus.writes.rows import Records
+from proxy.milvus.requests import Records, Scan, Source
 from proxy.relational import CompanionRechecker
 from proxy.relational.text import Part
 from proxy.search.running import Reading, read

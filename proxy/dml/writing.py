@@ -17,7 +17,7 @@ from proxy.catalog.schema import Embedding, Field, Storage, TextPart
 from proxy.dml.destination import DEFAULT, BadValue, Destination, Given, default_values, each_value
 from proxy.errors import SchemaChanged, SqlError, State
 from proxy.expressions.bindings import Argument, Arguments, Bindings
-from proxy.milvus.writes.rows import Records
+from proxy.milvus.requests import Records
 from proxy.milvus.writes.writer import Writer
 from proxy.pgtypes import PgType
 from proxy.search.running import with_lookups

@@ -3,7 +3,3 @@
 The statement is prepared and bound as any other, and `Recorder` looks on where it reads. So there
 is no second planner that could drift from the first.
 """
-
-from proxy.explain.statement import prepare_explain
-
-__all__ = ["prepare_explain"]

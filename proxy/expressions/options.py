@@ -8,9 +8,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from proxy.errors import SqlError, State, suggest
-from proxy.expressions import plan_value
 from proxy.expressions.bindings import NO_BINDINGS, Bindings, ParameterTypes, Value
 from proxy.expressions.coercion import INTEGERS, NUMBERS, STRINGS
+from proxy.expressions.typed import plan_value
 from proxy.pgtypes import BOOL, FLOAT8, INT4, TEXT, VECTOR, PgType, array_of, cast
 from sqlparse_ext.expressions import Cast, Constant, ConstantKind, TypeName
 from sqlparse_ext.statements import Option

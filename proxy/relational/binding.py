@@ -14,7 +14,7 @@ from proxy.catalog.binder import Binder
 from proxy.catalog.schema import DYNAMIC_FIELD, Collection
 from proxy.catalog.scope import Heading, choose_partitions, match_name, score_name
 from proxy.companion.relations import column_names
-from proxy.errors import SqlError, State
+from proxy.errors import SqlError, State, not_supported
 from proxy.relational.expansion import Expansion, expand_search_calls, parse_text
 from proxy.relational.names import Stored
 from proxy.relational.plan import InputColumn
@@ -159,8 +159,7 @@ async def show_uncommitted(context: Context, bound: Bound) -> bool:
 def refuse_uncommitted(context: Context, bound: Bound) -> None:
     """Refuse work that the companion keeps, if it would keep such definitions with it."""
     if _uncommitted(context, bound):
-        raise SqlError(
-            State.FEATURE_NOT_SUPPORTED,
+        raise not_supported(
             "a cursor or a temporary table cannot read the catalog past uncommitted definitions",
             hint="Commit first, or use a plain SELECT.",
         )

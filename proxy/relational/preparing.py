@@ -14,7 +14,7 @@ from typing import Any
 import orjson
 
 from proxy.catalog.schema import Collection, Field, identifier
-from proxy.errors import SqlError, State
+from proxy.errors import SqlError, not_supported
 from proxy.expressions.bindings import Argument
 from proxy.pgtypes import TEXT
 from proxy.relational.binding import Bound, Relations, bind, show_uncommitted, too_many_queries
@@ -99,8 +99,7 @@ async def prepare_temporary(
     ):
         return None
     if statement.kind == "CreateTableAsStmt" and not statement.blocks[1:]:
-        raise SqlError(
-            State.FEATURE_NOT_SUPPORTED,
+        raise not_supported(
             "CREATE TABLE AS EXECUTE is not supported",
             hint="Write the prepared statement's query in its place.",
         )
@@ -185,8 +184,7 @@ class _Preparation:
     def _check_changed(self) -> None:
         for path in self.bound.statement.changed:
             if not self.context.temporaries.holds(*path):
-                raise SqlError(
-                    State.FEATURE_NOT_SUPPORTED,
+                raise not_supported(
                     f'"{path[-1]}" is not temporary, and cannot be changed in this statement',
                     hint="Give it a statement of its own.",
                 )

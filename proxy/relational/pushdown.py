@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from proxy.catalog.scope import Scope
-from proxy.conditions import Condition, plan_condition
 from proxy.conditions.filters import (
     ALWAYS,
     NEVER,
@@ -18,6 +17,7 @@ from proxy.conditions.filters import (
     one_of,
     possible,
 )
+from proxy.conditions.planning import Condition, plan_condition
 from proxy.errors import SqlError
 from proxy.expressions.bindings import Bindings, Late, NeedsLookups, ParameterTypes
 from proxy.expressions.coercion import INTEGERS, STRINGS
@@ -27,18 +27,7 @@ from proxy.relational.names import Names, Origin
 from proxy.relational.plan import Link
 from proxy.relational.values import VALUE_ERRORS, Numbers, with_values
 from proxy.search.select import Window, plan_window
-from sqlparse_ext.expressions import (
-    Call,
-    Column,
-    Constant,
-    ConstantKind,
-    Expression,
-    Logical,
-    Name,
-    Not,
-    Operation,
-    Subquery,
-)
+from sqlparse_ext import expressions as ex
 from sqlparse_ext.statements import Block, Conjunct, Item, Span
 
 _COMPARABLE = (INTEGERS, STRINGS, (UUID,))
@@ -119,7 +108,7 @@ class Pushdown:
     def _push(self, block: Block, conjunct: Conjunct) -> bool:
         """Give Milvus a condition. False if PostgreSQL has rows to remove on every run."""
         names, expression = self._names, with_values(conjunct.expression, self._values)
-        origins = {each: self._filterable(each, conjunct) for each in parts(expression, Column)}
+        origins = {each: self._filterable(each, conjunct) for each in parts(expression, ex.Column)}
         found = {column: origin for column, origin in origins.items() if origin}
         items = {origin.item for origin in found.values()}
         if len(found) < len(origins) or len(items) > 1:
@@ -127,24 +116,24 @@ class Pushdown:
         item = items.pop() if items else None
         scope = Scope(names.stored[item].collection if item else None, None)
 
-        def bare(column: Column) -> Column:
-            return Column(
-                (), Name(found[column].field.name, True, column.position), column.position
+        def bare(column: ex.Column) -> ex.Column:
+            return ex.Column(
+                (), ex.Name(found[column].field.name, True, column.position), column.position
             )
 
         try:
             with self._parameters.attempt():
-                bared = substitute(expression, Column, bare)
+                bared = substitute(expression, ex.Column, bare)
                 condition = plan_condition(bared, scope, self._parameters)
         except SqlError:  # PostgreSQL has the last word on what is wrong with it
             return False
-        by_text = any(each.name in TEXT_MATCHES for each in parts(expression, Call))
-        if not by_text and next(parts(conjunct.expression, Subquery), None):
+        by_text = any(each.name in TEXT_MATCHES for each in parts(expression, ex.Call))
+        if not by_text and next(parts(conjunct.expression, ex.Subquery), None):
             condition = _unless_it_fails(condition)
         if item is None:
             if conjunct.in_where:
                 self._gates[block].append(condition)
-        elif not condition.obstacle or isinstance(expression, Logical | Not):
+        elif not condition.obstacle or isinstance(expression, ex.Logical | ex.Not):
             self.conditions[item].append(condition)
         if item and not condition.is_exact:
             self._inexact[block].append(condition)
@@ -157,7 +146,7 @@ class Pushdown:
             (self.milvus_only if special else self.pushed).append(conjunct.span)
         return not condition.obstacle and bool(item or conjunct.in_where)
 
-    def _filterable(self, column: Column, conjunct: Conjunct) -> Origin | None:
+    def _filterable(self, column: ex.Column, conjunct: Conjunct) -> Origin | None:
         if self._names.locate(column, conjunct.visible) not in conjunct.filters:
             return None
         origin = self._names.origin(column, conjunct.visible, movable=True)
@@ -170,14 +159,14 @@ class Pushdown:
         if conjunct.exists and self._names.is_row_wise(conjunct.exists):
             self._link_to_hits(conjunct.exists, conjunct)
         match conjunct.members or conjunct.expression:
-            case Operation("=", Column() as left, Column() as right):
+            case ex.Operation("=", ex.Column() as left, ex.Column() as right):
                 for own, other in ((left, right), (right, left)):
                     self._link_to(own, other, conjunct.visible, conjunct)
                     self._look_up(own, self._listed(other, conjunct), conjunct)
-            case (Column() as own, Block(rows=[_, *_] as rows)):
+            case (ex.Column() as own, Block(rows=[_, *_] as rows)):
                 self._look_up(own, [row[0] for row in rows], conjunct)
-            case (Column() as own, Block(targets=[target]) as query):
-                if isinstance(target.expression, Column) and query.items:
+            case (ex.Column() as own, Block(targets=[target]) as query):
+                if isinstance(target.expression, ex.Column) and query.items:
                     self._link_to(own, target.expression, query.items, conjunct)
 
     def _link_to_hits(self, query: Block, conjunct: Conjunct) -> None:
@@ -185,14 +174,14 @@ class Pushdown:
         names = self._names
         for inner in (each.expression for each in query.conjuncts if each.in_where):
             match inner:
-                case Operation("=", Column() as left, Column() as right):
+                case ex.Operation("=", ex.Column() as left, ex.Column() as right):
                     for own, other in ((left, right), (right, left)):
                         provider = names.origin(other, query.items)
                         is_scan = provider and provider.item.block not in names.searches
                         if query.qualifier(own) in conjunct.visible and not is_scan:
                             self._link_to(own, other, query.items, conjunct)
 
-    def _listed(self, column: Column, conjunct: Conjunct) -> list[Expression]:
+    def _listed(self, column: ex.Column, conjunct: Conjunct) -> list[ex.Expression]:
         """The values of a column, if it is one of a VALUES."""
         item = self._names.locate(column, conjunct.visible)
         if not item or not item.query or item.shared or column.name.text not in item.column_aliases:
@@ -200,7 +189,9 @@ class Pushdown:
         place = item.column_aliases.index(column.name.text)
         return [each for row in item.query.rows for each in row[place : place + 1]]
 
-    def _look_up(self, column: Column, listed: Sequence[Expression], conjunct: Conjunct) -> None:
+    def _look_up(
+        self, column: ex.Column, listed: Sequence[ex.Expression], conjunct: Conjunct
+    ) -> None:
         if listed and (own := self._filterable(column, conjunct)):
             keys = [key for each in listed if (key := _key(each, own.field.type)) is not None]
             if len(keys) == len(listed):
@@ -208,7 +199,7 @@ class Pushdown:
                 self.conditions[own.item].append(Condition(lambda _: among))
 
     def _link_to(
-        self, column: Column, other: Column, visible: Sequence[Item], conjunct: Conjunct
+        self, column: ex.Column, other: ex.Column, visible: Sequence[Item], conjunct: Conjunct
     ) -> None:
         if (own := self._filterable(column, conjunct)) is None:
             return
@@ -232,12 +223,12 @@ def are_comparable(one: PgType, other: PgType) -> bool:
     return any(one in each and other in each for each in _COMPARABLE)
 
 
-def _key(listed: Expression, kind: PgType) -> int | str | None:
+def _key(listed: ex.Expression, kind: PgType) -> int | str | None:
     """The value of a literal that is compared with a column of this type just as it is."""
     match listed:
-        case Constant(ConstantKind.INTEGER, text) if kind in INTEGERS:
+        case ex.Constant(ex.ConstantKind.INTEGER, text) if kind in INTEGERS:
             return int(text) if len(text) <= _KEY_DIGITS else None
-        case Constant(ConstantKind.STRING, text) if kind in STRINGS:
+        case ex.Constant(ex.ConstantKind.STRING, text) if kind in STRINGS:
             return text
     return None
 

@@ -14,8 +14,8 @@ import orjson
 from proxy.catalog.schema import Field, identifier
 from proxy.companion.quoting import literal
 from proxy.errors import SqlError, State
-from proxy.expressions import plan_value
 from proxy.expressions.bindings import Argument, Arguments, ParameterTypes, Value
+from proxy.expressions.typed import plan_value
 from proxy.pgtypes import VECTOR, Style
 from proxy.pgtypes.datetimes import CLOCK_WORD, pin_clock
 from proxy.pgtypes.strings import decode_text

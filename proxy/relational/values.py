@@ -14,9 +14,9 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from proxy.errors import SqlError
-from proxy.expressions import plan_typed
 from proxy.expressions.bindings import ParameterTypes
 from proxy.expressions.trees import named_target, parts
+from proxy.expressions.typed import plan_typed
 from proxy.relational.names import Names
 from proxy.relational.text import covers
 from sqlparse_ext.expressions import Column, Constant, Expression, Operation, Parameter, Subquery

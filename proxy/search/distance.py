@@ -12,8 +12,8 @@ from proxy.catalog.metrics import METRICS, Metric, metrics_for
 from proxy.catalog.schema import Field, Storage
 from proxy.catalog.scope import Scope
 from proxy.errors import NotNative, SqlError, State, not_supported
-from proxy.expressions import plan_value
 from proxy.expressions.bindings import Bindings, Late, ParameterTypes, Value, embed, late
+from proxy.expressions.typed import plan_value
 from proxy.milvus.requests import QueryValue
 from proxy.pgtypes import HALFVEC, TEXT, VARBIT, VECTOR, PgType, Style, can_cast, cast
 from sqlparse_ext.expressions import Column, Constant, ConstantKind, Expression, Operation

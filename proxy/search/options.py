@@ -6,8 +6,8 @@ from datetime import tzinfo
 from typing import Any
 
 from proxy.catalog.schema import Collection, Index, Storage
-from proxy.conditions import Condition
 from proxy.conditions.filters import all_of
+from proxy.conditions.planning import Condition
 from proxy.errors import SqlError, State, not_supported
 from proxy.expressions.bindings import Arguments, Bindings, Late, ParameterTypes, late
 from proxy.expressions.options import (

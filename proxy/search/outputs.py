@@ -10,8 +10,8 @@ from proxy.catalog.metrics import Metric
 from proxy.catalog.schema import Field
 from proxy.catalog.scope import Scope, score_name
 from proxy.errors import NotNative, SqlError, State, not_supported
-from proxy.expressions import plan_value
 from proxy.expressions.bindings import ParameterTypes, Value
+from proxy.expressions.typed import plan_value
 from proxy.milvus.requests import Part
 from proxy.pgtypes import FLOAT4, FLOAT8, INT4, INT8, PgType
 from proxy.search.distance import Distance, is_distance, plan_distance

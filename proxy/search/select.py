@@ -13,11 +13,11 @@ import numpy as np
 
 from proxy.catalog.schema import Collection, Field
 from proxy.catalog.scope import Scope, choose_partitions
-from proxy.conditions import Condition, plan_condition
+from proxy.conditions.planning import Condition, plan_condition
 from proxy.errors import NotNative, SqlError, State, not_supported
-from proxy.expressions import plan_value
 from proxy.expressions.bindings import Arguments, Bindings, Late, ParameterTypes, late
 from proxy.expressions.trees import named_target, parts
+from proxy.expressions.typed import plan_value
 from proxy.milvus import requests
 from proxy.milvus.requests import Batch, Read, Source, reading
 from proxy.pgtypes import INT8, PgType, can_cast, cast

@@ -16,7 +16,9 @@ from proxy.catalog.capabilities import StockLite
 from proxy.companion import Companion, Space
 from proxy.config import Config
 from proxy.errors import SqlError, StartupError
-from proxy.milvus import EmbeddedMilvus, Endpoint, Engine
+from proxy.milvus.embedded import EmbeddedMilvus
+from proxy.milvus.engine import Engine
+from proxy.milvus.rpc.channel import Endpoint
 from proxy.server.auth.accounts import list_databases
 from proxy.server.auth.gate import CHECKS_NO_PASSWORD, accepts_anyone
 from proxy.server.auth.policy import Policy, load_policy, milvus_endpoint

@@ -26,7 +26,8 @@ from prometheus_client.utils import floatToGoString
 
 from proxy.config import Config, LogConfig
 from proxy.errors import SqlError, StartupError, State
-from proxy.milvus import Endpoint, Engine
+from proxy.milvus.engine import Engine
+from proxy.milvus.rpc.channel import Endpoint
 from proxy.server.auth.accounts import list_databases
 from proxy.session.context import Context
 from proxy.session.shared_memory import CONNECTIONS, METRICS, SESSIONS_BEGUN, SharedMemory

@@ -10,7 +10,8 @@ from contextlib import suppress
 from typing import Any, cast
 
 from proxy.errors import SqlError, State
-from proxy.wire import Decoder, backend, frontend
+from proxy.wire import backend, frontend
+from proxy.wire.decoder import Decoder
 
 ALPN = "postgresql"
 _RECORD = 16 * 1024  # OpenSSL's buffers never shrink, so they get this much at a time

@@ -12,8 +12,8 @@ from proxy.catalog.schema import identifier
 from proxy.companion.backend import read_rows
 from proxy.companion.quoting import literal
 from proxy.errors import NotNative, SqlError, State
-from proxy.expressions import plan_value
 from proxy.expressions.bindings import Argument, Bindings, ParameterTypes
+from proxy.expressions.typed import plan_value
 from proxy.pgtypes import TEXT, array_of, by_name, by_oid, can_cast, cast
 from proxy.session.context import Context
 from proxy.session.mirrors import ask

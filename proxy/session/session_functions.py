@@ -8,8 +8,8 @@ from inspect import isawaitable
 from typing import Any
 
 from proxy.errors import NotNative, SqlError, State
-from proxy.expressions import plan_value
 from proxy.expressions.bindings import Argument, Arguments, ParameterTypes, Value
+from proxy.expressions.typed import plan_value
 from proxy.pgtypes import BOOL, INT2, INT4, NAME, TEXT, VARCHAR, PgType
 from proxy.session.context import Context
 from proxy.session.prepared import Columns, Formats, Prepared, Result, Rows

@@ -14,12 +14,13 @@ from proxy.companion import Companion
 from proxy.config import Config
 from proxy.embedding import Models
 from proxy.errors import SqlError, State
-from proxy.milvus import Engine
+from proxy.milvus.engine import Engine
 from proxy.milvus.writes.sequences import Sequences
 from proxy.session.settings import MESSAGE_LEVELS, Settings
 from proxy.session.shared_memory import Coordinator
 from proxy.session.transaction import Transaction
-from proxy.wire import Decoder, backend
+from proxy.wire import backend
+from proxy.wire.decoder import Decoder
 
 Activity = dict[str, object]  # a connection, by the columns of pg_stat_activity and pg_stat_ssl
 

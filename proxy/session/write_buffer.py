@@ -19,9 +19,18 @@ from typing import Any
 from proxy.catalog.schema import Collection, Field
 from proxy.conditions.filters import AllOf, Compare, Filter, OneOf, matches
 from proxy.errors import NotNative, SchemaChanged, SqlError, State
-from proxy.milvus.requests import Batch, Count, Nearest, Read, Scan
+from proxy.milvus.requests import (
+    DEFAULT_PARTITION,
+    Batch,
+    Count,
+    Nearest,
+    Read,
+    Records,
+    Scan,
+    joined,
+    stored_fields,
+)
 from proxy.milvus.writes import sequences
-from proxy.milvus.writes.rows import DEFAULT_PARTITION, Records, joined, stored_fields
 from proxy.milvus.writes.writer import Writer
 from proxy.session.state import SessionState
 from proxy.session.transaction import Participant

@@ -22,7 +22,7 @@ import orjson
 from proxy.catalog.schema import Collection, Field
 from proxy.config import Limits
 from proxy.errors import SqlError, State
-from proxy.milvus.writes.rows import Records, joined
+from proxy.milvus.requests import Records, joined
 from proxy.milvus.writes.writer import Writer
 
 _INDEX = """

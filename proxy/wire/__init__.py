@@ -3,8 +3,3 @@
 Feed received bytes to a `Decoder` and take `frontend` messages out of it. The functions of
 `backend` give the bytes to send back.
 """
-
-from proxy.wire.decoder import Decoder
-from proxy.wire.reader import BodyReader
-
-__all__ = ["BodyReader", "Decoder"]

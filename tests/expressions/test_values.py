@@ -8,8 +8,8 @@ import pytest
 
 from proxy import pgtypes as pg
 from proxy.errors import NotNative, SqlError
-from proxy.expressions import plan_value
 from proxy.expressions.bindings import Bindings, ParameterTypes
+from proxy.expressions.typed import plan_value
 from sqlparse_ext import parse
 from tests.support.outcomes import outcome
 

@@ -10,9 +10,10 @@ from pymilvus import DataType, Function, FunctionType
 
 from proxy.catalog.metrics import Metric
 from proxy.conditions.filters import ALWAYS
-from proxy.milvus import Endpoint, Engine
+from proxy.milvus.engine import Engine
 from proxy.milvus.requests import Branch, Count, Hybrid, Nearest, Scan, Source
 from proxy.milvus.rerankers import Rrf
+from proxy.milvus.rpc.channel import Endpoint
 from tests.support.engine import TOKEN
 
 _numbers = count()

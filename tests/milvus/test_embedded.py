@@ -16,7 +16,8 @@ from pymilvus import MilvusClient
 from proxy.catalog.metrics import Metric
 from proxy.conditions.filters import ALWAYS
 from proxy.errors import SchemaChanged, StartupError
-from proxy.milvus import EmbeddedMilvus, embedded, transport
+from proxy.milvus import embedded, transport
+from proxy.milvus.embedded import EmbeddedMilvus
 from proxy.milvus.requests import Branch, Nearest, Scan, Source
 from tests.support.engine import running_engine
 from tests.support.proxy import PGMILVUS, refused, start_proxy

@@ -11,8 +11,10 @@ import pytest
 
 from proxy.conditions.filters import ALWAYS
 from proxy.errors import SchemaChanged, SqlError, StartupError
-from proxy.milvus import Endpoint, Engine, transport
+from proxy.milvus import transport
+from proxy.milvus.engine import Engine
 from proxy.milvus.requests import Count
+from proxy.milvus.rpc.channel import Endpoint
 from tests.support.relay import Relay
 
 ROWS = [{"id": i, "v": [i, 1]} for i in range(5)]
@@ -169,5 +171,5 @@ def test_a_bad_uri_is_refused_without_being_quoted(uri):
 
 
 def test_the_sdk_stays_out_of_the_proxy():
-    program = "import sys, proxy.milvus; print({'pymilvus', 'pandas', 'dotenv'} & set(sys.modules))"
+    program = "import sys, proxy.milvus.engine; print({'pymilvus', 'pandas', 'dotenv'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

@@ -10,10 +10,9 @@ import grpc
 import hpack
 import pytest
 
-from proxy.milvus import Endpoint
 from proxy.milvus.rpc import channel, connection
 from proxy.milvus.rpc import frames as h2
-from proxy.milvus.rpc.channel import Channel
+from proxy.milvus.rpc.channel import Channel, Endpoint
 from proxy.milvus.rpc.frames import Code, RpcError, frame
 
 CAP = 32 << 20

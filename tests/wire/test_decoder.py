@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from proxy.errors import FatalError, SqlError
-from proxy.wire import Decoder, frontend
+from proxy.wire import frontend
+from proxy.wire.decoder import Decoder
 from tests.support import raw
 
 DIALOGUE = [

@@ -15,10 +15,10 @@ from proxy.catalog.column_types import MAX_STRING_BYTES, TYPES
 from proxy.catalog.schema import Collection, Embedding, Field, Storage, TextPart
 from proxy.ddl.plan.indexes import default_index
 from proxy.errors import NotNative, SqlError, State, invalid_definition, not_supported, suggest
-from proxy.expressions import plan_value
 from proxy.expressions.bindings import Bindings, ParameterTypes
 from proxy.expressions.coercion import INTEGERS, STRINGS, wider
 from proxy.expressions.options import BOOLEAN, STRING, read_options
+from proxy.expressions.typed import plan_value
 from sqlparse_ext import expressions as ex
 from sqlparse_ext.ddl import ColumnDefinition, Comment, CreateTable
 from sqlparse_ext.expressions import Constant, ConstantKind, Expression, Name, TypeName

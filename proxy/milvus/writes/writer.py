@@ -14,11 +14,10 @@ from proxy.milvus.engine import Engine
 from proxy.milvus.protos import Message, common_pb, milvus_pb, new_request
 from proxy.milvus.reads.reader import CollectionReader, Policy
 from proxy.milvus.reads.scans import fetch
-from proxy.milvus.requests import Source
+from proxy.milvus.requests import DEFAULT_PARTITION, Records, Source, joined, stored_fields
 from proxy.milvus.translate.columns import fill_field
 from proxy.milvus.translate.messages import Messages
 from proxy.milvus.transport import Fault, MilvusError
-from proxy.milvus.writes.rows import DEFAULT_PARTITION, Records, joined, stored_fields
 
 WRITE_SECONDS = 300.0
 MAX_REQUEST_BYTES = 16 << 20

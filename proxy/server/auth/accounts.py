@@ -8,7 +8,8 @@ from typing import Any
 from proxy.cache import Cache
 from proxy.catalog.schema import Collection
 from proxy.errors import FatalError, SqlError, State
-from proxy.milvus import Endpoint, Engine
+from proxy.milvus.engine import Engine
+from proxy.milvus.rpc.channel import Endpoint
 from proxy.server.auth.policy import Privileges, milvus_endpoint
 from proxy.server.auth.scram import sign
 from proxy.session.shared_memory import Coordinator

@@ -10,14 +10,16 @@ from collections.abc import Callable, Iterator, Mapping
 from weakref import WeakValueDictionary
 
 from proxy.errors import FatalError, SqlError, State
-from proxy.milvus import Endpoint, Engine
+from proxy.milvus.engine import Engine
+from proxy.milvus.rpc.channel import Endpoint
 from proxy.server.auth.accounts import Accounts, list_databases
 from proxy.server.auth.policy import Policy, Privileges
 from proxy.server.auth.scram import Exchange
 from proxy.server.stream import Stream
 from proxy.session.settings import find_parameter
 from proxy.session.shared_memory import FAILURES, SharedMemory, cell_for
-from proxy.wire import BodyReader, backend, frontend
+from proxy.wire import backend, frontend
+from proxy.wire.reader import BodyReader
 
 _PROTOCOL_OPTION = "_pq_."
 _NOT_SETTINGS = ("user", "database", "options", "replication")

@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from proxy.config import Config, MilvusConfig, TlsConfig, UserConfig
 from proxy.errors import StartupError
-from proxy.milvus import Endpoint
+from proxy.milvus.rpc.channel import Endpoint
 from proxy.server.auth.scram import ITERATIONS, SALT_BYTES, Verifier, sign
 from proxy.server.stream import ALPN
 

@@ -22,7 +22,8 @@ from proxy.companion import Companion
 from proxy.config import Config, ModelConfig
 from proxy.embedding import Models, require_extra
 from proxy.errors import StartupError
-from proxy.milvus import Endpoint, freshness
+from proxy.milvus import freshness
+from proxy.milvus.rpc.channel import Endpoint
 from proxy.server.auth.accounts import Accounts
 from proxy.server.auth.gate import Gate
 from proxy.server.auth.policy import Policy, read_secret
