@@ -26,6 +26,12 @@ class Narrowing(NamedTuple):
     narrow: Callable[[np.ndarray], np.ndarray | None]  # None if a value does not fit
     widen: Callable[[bytes], np.ndarray] | None = None  # unless clients get Milvus's own bytes
 
+    def rounded(self, vector: bytes) -> bytes | None:
+        """A float32 vector as it comes back from the column, or None if it does not fit."""
+        assert self.widen
+        narrow = self.narrow(np.frombuffer(vector, "<f4"))
+        return None if narrow is None else self.widen(narrow.tobytes()).tobytes()
+
 
 def _to_float16(values: np.ndarray) -> np.ndarray | None:
     return values.astype("<f2") if np.abs(values).max() <= np.finfo("f2").max else None

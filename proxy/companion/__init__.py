@@ -267,10 +267,6 @@ class Companion:
         mirror = self._mirrors.get(space.owner)
         return mirror.table_oid(space.database, name) if mirror else 0
 
-    async def socket_folder(self, owner: str = "") -> Path:
-        """Where an owner's server listens, for a look with psql."""
-        return (await self._mirror_of(owner)).server.data
-
     async def _open(self, programs: Path) -> Folder:
         folder = await asyncio.to_thread(Folder, programs)
         await folder.guard()

@@ -119,8 +119,7 @@ class KeyedQuery:
 
 
 def no_single_value() -> SqlError:
-    message = "set-returning functions are not allowed in RETURNING"
-    return not_supported(message)
+    return not_supported("set-returning functions are not allowed in RETURNING")
 
 
 def one_value(item: Fragment, field: Field, row_key: str | None = None) -> list[Part]:

@@ -1,16 +1,12 @@
 """The table that a statement writes, and which values its columns take.
 
 A value passes PostgreSQL's rules of assignment first, and then the checks of what Milvus can keep.
-
 """
 
 import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from datetime import datetime
-from enum import Enum
 from functools import partial
 from typing import Any
-from uuid import uuid4
 
 import numpy as np
 import orjson
@@ -30,7 +26,9 @@ from sqlparse_ext.statements import Table
 
 Check = Callable[[Any], Any]  # gives the value as it is kept, or raises
 Conversion = Callable[[Any, Style], Any]
+Given = Mapping[Field, Sequence[Any]]  # values for some columns and dynamic keys
 
+DEFAULT = object()  # stands among them for a column's default
 MAX_JSON_BYTES = 65_536  # Milvus's limit
 _TEXTS = (*STRINGS, pg.BPCHAR, pg.NAME, pg.UNKNOWN)
 _STYLE = Style()
@@ -150,10 +148,8 @@ def _string(declared: int | None, room: int, text: str) -> str:
             raise SqlError(State.STRING_DATA_RIGHT_TRUNCATION, message)
         text = text[:declared]
     if 4 * len(text) > room and len(text.encode()) > room:
-        raise SqlError(
-            State.STRING_DATA_RIGHT_TRUNCATION,
-            f"value too long: Milvus has room for {room} bytes",
-        )
+        message = f"value too long: Milvus has room for {room} bytes"
+        raise SqlError(State.STRING_DATA_RIGHT_TRUNCATION, message)
     return text
 
 
@@ -195,11 +191,10 @@ def _dense(dimension: int, width: int, vector: bytes) -> bytes:
 
 
 def _narrowed(storage: Storage, narrowing: Narrowing, vector: bytes) -> bytes:
-    assert narrowing.widen
-    if (narrow := narrowing.narrow(np.frombuffer(vector, "<f4"))) is None:
+    if (rounded := narrowing.rounded(vector)) is None:
         message = f"{storage.lower()} holds {narrowing.holds}"
         raise SqlError(State.NUMERIC_VALUE_OUT_OF_RANGE, message)
-    return narrowing.widen(narrow.tobytes()).tobytes()
+    return rounded
 
 
 def _bits(field: Field, bits: pg.Bits) -> pg.Bits:
@@ -220,21 +215,13 @@ def _sparse(field: Field, value: pg.Sparse | str) -> Any:
     return pg.jsonb_text("{" + ",".join(entries) + "}")
 
 
-class Placeholder(Enum):
-    DEFAULT = "DEFAULT"
-
-
-DEFAULT = Placeholder.DEFAULT
-Given = Mapping[Field, Sequence[Any]]  # values for some columns and dynamic keys, or DEFAULT
-
-
 class Destination:
     """The table of a statement that writes."""
 
     def __init__(
         self, collection: Collection, table: Table, partitions: Sequence[str], can: Capabilities
     ) -> None:
-        self.collection, self.table, self.can = collection, table, can
+        self.collection, self.table = collection, table
         self.scope = Scope(collection, table)
         self.fields = stored_fields(collection)
         if table.partitions and any(each.partition_key for each in self.fields):
@@ -242,11 +229,8 @@ class Destination:
             raise not_supported(message, table.position)
         self.partitions = choose_partitions(table, collection, partitions)
         self._checks = {each.name: list(_checks(each, can)) for each in self.fields}
-
-    @property
-    def has_milvus_keys(self) -> bool:
-        """Whether a row gets its key only as it arrives in Milvus."""
-        return self.collection.key.auto_id and not self.can.own_keys
+        # Whether a row gets its key only as it arrives in Milvus.
+        self.has_milvus_keys = collection.key.auto_id and not can.own_keys
 
     def columns(self, names: Sequence[Name], repeated: str = State.DUPLICATE_COLUMN) -> list[Field]:
         chosen: dict[str, Field] = {}
@@ -261,8 +245,7 @@ class Destination:
     def check_writable(self, field: Field, position: int, *, overriding: bool = False) -> None:
         """Refuse a value other than DEFAULT, if the column makes its own."""
         if field.storage is Storage.UNKNOWN:
-            message = f'the type of column "{field.name}" is not supported'
-            raise not_supported(message, position)
+            raise not_supported(f'the type of column "{field.name}" is not supported', position)
         is_identity = field.sequence == "always"
         if field.is_generated or field.auto_id or (is_identity and not overriding):
             raise SqlError(
@@ -328,10 +311,3 @@ class Destination:
                 return pg.stored_jsonb("{" + ", ".join(pairs) + "}")
         message = f'"{DYNAMIC_FIELD}" must be a JSON object, with no key named like a column'
         raise BadValue(SqlError(State.INVALID_PARAMETER_VALUE, message), place, DYNAMIC_FIELD)
-
-
-def default_values(field: Field, count: int, now: datetime) -> list[Any]:
-    """The defaults of a column that has no sequence."""
-    if field.default_call == "gen_random_uuid":
-        return [str(uuid4()) for _ in range(count)]
-    return [now if field.default_call == "now" else field.default] * count

@@ -38,6 +38,8 @@ from sqlparse_ext.expressions import Constant, Expression
 from sqlparse_ext.statements import Statement
 
 _Batches = AsyncGenerator[tuple[Given, int], None]  # rows, and how many they are
+_Conversions = list[tuple[Field, Conversion | None]]
+_Source = Callable[[Writing], _Batches]
 _Action = Callable[[Writing, Records], Awaitable[Records]]  # gives the rows that it has written
 _ITEMS_PER_QUERY = 1600  # a select list has room for 1664
 _ITEMS_PER_TURN = 500
@@ -50,60 +52,42 @@ class _Cell:
     conversion: Conversion | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class _Values:
+async def _listed_rows(
+    fields: Sequence[Field], cells: list[list[_Cell]], queries: list[KeyedQuery], writing: Writing
+) -> _Batches:
     """The rows of VALUES. `queries` compute the items that the proxy cannot."""
+    foreign: list[Any] = []
+    for query in queries:
+        (row,) = (await query.gather(writing)).values()
+        foreign += row[1:]
 
-    fields: Sequence[Field]
-    cells: Sequence[Sequence[_Cell]]
-    queries: Sequence[KeyedQuery]
+    def evaluate(cell: _Cell, bindings: Bindings) -> Any:
+        given = cell.value
+        value = foreign[given] if isinstance(given, int) else given.evaluate(bindings)
+        if cell.conversion is None or value is None:
+            return value
+        return cell.conversion(value, bindings.style)
 
-    async def rows(self, writing: Writing) -> _Batches:
-        foreign: list[Any] = []
-        for query in self.queries:
-            (row,) = (await query.gather(writing)).values()
-            foreign += row[1:]
+    def batch(start: int, bindings: Bindings) -> list[list[Any]]:
+        return [[evaluate(e, bindings) for e in row] for row in cells[start : start + CALL_ROWS]]
 
-        def evaluate(cell: _Cell, bindings: Bindings) -> Any:
-            given = cell.value
-            value = foreign[given] if isinstance(given, int) else given.evaluate(bindings)
-            if cell.conversion is None or value is None:
-                return value
-            return cell.conversion(value, bindings.style)
-
-        def batch(start: int, bindings: Bindings) -> list[list[Any]]:
-            cells = self.cells[start : start + CALL_ROWS]
-            return [[evaluate(cell, bindings) for cell in row] for row in cells]
-
-        for start in range(0, len(self.cells), CALL_ROWS):
-            rows = await writing.compute(partial(batch, start))
-            columns = map(list, zip(*rows, strict=True))
-            yield dict(zip(self.fields, columns, strict=True)), len(rows)
+    for start in range(0, len(cells), CALL_ROWS):
+        rows = await writing.compute(partial(batch, start))
+        columns = map(list, zip(*rows, strict=True))
+        yield dict(zip(fields, columns, strict=True)), len(rows)
 
 
-@dataclass(frozen=True, slots=True)
-class _Query:
+async def _selected_rows(
+    query: KeyedQuery, untyped: dict[int, Value], conversions: _Conversions, writing: Writing
+) -> _Batches:
     """The rows of INSERT ... SELECT."""
-
-    fields: Sequence[Field]
-    query: KeyedQuery
-    untyped: dict[int, Value]
-    conversions: Sequence[Conversion | None]
-
-    async def rows(self, writing: Writing) -> _Batches:
-        fixed = {
-            place: await writing.compute(value.evaluate) for place, value in self.untyped.items()
-        }
-        async with aclosing(self.query.batches(writing)) as batches:
-            async for batch in batches:
-                size, columns = len(batch[0]), list(batch)
-                for place, value in fixed.items():
-                    columns[place] = [value] * size
-                parts = zip(self.fields, self.conversions, columns, strict=True)
-                yield (
-                    {field: convert(writing, field, how, each) for field, how, each in parts},
-                    size,
-                )
+    fixed = {place: await writing.compute(value.evaluate) for place, value in untyped.items()}
+    async with aclosing(query.batches(writing)) as batches:
+        async for batch in batches:
+            size = len(batch[0])
+            columns = [[fixed[n]] * size if n in fixed else each for n, each in enumerate(batch)]
+            parts = zip(conversions, columns, strict=True)
+            yield {field: convert(writing, field, how, each) for (field, how), each in parts}, size
 
 
 def _matched(insert: Insert, fields: Sequence[Field], count: int, position: int) -> Sequence[Field]:
@@ -118,7 +102,7 @@ def _matched(insert: Insert, fields: Sequence[Field], count: int, position: int)
 
 async def _plan_values(
     planner: Planner, insert: Insert, rows: Sequence[Sequence[Fragment]], fields: Sequence[Field]
-) -> _Values:
+) -> _Source:
     width = len(rows[0])
     fields = _matched(insert, fields, width, rows[0][-1].span.start if width else 0)
     foreign: list[tuple[_Cell, Field, Fragment]] = []
@@ -148,7 +132,7 @@ async def _plan_values(
         queries.append(await planner.query("SELECT 1", *listed))
         for (cell, field, item), kind in zip(part, queries[-1].types[1:], strict=True):
             cell.conversion = assignment(kind, field, item.span.start)
-    return _Values(fields, cells, queries)
+    return partial(_listed_rows, fields, cells, queries)
 
 
 def _untyped(planner: Planner, expression: Expression, field: Field) -> Value:
@@ -160,7 +144,7 @@ def _untyped(planner: Planner, expression: Expression, field: Field) -> Value:
 
 async def _plan_selection(
     planner: Planner, insert: Insert, selection: Selection, fields: Sequence[Field]
-) -> _Query:
+) -> _Source:
     position = selection.span.start
     untyped = {
         place: _untyped(planner, expression, fields[place])
@@ -173,15 +157,14 @@ async def _plan_selection(
         query = await planner.query(selection.span)
     fields = _matched(insert, fields, len(query.types), position)
     if not fields:
-        message = "the query of an INSERT must have columns"
-        raise not_supported(message, position)
+        raise not_supported("the query of an INSERT must have columns", position)
     conversions, keys = [], _listed_keys(query, is_wrapped=bool(insert.prelude))
     for place, (field, kind) in enumerate(zip(fields, query.types, strict=True)):
         planner.destination.check_writable(field, position, overriding=bool(insert.overriding))
         source = untyped[place].type if place in untyped else kind
         unquote = key_to_string(field) if place in keys and kind is JSONB else None
-        conversions.append(unquote or assignment(source, field, position))
-    return _Query(fields, query, untyped, conversions)
+        conversions.append((field, unquote or assignment(source, field, position)))
+    return partial(_selected_rows, query, untyped, conversions)
 
 
 def _listed_keys(query: KeyedQuery, *, is_wrapped: bool) -> set[int]:
@@ -222,7 +205,7 @@ class _Insert(Write):
         self,
         planner: Planner,
         insert: Insert,
-        source: _Values | _Query,
+        source: _Source,
         action: _Action,
         returning: Returning,
         keys: dict[str, int | None],
@@ -231,13 +214,13 @@ class _Insert(Write):
         self._source, self._action, self._keys = source, action, keys
         self._ignored = {
             field
-            for field in source.fields
+            for field in planner.destination.collection.fields
             if field.is_generated or (insert.overriding == "user" and field.sequence in _IDENTITIES)
         }
 
     async def _write(self, writing: Writing) -> None:
         check = ConflictCheck(writing.context, self._destination.collection, self._keys)
-        async with aclosing(self._source.rows(writing)) as batches:
+        async with aclosing(self._source(writing)) as batches:
             async for given, size in batches:
                 wanted = {f: values for f, values in given.items() if f not in self._ignored}
                 rows = await writing.new_rows(wanted, size)

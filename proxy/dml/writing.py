@@ -11,10 +11,11 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
+from uuid import uuid4
 
 from proxy import pgtypes as pg
 from proxy.catalog.schema import Embedding, Field, Storage, TextPart
-from proxy.dml.destination import DEFAULT, BadValue, Destination, Given, default_values, each_value
+from proxy.dml.destination import DEFAULT, BadValue, Destination, Given, each_value
 from proxy.errors import SchemaChanged, SqlError, State
 from proxy.expressions.bindings import Argument, Arguments, Bindings
 from proxy.milvus.requests import Records
@@ -107,19 +108,18 @@ class Writing:
         homes = await self._view.locate(self._writer, keys)
         same = [place for place, key in enumerate(keys) if key == new_keys[place]]
         moved = [place for place, key in enumerate(keys) if key != new_keys[place]]
-        await self._buffer(
-            self._entry_for(Kind.UPDATE, old.take(same), homes, same), new.take(same)
-        )
+        entry = self._change(Kind.UPDATE, old.take(same), [homes[place] for place in same])
+        await self._buffer(entry, new.take(same))
         if moved:
-            await self._buffer(self._entry_for(Kind.DELETE, old.take(moved), homes, moved), None)
-            rows = new.take(moved)
-            entry = Entry(Kind.INSERT, self._keys(rows), [homes[place] for place in moved])
+            rows, homes = new.take(moved), [homes[place] for place in moved]
+            await self._buffer(self._change(Kind.DELETE, old.take(moved), homes))
+            entry = Entry(Kind.INSERT, self._keys(rows), homes)
             await self._refuse_duplicates(entry)
             await self._buffer(entry, rows)
         self.count += old.size
 
     async def delete(self, old: Records) -> None:
-        await self._buffer(self._entry_for(Kind.DELETE, old, (), ()), None)
+        await self._buffer(self._change(Kind.DELETE, old))
         self.count += old.size
 
     async def _fitted(self, given: Given, before: Records) -> Records:
@@ -141,16 +141,14 @@ class Writing:
         found = set((await self.fetch(list({*twins, *twins.values()}), [self.key]))[self.key.name])
         return [twins[k] if k not in found and twins.get(k) in found else k for k in keys]
 
-    def _entry_for(
-        self, kind: Kind, old: Records, homes: Sequence[str], places: Sequence[int]
-    ) -> Entry:
-        watched, partitions = tuple(old.columns), [homes[place] for place in places]
-        return Entry(kind, self._keys(old), partitions, watched, digests(old, watched))
+    def _change(self, kind: Kind, old: Records, homes: Sequence[str] = ()) -> Entry:
+        watched = old.columns
+        return Entry(kind, self._keys(old), homes, tuple(watched), digests(watched.values()))
 
     def _keys(self, rows: Records) -> list[Any]:
         return list(rows[self.key.name])
 
-    async def _buffer(self, entry: Entry, rows: Records | None) -> None:
+    async def _buffer(self, entry: Entry, rows: Records | None = None) -> None:
         if entry.keys:
             self.context.write_buffer.write(self._view, self._writer, entry, rows)
         if len(entry.keys) > 1:
@@ -196,8 +194,11 @@ class Writing:
             defaults = _stand_in_keys(field, count)
         elif field.sequence or field.auto_id:
             defaults = await self._draw(field, count)
+        elif field.default_call == "gen_random_uuid":
+            defaults = [str(uuid4()) for _ in range(count)]
         else:
-            defaults = default_values(field, count, self.context.transaction.now)
+            is_now = field.default_call == "now"
+            defaults = [self.context.transaction.now if is_now else field.default] * count
         remaining = iter(defaults)
         return [next(remaining) if each is DEFAULT else each for each in values]
 

@@ -159,11 +159,6 @@ class Records:
     def replacing(self, columns: Mapping[str, Sequence[Any]]) -> "Records":
         return Records(self.size, {**self.columns, **columns})
 
-    def rows(self, names: Sequence[str]) -> Iterable[tuple[Any, ...]]:
-        if not names:
-            return [()] * self.size
-        return zip(*(self.columns[name] for name in names), strict=True)
-
 
 def joined(parts: Sequence[Records], names: Iterable[str]) -> Records:
     columns: dict[str, list[Any]] = {name: [] for name in names}

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeGuard
 
-import numpy as np
-
 from proxy import pgtypes as pg
 from proxy.catalog.metrics import METRICS, Metric, metrics_for
 from proxy.catalog.schema import Field, Storage
@@ -94,8 +92,9 @@ def plan_distance(operation: Operation, scope: Scope, parameters: ParameterTypes
     return Distance(field, metric, checked, operation.position, value.position)
 
 
-def check_index(distance: Distance) -> None:
-    """Milvus ranks by the index's metric, whatever a request asks for."""
+def plan_ranking(operation: Operation, scope: Scope, parameters: ParameterTypes) -> Distance:
+    """A distance to search by. Milvus ranks by the index's metric, whatever a request asks for."""
+    distance = plan_distance(operation, scope, parameters)
     index = distance.field.index
     if index is not None and index.metric not in (None, distance.metric):
         operator = next((op for op, metric in METRICS.items() if metric == index.metric), None)
@@ -105,6 +104,7 @@ def check_index(distance: Distance) -> None:
             position=distance.position,
             hint=f"Use {operator}, or build the index with that metric." if operator else None,
         )
+    return distance
 
 
 def _check_operator(field: Field, metric: Metric, operation: Operation) -> None:
@@ -190,8 +190,7 @@ def _rounded(query: bytes, field: Field) -> bytes:
     if field.type is HALFVEC:
         return bytes(cast(cast(query, VECTOR, HALFVEC, Style()), HALFVEC, VECTOR, Style()))
     if (codec := field.storage.row.narrowing) and codec.widen:
-        narrow = codec.narrow(np.frombuffer(query, "<f4"))
-        return query if narrow is None else codec.widen(narrow.tobytes()).tobytes()
+        return codec.rounded(query) or query
     return query
 
 
@@ -202,7 +201,5 @@ def _check_size(query: Any, kind: PgType, field: Field) -> None:
         len(query) // 4 if kind is VECTOR else query.length if kind is VARBIT else query.dimension
     )
     if size not in (None, field.dimension):
-        raise SqlError(
-            State.DATA_EXCEPTION,
-            f'expected {field.dimension} dimensions for "{field.name}", not {size}',
-        )
+        message = f'expected {field.dimension} dimensions for "{field.name}", not {size}'
+        raise SqlError(State.DATA_EXCEPTION, message)

@@ -12,6 +12,7 @@ decide, and if it returns a row that is not as it was judged, all starts over.
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from proxy.catalog.schema import Field
@@ -21,6 +22,7 @@ from proxy.errors import NotNative, SqlError, State
 from proxy.expressions.bindings import Argument
 from proxy.milvus.requests import Batch, Branch, Count, Hybrid, Nearest, Read, Scan, reading
 from proxy.session.context import Context
+from proxy.session.write_log import digests
 from sqlparse_ext.statements import Span
 
 Batches = AsyncGenerator[Batch, None]
@@ -119,9 +121,8 @@ class RecheckedRead:
                 if (name := (id(first), branch.timezone)) not in shared:
                     shared[name] = await self._decided(first, ALWAYS)
                 rest = [await self._decided(each, shared[name]) for each in local]
-            return replace(
-                branch, filter=all_of(shared[name], *rest), conditions=[shared[name], *rest]
-            )
+            conditions = [shared[name], *rest]
+            return replace(branch, filter=all_of(*conditions), conditions=conditions)
 
         if isinstance(request, Nearest):
             return replace(request, branch=await settled(request.branch))
@@ -151,8 +152,8 @@ class RecheckedRead:
         if cause := next((each.cause for each in found if each.cause), None):
             return cause
         passed: dict[int, set[Any]] = {id(each): set() for each in found}
-        source = reading(replace(self._request.source, outputs=()), self._key)
-        source = reading(source, *(each.field for each in found if each.field))
+        keys_only = replace(self._request.source, outputs=(self._key,))
+        source = reading(keys_only, *(each.field for each in found if each.field))
         judges = [(e.judge, source.outputs.index(e.field), passed[id(e)]) for e in found if e.judge]
         async with aclosing(self._read(judged, Scan(source, ALWAYS, None, 0))) as batches:
             async for batch in batches:
@@ -178,10 +179,7 @@ class RecheckedRead:
         if unavailable := self._context.services.companion.unavailable:
             hint = f"{cause.hint or ''} {unavailable}".strip()
             raise SqlError(cause.sqlstate, cause.message, position=cause.position, hint=hint)
-
-        def read(scan: Scan) -> Batches:
-            return self._read(judged, scan)
-
+        read = partial(self._read, judged)
         shown = await self._rechecker.passing(self._context, self._arguments, condition.text, read)
         table, nuls = self._request.source.collection, self._context.nuls
         nuls.remember_keys(table, list(judged.digests))
@@ -194,9 +192,7 @@ class RecheckedRead:
         place, budget = judged.fields.index(self._key), self._context.config.companion.row_budget
         async with aclosing(self._context.read(replace(scan, filter=judged.rows))) as batches:
             async for batch in batches:
-                judged.digests.update(
-                    zip(batch.columns[place], _digests(batch.columns), strict=True)
-                )
+                judged.digests |= zip(batch.columns[place], digests(batch.columns), strict=True)
                 if len(judged.digests) > budget:
                     raise SqlError(
                         State.PROGRAM_LIMIT_EXCEEDED,
@@ -223,7 +219,7 @@ class RecheckedRead:
     async def _has_changed(self, judged: _Judged, columns: dict[Field, Sequence[Any]]) -> bool:
         """Whether a returned row differs from the one that was judged, or has come into doubt."""
         keys, before = columns[self._key], judged.digests
-        now = _digests([columns[each] for each in judged.fields])
+        now = digests([columns[each] for each in judged.fields])
         if any(before.get(key, digest) != digest for key, digest in zip(keys, now, strict=True)):
             return True
         unjudged = [key for key in keys if key not in before]
@@ -232,7 +228,3 @@ class RecheckedRead:
         count = Count(self._request.source, all_of(one_of(self._key, unjudged), judged.rows))
         async with aclosing(self._context.read(count)) as batches:
             return bool((await anext(batches)).columns[0][0])
-
-
-def _digests(columns: Sequence[Sequence[Any]]) -> list[int]:
-    return [hash(repr(row)) for row in zip(*columns, strict=True)]

@@ -31,7 +31,6 @@ from proxy.expressions.bindings import (
 )
 from proxy.milvus.requests import Batch, Read
 from proxy.pgtypes import PgType
-from proxy.search.distance import Distance
 from proxy.search.outputs import Output, plan_outputs
 from proxy.search.recheck import RecheckedRead, Rechecker, needs_recheck
 from proxy.search.select import BoundSelect, SelectPlan, plan_select
@@ -89,23 +88,13 @@ async def bind_selects(
     size = length + sum([len(data) for data, _ in arguments.sent if data])
 
     def bind(given: Arguments) -> list[BoundSelect]:
-        bound = [_bind(each, given) for each in plans]
+        bound = [each.bind(given) for each in plans]
         for own, values in zip(bound, later, strict=False):
             for evaluate in values:
                 evaluate(own.bindings)
         return bound
 
     return await with_lookups(context, arguments, bind, size=size)
-
-
-def _bind(plan: SelectPlan, arguments: Arguments) -> BoundSelect:
-    bound = plan.bind(arguments)
-    for output in plan.outputs:  # these are evaluated as rows arrive, when nothing can wait
-        if isinstance(source := output.source, Distance):
-            source.operand(bound.bindings)
-        elif isinstance(source, Value):
-            source.evaluate(bound.bindings)
-    return bound
 
 
 async def _look_up(context: Context, lookups: Lookups, beside: Sequence[Field]) -> None:
@@ -255,12 +244,11 @@ class NativeRead(_Planned):
         self, context: Context, bound: BoundSelect, arguments: Sequence[Argument]
     ) -> AsyncGenerator[Values, None]:
         if request := bound.request:
+            source = request.source
             reading = Reading(request, bound.cut, None, self._rechecker, arguments)
             async with aclosing(read(context, reading)) as batches:
                 async for batch in batches:
-                    context.nuls.report(
-                        request.source.collection, request.source.outputs, batch.columns
-                    )
+                    context.nuls.report(source.collection, source.outputs, batch.columns)
                     yield bound.project(request, batch)
 
 
@@ -278,9 +266,8 @@ async def prepare_select(
     plan = await run_in_thread_if_large(length, plan_select, select, collection, partitions, oids)
     mirrors = Mirrors(context)
     mirrors.offer(collection)
-    rechecker = rechecker_of(
-        select.table, collection, [each.oid for each in plan.parameter_types.values()]
-    )
+    planned_oids = [each.oid for each in plan.parameter_types.values()]
+    rechecker = rechecker_of(select.table, collection, planned_oids)
     return NativeRead(plan, select.table, mirrors.table_oid(collection), length, rechecker)
 
 

@@ -15,13 +15,13 @@ from proxy.catalog.schema import Collection, Field
 from proxy.catalog.scope import Scope, choose_partitions
 from proxy.conditions.planning import Condition, plan_condition
 from proxy.errors import NotNative, SqlError, State, not_supported
-from proxy.expressions.bindings import Arguments, Bindings, Late, ParameterTypes, late
+from proxy.expressions.bindings import Arguments, Bindings, Late, ParameterTypes, Value, late
 from proxy.expressions.trees import named_target, parts
 from proxy.expressions.typed import plan_value
 from proxy.milvus import requests
 from proxy.milvus.requests import Batch, Read, Source, reading
 from proxy.pgtypes import INT8, PgType, can_cast, cast
-from proxy.search.distance import Distance, check_brackets, check_index, is_distance, plan_distance
+from proxy.search.distance import Distance, check_brackets, is_distance, plan_ranking
 from proxy.search.options import BranchPlan, Fusion, plan_branch, plan_fusion
 from proxy.search.outputs import BranchPart, Output, Special, is_count, is_score, plan_outputs
 from sqlparse_ext.expressions import Column, Expression, Operation
@@ -69,8 +69,7 @@ class HybridPlan:
             bound.append(branch := plan.bind(arguments, bindings, candidates(bindings), 0, branch))
         branches = tuple(bound)
         if fusion.grouping:
-            limit, offset = fusion.group_limit, fusion.group_offset
-            cut = _cut(window)
+            limit, offset, cut = fusion.group_limit, fusion.group_offset, _cut(window)
         elif window.limit is None:
             raise _missing_limit(self.position)
         else:
@@ -113,7 +112,7 @@ class ScanPlan:
 RowsPlan = HybridPlan | NearestPlan | ScanPlan
 
 
-def plan_hybrid(
+def _plan_hybrid(
     select: Select, hybrid: Hybrid, collection: Collection, scope: Scope, parameters: ParameterTypes
 ) -> HybridPlan:
     if not 2 <= len(hybrid.branches) <= MAX_BRANCHES:
@@ -130,16 +129,6 @@ def plan_hybrid(
     if select.limit is None and all(each.name.text != "group_limit" for each in select.options):
         raise _missing_limit(hybrid.position)
     return HybridPlan(branches, fusion, window, hybrid.position)
-
-
-def plan_nearest(
-    select: Select, key: Operation, scope: Scope, parameters: ParameterTypes
-) -> NearestPlan:
-    condition = _plan_search_condition(select, scope, parameters)
-    distance = plan_distance(key, scope, parameters)
-    check_index(distance)
-    branch = plan_branch(distance, (condition,), select.options, parameters)
-    return NearestPlan(branch, plan_window(select, parameters))
 
 
 def distance_key(select: Select) -> Operation | None:
@@ -187,19 +176,15 @@ def _plan_branch(
             position=branch.position,
             hint="A branch's LIMIT is its number of candidates.",
         )
-    distance = plan_distance(branch.distance, scope, parameters)
-    check_index(distance)
+    distance = plan_ranking(branch.distance, scope, parameters)
     local = _plan_search_condition(branch, scope, parameters)
     count = _plan_count("LIMIT", written_limit, parameters)
 
     def candidates(bindings: Bindings) -> int:
         if limit := count(bindings):
             return limit
-        raise SqlError(
-            _NEGATIVE["LIMIT"],
-            "a branch's LIMIT must be at least 1",
-            position=written_limit.position,
-        )
+        message = "a branch's LIMIT must be at least 1"
+        raise SqlError(_NEGATIVE["LIMIT"], message, position=written_limit.position)
 
     return plan_branch(distance, (shared, local), branch.options, parameters), candidates
 
@@ -292,11 +277,15 @@ class SelectPlan:
     def bind(self, arguments: Arguments) -> "BoundSelect":
         bindings = arguments.bindings()
         request, cut = self.rows.bind(self.source, arguments, bindings)
-        for output in self.outputs:
-            if request and isinstance(distance := output.source, Distance):
-                request = _measuring(request, distance, bindings)
-            elif isinstance(output.source, BranchPart) and isinstance(request, requests.Hybrid):
-                request = _explaining(request, output.source)
+        for output in self.outputs:  # evaluated now, as nothing can wait once rows arrive
+            if isinstance(source := output.source, Value):
+                source.evaluate(bindings)
+            elif isinstance(source, Distance):
+                source.operand(bindings)
+                if request and not _is_only_scored(request, source, bindings):
+                    request = replace(request, source=reading(request.source, source.field))
+            elif isinstance(source, BranchPart) and isinstance(request, requests.Hybrid):
+                request = _explaining(request, source)
         return BoundSelect(request, cut, self.outputs, bindings)
 
 
@@ -339,10 +328,7 @@ class BoundSelect:
 
 
 def plan_select(
-    select: Select,
-    collection: Collection,
-    partitions: Sequence[str],
-    oids: Sequence[int],
+    select: Select, collection: Collection, partitions: Sequence[str], oids: Sequence[int]
 ) -> SelectPlan:
     """`partitions` are the collection's; they are needed only if the statement names any."""
     scope, parameters = Scope(collection, select.table), ParameterTypes(oids)
@@ -362,9 +348,12 @@ def plan_rows(
     select: Select, collection: Collection, scope: Scope, parameters: ParameterTypes
 ) -> RowsPlan:
     if select.hybrid:
-        return plan_hybrid(select, select.hybrid, collection, scope, parameters)
+        return _plan_hybrid(select, select.hybrid, collection, scope, parameters)
     if key := distance_key(select):
-        return plan_nearest(select, key, scope, parameters)
+        condition = _plan_search_condition(select, scope, parameters)
+        distance = plan_ranking(key, scope, parameters)
+        branch = plan_branch(distance, (condition,), select.options, parameters)
+        return NearestPlan(branch, plan_window(select, parameters))
     if select.options:
         raise SqlError(
             State.SYNTAX_ERROR,
@@ -410,13 +399,6 @@ def _is_only_scored(request: Read, distance: Distance, bindings: Bindings) -> bo
     """Whether a distance has to come from the scores, as only Milvus has one of its vectors."""
     is_hidden = not distance.field.readable or isinstance(distance.operand(bindings), str)
     return is_hidden and _is_sorted_by(request, distance, bindings)
-
-
-def _measuring(request: Read, distance: Distance, bindings: Bindings) -> Read:
-    """The request, reading also the vectors that `distance` needs."""
-    if _is_only_scored(request, distance, bindings):
-        return request
-    return replace(request, source=reading(request.source, distance.field))
 
 
 def _explaining(request: requests.Hybrid, part: BranchPart) -> requests.Hybrid:

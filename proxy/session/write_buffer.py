@@ -104,8 +104,8 @@ class TableView:
                     yield Batch(len(kept), [[each[i] for i in kept] for each in columns])
         if log:
             async for rows in _candidates(log, length, scan):
-                names = list(rows.columns)
-                found = (dict(zip(names, row, strict=True)) for row in rows.rows(names))
+                values = zip(*rows.columns.values(), strict=True)
+                found = (dict(zip(rows.columns, row, strict=True)) for row in values)
                 rows = rows.take([i for i, row in enumerate(found) if matches(scan.filter, row)])
                 yield Batch(rows.size, [rows.of(each) for each in source.outputs])
 
@@ -238,9 +238,7 @@ class WriteBuffer(Participant):
         self.pending: list[PendingChange] = []
         self.tables: dict[str, Collection | None] = {}  # as pending DDL defines them
         self._views: dict[str, TableView] = {}
-        self._earlier: dict[
-            PendingChange, dict[str, TableView | None]
-        ] = {}  # what a definition displaced
+        self._earlier: dict[PendingChange, dict[str, TableView]] = {}  # the views before some DDL
         self._drawn: dict[tuple[PendingChange, str], dict[str, int]] = {}
         self._runs: dict[WriteLog, _Writes] = {}  # the open run of each write log
         self.sources: dict[str, int] = {}  # the tables that writes have read, and their commits
@@ -255,13 +253,13 @@ class WriteBuffer(Participant):
         self.tables.update(change.defines)
         if not isinstance(change, _Writes):
             self._runs.clear()
-            self._earlier[change] = {name: self._views.get(name) for name in change.touches}
+            self._earlier[change] = {name: self._view(name) for name in change.touches}
             self._views |= {name: self._after(change, name) for name in change.touches}
 
     async def open(self, table: Collection) -> tuple[TableView, Writer]:
         """A table's view and writer, for a statement that is about to write to it."""
         state, name = self._state, table.real_name
-        if name in self._views and self._views[name].is_altered:
+        if self._view(name).is_altered:
             await self._commit_early(table, "write to")
             raise SchemaChanged(table.name)
         state.transaction.enlist(self)
@@ -293,7 +291,7 @@ class WriteBuffer(Participant):
 
     def drawn(self, table: str) -> dict[str, int] | None:
         """The last values of a table's sequences, if these start over at COMMIT."""
-        return self._views[table].drawn if table in self._views else None
+        return self._view(table).drawn
 
     def read(self, request: Read) -> AsyncGenerator[Batch, None]:
         name = request.source.collection.real_name
@@ -315,16 +313,13 @@ class WriteBuffer(Participant):
     async def commit(self) -> None:
         coordinator, database = self._state.services.coordinator, self._state.database
         async with AsyncExitStack() as locks:  # taken in order, so that none can deadlock
-            for name in sorted(
-                {name for change in self.pending for name in change.touches | change.locks}
-            ):
+            for name in sorted({n for each in self.pending for n in each.touches | each.locks}):
                 await locks.enter_async_context(self._state.lock_table(name))
                 locks.callback(coordinator.committed, database, name)
             await self._check_and_apply()
         await self.roll_back(0)
 
     async def _check_and_apply(self) -> None:
-        state = self._state
         for change in self.pending:
             await change.check()
         try:
@@ -337,7 +332,7 @@ class WriteBuffer(Participant):
         except asyncio.CancelledError:
             if not self._applied():
                 raise
-            state.transaction.put_off_cancellation()
+            self._state.transaction.put_off_cancellation()
             raise self._partial(SqlError(State.QUERY_CANCELED, "canceling COMMIT")) from None
 
     async def roll_back(self, mark: int) -> None:
@@ -349,8 +344,7 @@ class WriteBuffer(Participant):
                 await change.undo(ends=not mark)
             self.pending.pop()
             redefined |= bool(change.defines)
-            for name, view in self._earlier.pop(change, {}).items():
-                self._views[name] = view or TableView()
+            self._views |= self._earlier.pop(change, {})
         if redefined:
             self.tables = {name: t for change in self.pending for name, t in change.defines.items()}
         if not mark:
@@ -358,8 +352,11 @@ class WriteBuffer(Participant):
             self._drawn.clear()
             self.sources.clear()
 
+    def _view(self, name: str) -> TableView:
+        return self._views.get(name) or TableView()
+
     def _after(self, change: PendingChange, name: str) -> TableView:
-        before = self._views.get(name) or TableView()
+        before = self._view(name)
         if name in change.restarts:
             return TableView(is_empty=True, drawn=self._drawn.setdefault((change, name), {}))
         if change.keeps_rows:

@@ -10,16 +10,18 @@ import sqlite3
 import weakref
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import groupby
+from operator import itemgetter
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any, NamedTuple
 
 import orjson
 
-from proxy.catalog.schema import Collection, Field
+from proxy.catalog.schema import Collection
 from proxy.config import Limits
 from proxy.errors import SqlError, State
 from proxy.milvus.requests import Records, joined
@@ -167,8 +169,9 @@ def _storing() -> Iterator[None]:
         ) from None
 
 
-def digests(rows: Records, names: Sequence[str]) -> list[int]:
-    return [hash(repr(row)) for row in rows.rows(names)]
+def digests(columns: Iterable[Sequence[Any]]) -> list[int]:
+    """A number for each row, by which to tell later whether it has changed."""
+    return [hash(repr(row)) for row in zip(*columns, strict=True)]
 
 
 def duplicate_key(table: Collection, key: Any, line: int | None) -> SqlError:
@@ -210,7 +213,7 @@ class TableCommit:
                     if not first or first[key].entry == number
                 }
             for watched, rows in expected.items():
-                await (self._expect_same(watched, rows) if watched else self._expect_absent(rows))
+                await self._expect(watched, rows)
 
     async def apply(self) -> None:
         # Deletions go last, so that a failure on the way loses no row whose key has changed.
@@ -224,34 +227,27 @@ class TableCommit:
             await asyncio.sleep(0)
         for group in self._groups() if has_deletions else ():
             final = self._final(group, deleted=True)
-            if keys := [entry.keys[place] for _, entry, place, stored in final if stored]:
+            if keys := [group[n].keys[place] for n, place, is_stored in final if is_stored]:
                 await self._writer.delete(keys)
 
-    async def _fetch(self, keys: Sequence[Any], fields: Sequence[Field]) -> Records:
-        """Rows by key. Only the first call waits for the newest writes, as that takes a tick."""
-        found = await self._writer.fetch(keys, fields, newest=not self._caught_up)
-        self._caught_up |= bool(keys)
-        return found
-
-    async def _expect_absent(self, rows: dict[Any, tuple[Entry, int]]) -> None:
+    async def _expect(self, watched: tuple[str, ...], rows: dict[Any, tuple[Entry, int]]) -> None:
+        """Check rows of which these columns were read. Those without any were inserted."""
         table = self._writer.table
-        found = await self._fetch(list(rows), [table.key])
-        for key in found[table.key.name]:
-            entry, place = rows[key]
+        fields = [each for each in table.fields if each.name in watched] or [table.key]
+        # Only the first call waits for the newest writes, as that takes a tick.
+        found = await self._writer.fetch(list(rows), fields, newest=not self._caught_up)
+        self._caught_up |= bool(rows)
+        keys = found[table.key.name]
+        if watched:
+            current = dict(zip(keys, digests(found[name] for name in watched), strict=True))
+            for key, (entry, place) in rows.items():
+                if current.get(key) != entry.digests[place]:
+                    raise serialization_error(table, f"row {key}")
+        elif keys:
+            entry, place = rows[keys[0]]
             if entry.conditional:
-                raise serialization_error(table, f"row {key}")
-            raise duplicate_key(table, key, entry.lines[place] if entry.lines else None)
-
-    async def _expect_same(
-        self, watched: tuple[str, ...], rows: dict[Any, tuple[Entry, int]]
-    ) -> None:
-        table = self._writer.table
-        fields = [each for each in table.fields if each.name in watched]
-        found = await self._fetch(list(rows), fields)
-        current = dict(zip(found[table.key.name], digests(found, watched), strict=True))
-        for key, (entry, place) in rows.items():
-            if current.get(key) != entry.digests[place]:
-                raise serialization_error(table, f"row {key}")
+                raise serialization_error(table, f"row {keys[0]}")
+            raise duplicate_key(table, keys[0], entry.lines[place] if entry.lines else None)
 
     def _groups(self) -> Iterator[dict[int, Entry]]:
         """Runs of entries, by number, that make about one call."""
@@ -267,9 +263,7 @@ class TableCommit:
         if group:
             yield group
 
-    def _final(
-        self, group: dict[int, Entry], *, deleted: bool
-    ) -> Iterator[tuple[int, Entry, int, bool]]:
+    def _final(self, group: dict[int, Entry], *, deleted: bool) -> Iterator[tuple[int, int, bool]]:
         """Where each row's last change is, and whether Milvus has a row under its key."""
         log, keys = self._log, _keys(group) if self._rewritten else []
         first, last = log.earliest(keys), log.latest(keys, len(log))
@@ -279,18 +273,17 @@ class TableCommit:
             for place, key in enumerate(entry.keys):
                 if not last or last[key].entry == number:
                     kind = first[key].kind if first else entry.kind
-                    yield number, entry, place, kind is not Kind.INSERT
+                    yield number, place, kind is not Kind.INSERT
 
     def _rows(self, group: dict[int, Entry]) -> dict[tuple[bool, str], list[Records]]:
-        places: dict[int, dict[tuple[bool, str], list[int]]] = defaultdict(
-            lambda: defaultdict(list)
-        )
-        for number, entry, place, is_stored in self._final(group, deleted=False):
-            places[number][is_stored, entry.partitions[place]].append(place)
+        """The rows to send, by whether Milvus has them and by partition."""
         calls = defaultdict(list)
-        for number, by_call in places.items():
-            rows = self._log.rows(number)
-            for call, chosen in by_call.items():
+        for number, final in groupby(self._final(group, deleted=False), itemgetter(0)):
+            rows, homes = self._log.rows(number), group[number].partitions
+            places = defaultdict(list)
+            for _, place, is_stored in final:
+                places[is_stored, homes[place]].append(place)
+            for call, chosen in places.items():
                 calls[call].append(rows.take(chosen))
         return calls
 

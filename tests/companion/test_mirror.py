@@ -16,6 +16,7 @@ from tests.support.companion import (
     collection,
     failing,
     in_loop,
+    socket_folder,
 )
 
 SCRATCH = Space("", "scratch")
@@ -178,7 +179,7 @@ def test_owners_see_only_their_own(rig):
 def test_postgres_fdw_imports_the_mirrors(rig, postgres):
     # The foreign server is the companion's own socket, which only its account can reach.
     rig.rows("SELECT")
-    folder = rig.run(rig.companion.socket_folder())
+    folder = rig.run(socket_folder(rig.companion))
     with psycopg.connect(postgres) as local, local.transaction(force_rollback=True):
         local.execute(
             f"""CREATE EXTENSION IF NOT EXISTS postgres_fdw; CREATE SCHEMA imported;

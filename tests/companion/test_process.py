@@ -11,13 +11,13 @@ import pytest
 
 from proxy.companion import Companion
 from proxy.companion.server import PREFIX, install_command
-from tests.support.companion import HOME, LATEST, PAPERS, failing, in_loop, running
+from tests.support.companion import HOME, LATEST, PAPERS, failing, in_loop, running, socket_folder
 
 HOLD_A_COMPANION = """
 import asyncio
-from tests.support.companion import running
+from tests.support.companion import running, socket_folder
 with running() as rig:
-    print(rig.run(rig.companion.socket_folder()), flush=True)
+    print(rig.run(socket_folder(rig.companion)), flush=True)
     rig.rows("SELECT pg_sleep(60)")
 """
 
@@ -34,7 +34,7 @@ def is_running(pid):
 @pytest.mark.parametrize("victim", ["postmaster", "backend"])
 @in_loop
 async def test_a_death_fails_one_statement_and_keeps_the_oids(rig, victim):
-    data = await rig.companion.socket_folder()
+    data = await socket_folder(rig.companion)
     async with rig.backend() as backend:
         pid = backend.pid if victim == "backend" else postmaster(data)
         asyncio.get_running_loop().call_later(0.05, os.kill, pid, signal.SIGKILL)
@@ -46,13 +46,13 @@ async def test_a_death_fails_one_statement_and_keeps_the_oids(rig, victim):
 
 
 def test_lost_files_are_made_again_and_stop_leaves_nothing(rig):
-    abandoned = rig.run(rig.companion.socket_folder()).parent.with_name(f"{PREFIX}{os.getpid()}")
+    abandoned = rig.run(socket_folder(rig.companion)).parent.with_name(f"{PREFIX}{os.getpid()}")
     (abandoned / "0").mkdir(parents=True)
-    os.chown(abandoned, rig.run(rig.companion.socket_folder()).stat().st_uid, -1)
+    os.chown(abandoned, rig.run(socket_folder(rig.companion)).stat().st_uid, -1)
     with running() as own:
         assert not abandoned.exists()
         assert rig.rows("SELECT 1") == [["1"]]
-        data = own.run(own.companion.socket_folder())
+        data = own.run(socket_folder(own.companion))
         assert data.stat().st_uid != 0 and data.parent.stat().st_mode & 0o077 == 0
         assert own.rows("SHOW listen_addresses") == [[""]]
         os.kill(postmaster(data), signal.SIGKILL)
@@ -80,7 +80,7 @@ def test_stopping_while_it_starts():
     async def scenario():
         companion = Companion()
         companion.start()
-        data = await companion.socket_folder()
+        data = await socket_folder(companion)
         await asyncio.sleep(0.1)
         await companion.stop()
         assert not data.parent.exists()

@@ -41,6 +41,11 @@ PAPERS = collection("papers", PAPER_FIELDS, comment="Science")
 LATEST = collection("latest", PAPER_FIELDS, real_name="papers")
 
 
+async def socket_folder(companion):
+    """Where the proxy's own server listens."""
+    return (await companion._mirror_of("")).server.data
+
+
 class Rig:
     def __init__(self, companion, runner):
         self.companion, self.run = companion, runner.run
@@ -67,7 +72,7 @@ class Rig:
 
     def psql(self, command):
         self.rows("SELECT")  # makes the role
-        folder = self.run(self.companion.socket_folder())
+        folder = self.run(socket_folder(self.companion))
         arguments = ["psql", "-XAt", "-h", folder, "-U", "alice", "default", "-c", command]
         return subprocess.run(arguments, capture_output=True, text=True, check=True).stdout
 
