@@ -16,15 +16,7 @@ from msgspec import structs
 
 from proxy.catalog.schema import DYNAMIC_FIELD, Field, identifier
 from proxy.companion.relations import column_names
-from proxy.dml.destination import (
-    DEFAULT,
-    Conversion,
-    Destination,
-    Given,
-    assignment,
-    each_value,
-    input_type,
-)
+from proxy.dml.destination import DEFAULT, Conversion, Destination, Given, assignment, input_type
 from proxy.dml.dynamic_keys import key_as_text, key_to_string
 from proxy.dml.writing import Writing, writing_to
 from proxy.errors import NATIVE_GAPS, NotNative, SqlError, State, is_declined, not_supported
@@ -201,15 +193,6 @@ class Planner:
         return await self.query(select, *values, "FROM", *rest, relations=relations, is_keyed=True)
 
 
-def convert(
-    writing: Writing, field: Field, conversion: Conversion | None, values: Sequence[Any]
-) -> Any:
-    if conversion is None:
-        return values
-    style = writing.bindings.style
-    return each_value(lambda value: conversion(value, style), values, field.name)
-
-
 class Computed:
     """A list of expressions. Each is a formula, or else a column of the companion's answer."""
 
@@ -292,7 +275,7 @@ class Assignments:
             lambda bindings: self.computed.evaluate(bindings, rows, excluded, found)
         )
         for (field, _), how, values in zip(self._valued, self._conversions, columns, strict=True):
-            given[field] = convert(writing, field, how, values)
+            given[field] = writing.convert(field, how, values)
         return given
 
 

@@ -16,7 +16,6 @@ from proxy.dml.computing import (
     Planner,
     Returning,
     Write,
-    convert,
     one_value,
     unknowable,
 )
@@ -87,7 +86,7 @@ async def _selected_rows(
             size = len(batch[0])
             columns = [[fixed[n]] * size if n in fixed else each for n, each in enumerate(batch)]
             parts = zip(conversions, columns, strict=True)
-            yield {field: convert(writing, field, how, each) for (field, how), each in parts}, size
+            yield {field: writing.convert(field, how, each) for (field, how), each in parts}, size
 
 
 def _matched(insert: Insert, fields: Sequence[Field], count: int, position: int) -> Sequence[Field]:

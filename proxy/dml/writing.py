@@ -15,7 +15,7 @@ from uuid import uuid4
 
 from proxy import pgtypes as pg
 from proxy.catalog.schema import Embedding, Field, Storage, TextPart
-from proxy.dml.destination import DEFAULT, BadValue, Destination, Given, each_value
+from proxy.dml.destination import DEFAULT, BadValue, Conversion, Destination, Given, each_value
 from proxy.errors import SchemaChanged, SqlError, State
 from proxy.expressions.bindings import Argument, Arguments, Bindings
 from proxy.milvus.requests import Records
@@ -54,6 +54,10 @@ class Writing:
 
     async def compute(self, evaluate: Callable[[Bindings], _Result]) -> _Result:
         return await with_lookups(self.context, self.bindings, evaluate)
+
+    def convert(self, field: Field, how: Conversion | None, values: Sequence[Any]) -> Sequence[Any]:
+        style = self.bindings.style
+        return each_value(lambda value: how(value, style), values, field.name) if how else values
 
     async def new_rows(self, given: Given, size: int) -> Records:
         """Whole rows, but for their embeddings: `generate` adds those to the rows that are kept."""
