@@ -24,7 +24,7 @@ from tests.support.proxy import PGMILVUS, refused, start_proxy
 
 OWNER = """
 import asyncio, sys
-from proxy.milvus import EmbeddedMilvus
+from proxy.milvus.embedded import EmbeddedMilvus
 async def main():
     embedded = EmbeddedMilvus(sys.argv[1])
     print(await embedded.start(), flush=True)

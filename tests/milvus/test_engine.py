@@ -171,5 +171,5 @@ def test_a_bad_uri_is_refused_without_being_quoted(uri):
 
 
 def test_the_sdk_stays_out_of_the_proxy():
-    program = "import sys, proxy.milvus.engine; print({'pymilvus', 'pandas', 'dotenv'} & set(sys.modules))"
+    program = "import sys, proxy.router; print({'pymilvus', 'pandas', 'dotenv'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
