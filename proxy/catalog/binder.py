@@ -4,7 +4,7 @@ That takes the heading of each FROM item. The caller has those of the tables. A 
 from its select list, whose own names have to be bound for that, so both are worked out on demand.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -51,6 +51,10 @@ class Binder:
             for each in block.references:
                 if isinstance(each, Column) and (binding := self[each]):
                     yield block, each, binding
+
+    def references_to(self, blocks: Container[Block]) -> list[Column]:
+        """The names that refer to the tables of some blocks."""
+        return [c for _, c, to in self.bindings() if any(e.block in blocks for e in to.owners)]
 
     def name_of(self, column: Column) -> str:
         """How the companion spells a column's name."""

@@ -98,7 +98,7 @@ def _only_listed(bound: Bound) -> Iterator[Span]:
     """The columns of views that the statement does not use."""
     names = Names(bound.statement, bound.binder, bound.stored, (), {})
     for block, readers in names.readers.items():
-        needs = [names.needs(each, lambda _: False) for each in readers]
+        needs = [names.needs(each) for each in readers]
         if None in needs or block.by_position or block.merges_rows:
             continue
         keys = [each.expression for each in block.order]

@@ -17,8 +17,8 @@ from proxy.milvus.requests import Batch, Count, Hybrid, Nearest, Read, reading
 from proxy.pgtypes import JSON, TEXT, decode
 from proxy.relational.plan import Input, Plan
 from proxy.relational.running import Relational
-from proxy.relational.searches import with_parts
 from proxy.relational.text import edited
+from proxy.search.outputs import SEARCH_FUNCTIONS
 from proxy.search.recheck import Outcome, conditions_in
 from proxy.search.running import WATCHER, NativeRead, Reading
 from proxy.session.context import Context
@@ -205,7 +205,7 @@ def _companion_sql(plan: Plan, steps: Sequence[Step]) -> str:
     read = [each.reading.input for each in steps if each.reading.input and not each.ahead]
     bound = {each.span: each for each in (*plan.inputs, *read)}
     inputs = [(span, f"{_input_name(plan, each)} AS {each.alias}") for span, each in bound.items()]
-    calls = {span for each in plan.inputs for span, _ in with_parts(each)[1]}
+    calls = {each.span for each in plan.statement.calls if each.name in SEARCH_FUNCTIONS}
     kept = [edit for edit in plan.edits if edit[0] not in calls]
     text = edited(plan.statement, [*inputs, *((span, "true") for span in plan.pushed), *kept])
     return " ".join(filter(None, (piece.strip() for piece, _, _ in text.pieces)))

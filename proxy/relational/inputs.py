@@ -19,7 +19,6 @@ from proxy.milvus.requests import Batch, Count, Scan, Source
 from proxy.pgtypes import HALFVEC, INT8, NUL_SHOWN, VECTOR, Style, array_of, by_oid, encode_rows
 from proxy.relational.plan import Input, InputColumn, Link
 from proxy.relational.pushdown import are_comparable
-from proxy.relational.searches import with_parts
 from proxy.relational.text import Edit, type_name
 from proxy.search.recheck import Reader, Rechecker, needs_recheck
 from proxy.search.running import WATCHER, Reading, bind_selects, read
@@ -80,18 +79,14 @@ class Inputs:
         self, inputs: Sequence[Input], arguments: Arguments
     ) -> list[tuple[Input, BoundSelect | None]]:
         """Bind the reads of all inputs, so that a bad value fails before any search is made."""
-        widened = []
-        for wanted, edits in map(with_parts, inputs):
-            widened.append(wanted)
-            self.edits += edits
-        plans = [each.read for each in widened if each.read]
+        plans = [each.read for each in inputs if each.read]
         later = [
             list(filter(None, (each.matters, each.window, each.best and each.best[1])))
-            for each in widened
+            for each in inputs
             if each.read
         ]
         bound = iter(await bind_selects(self._context, plans, arguments, later=later))
-        pairs = [(each, next(bound) if each.read else None) for each in widened]
+        pairs = [(each, next(bound) if each.read else None) for each in inputs]
         return [(each.bound(own.bindings) if own else each, own) for each, own in pairs]
 
     def _turn(self, wanted: Input) -> tuple[bool, bool]:

@@ -1,13 +1,14 @@
 """What the planner asks about bound names: which field's values they have, and which are used."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from proxy.catalog.binder import Binder
 from proxy.catalog.schema import DYNAMIC_FIELD, Collection, Field
 from proxy.catalog.scope import SCORES, dynamic_key
+from proxy.relational.text import covers
 from sqlparse_ext.expressions import Column, Constant, Star
 from sqlparse_ext.statements import Block, InnerCall, Item, Span, Statement, Target
 
@@ -39,10 +40,10 @@ class Names:
         """`set_functions` has aggregates and functions that return sets, and tells which."""
         self.statement, self.binder, self.stored = statement, binder, stored
         self.volatile = volatile  # the names of such functions
-        self.stand_ins: list[tuple[Span, str]] = []  # for calls that only a search can answer
         self._temporary, self._set_functions = temporary, set_functions
         self._needs: dict[Item, set[str] | None] = {}
-        self.searches: set[Block] = set()
+        self.searches: set[Block] = set()  # the planner fills this and the next
+        self.gone: list[Span] = []  # text that the companion does not evaluate
         self.readers: dict[Block, list[Item]] = defaultdict(list)
         for item in statement.items():
             if item.query:
@@ -71,6 +72,10 @@ class Names:
             return block.qualifier(reference) in block.items
         binding = self.binder[reference]
         return bool(binding and any(each.block is block for each in binding.owners))
+
+    def is_gone(self, position: int) -> bool:
+        """Whether Milvus or the proxy has taken over the text at a position."""
+        return covers(self.gone, position)
 
     def is_key(self, column: Column) -> bool:
         binding = self.binder[column]
@@ -141,10 +146,10 @@ class Names:
             return self._trace(block.items[0], inner, movable=movable)
         return None
 
-    def needs(self, item: Item, is_gone: Callable[[int], bool]) -> set[str] | None:
+    def needs(self, item: Item) -> set[str] | None:
         """The names of an item's columns that may be used, and perhaps more. None for all."""
         if item not in self._needs:
-            used = self._used(item, is_gone)
+            used = self._used(item)
             self._needs[item] = self._unaliased(item, used) if item.column_aliases else used
         return self._needs[item]
 
@@ -154,14 +159,15 @@ class Names:
         inner = {self.binder.unaliased(item, each) for each in used & {*item.column_aliases}}
         return None if None in inner else used | set(filter(None, inner))
 
-    def _used(self, item: Item, is_gone: Callable[[int], bool]) -> set[str] | None:
-        names, unread = set[str](), self._unread(item.block, is_gone)
+    def _used(self, item: Item) -> set[str] | None:
+        names, unread = set[str](), self._unread(item.block)
         for block, reference in self.references(item):
-            if reference.position in unread or is_gone(reference.position):
+            if reference.position in unread or self.is_gone(reference.position):
                 continue
             if isinstance(reference, Star):
-                passed = self._passed_on(block, reference, is_gone)
-                if passed is None:
+                # In a select list it hands on just the columns that the level above uses.
+                is_listed = any(each.expression == reference for each in block.targets)
+                if not is_listed or (passed := self._wanted(block)) is None:
                     return None
                 names |= passed
             elif self.is_whole_row(reference, item):
@@ -194,9 +200,9 @@ class Names:
             return name not in SCORES
         return name == item.alias
 
-    def _unread(self, block: Block, is_gone: Callable[[int], bool]) -> set[int]:
+    def _unread(self, block: Block) -> set[int]:
         """The positions of the plain columns in a select list that nothing asks for."""
-        if (wanted := self._wanted(block, is_gone)) is None:
+        if (wanted := self._wanted(block)) is None:
             return set()
         keys = [each.expression for each in block.order]
         wanted |= {self.binder.name_of(each) for each in keys if isinstance(each, Column)}
@@ -206,19 +212,12 @@ class Names:
             if isinstance(each.expression, Column) and self.binder.output_name(each) not in wanted
         }
 
-    def _passed_on(
-        self, block: Block, star: Star, is_gone: Callable[[int], bool]
-    ) -> set[str] | None:
-        """What is used of the columns that a * in a select list hands to the level above."""
-        is_listed = any(each.expression == star for each in block.targets)
-        return self._wanted(block, is_gone) if is_listed else None
-
-    def _wanted(self, block: Block, is_gone: Callable[[int], bool]) -> set[str] | None:
+    def _wanted(self, block: Block) -> set[str] | None:
         keys = [each.expression for each in block.order]
         numbered = any(isinstance(each, Constant) for each in keys)
         if block.by_position or block.merges_rows or numbered:
             return None
-        wanted = [self.needs(reader, is_gone) for reader in self.readers[block]]
+        wanted = [self.needs(reader) for reader in self.readers[block]]
         return None if None in wanted else set().union(*filter(None, wanted))
 
 

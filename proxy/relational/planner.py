@@ -15,7 +15,7 @@ from proxy.relational.names import Names, stars
 from proxy.relational.plan import Input, InputColumn, Plan
 from proxy.relational.pushdown import Pushdown
 from proxy.relational.searches import Search, is_search, plan_search
-from proxy.relational.text import Edit, alias_sql, covers, numbering, stand_in, type_name
+from proxy.relational.text import Edit, alias_sql, numbering, stand_in, type_name
 from proxy.relational.values import Numbers, with_values
 from proxy.search.distance import plan_distance
 from proxy.search.outputs import Output, Special
@@ -31,24 +31,23 @@ class Planner:
         """`unsearchable` names the tables of which the transaction has rows that Milvus lacks."""
         self._names, self._parameters, self._values = names, ParameterTypes(oids), values
         self._edits: list[Edit] = []
-        self._gone: list[Span] = []  # text that the companion does not evaluate
         self._searches: dict[Block, Search] = {}
         blocks = names.statement.blocks
         for block in filter(is_search, blocks):
-            if not self._is_gone(_place(block)):
+            if not names.is_gone(_place(block)):
                 self._plan_search(block, unsearchable)
-        rest = [b for b in blocks if b not in self._searches and not self._is_gone(_place(b))]
+        rest = [b for b in blocks if b not in self._searches and not names.is_gone(_place(b))]
         self._pushdown = Pushdown(names, self._parameters, rest, values)
-        self._gone += self._pushdown.pushed + self._pushdown.milvus_only
+        names.gone += self._pushdown.pushed + self._pushdown.milvus_only
 
     def plan(self, supplied: Mapping[Item, Sequence[InputColumn]]) -> Plan:
         names, statement = self._names, self._names.statement
-        tables = (item for item in names.stored if not self._is_gone(_span(item).start))
+        tables = (item for item in names.stored if not names.is_gone(_span(item).start))
         distances = {item: self._distances(item) for item in tables}
         inputs = [
             self._input(item, measured)
             for item, measured in distances.items()
-            if not self._is_gone(_span(item).start)  # it may lie within one of the distances
+            if not names.is_gone(_span(item).start)  # it may lie within one of the distances
         ]
         inputs += [
             _new_input(item, columns, None, item.table.name.text)
@@ -60,16 +59,11 @@ class Planner:
             *((span, "true") for span in self._pushdown.milvus_only),
             *numbering(statement),
             *((span, form.format(statement.source(span))) for span, form in statement.stand_ins),
-            *names.stand_ins,
         ]
         pushed = tuple(self._pushdown.pushed)
-        removed = tuple(set(self._gone) - set(pushed))
+        removed = tuple(set(names.gone) - set(pushed))
         used = self._parameters.used()
         return Plan(statement, tuple(inputs), tuple(edits), pushed, removed, used)
-
-    def _is_gone(self, position: int) -> bool:
-        """Whether Milvus or the proxy has taken over the text at a position."""
-        return covers(self._gone, position)
 
     def _plan_search(self, block: Block, unsearchable: Container[str]) -> None:
         tables = filter(None, map(self._names.stored.get, block.items))
@@ -78,7 +72,7 @@ class Planner:
             assert block.select
             self._searches[block] = search
             self._names.searches.add(block)
-            self._gone.append(Span(_span(block.items[0]).end, block.select.span.end))
+            self._names.gone.append(Span(_span(block.items[0]).end, block.select.span.end))
 
     def _distances(self, item: Item) -> dict[int, Output]:
         """The distances from a constant that the proxy works out, by their operator's position."""
@@ -93,7 +87,7 @@ class Planner:
             assert isinstance(operation, Operation)
             columns = [e for e in (operation.left, operation.right) if isinstance(e, Column)]
             owners = [self._names.locate(each, block.items) for each in columns]
-            if self._is_gone(span.start) or owners != [item]:
+            if self._names.is_gone(span.start) or owners != [item]:
                 continue
             if not can_hide:
                 self._edits += self._cast_query(written, scope.find(columns[0]))
@@ -103,7 +97,7 @@ class Planner:
                 name = names.setdefault(shape(operation), stand_in(distance.field.name, span))
                 outputs[operation.position] = Output(name, FLOAT8, distance)
                 self._edits.append((span, f"(+{identifier(item.alias)}.{identifier(name)})"))
-                self._gone.append(span)
+                self._names.gone.append(span)
         return outputs
 
     def _cast_query(self, distance: Operation, field: Field | None) -> Iterator[Edit]:
@@ -125,7 +119,7 @@ class Planner:
             if isinstance(each, Star)
             else not self._names.is_whole_row(each, item)
             for _, each in self._names.references(item)
-            if not self._is_gone(each.position)
+            if not self._names.is_gone(each.position)
         )
 
     def _input(self, item: Item, distances: Mapping[int, Output]) -> Input:
@@ -134,7 +128,7 @@ class Planner:
             raise not_supported(
                 f"{item.obstacle} is not supported on a collection", _span(item).start
             )
-        needs, search = names.needs(item, self._is_gone), self._searches.get(block)
+        needs, search = names.needs(item), self._searches.get(block)
         outputs = {
             name: Output(name, field.type, field)
             for name, field in stored.fields.items()
@@ -145,6 +139,9 @@ class Planner:
             for name, field in stored.fields.items()
         ]
         hidden = {each.name: each for each in (*self._scores(item), *distances.values())}
+        for edit, output in search.calls if search else ():
+            self._edits.append(edit)
+            hidden[output.name] = output
         columns += [InputColumn(each.name, each.type) for each in hidden.values()]
         if hidden or (search and search.window):
             self._edits += self._written_out(item)

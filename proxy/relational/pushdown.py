@@ -5,18 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from proxy.catalog.scope import Scope
-from proxy.conditions.filters import (
-    ALWAYS,
-    NEVER,
-    TEXT_MATCHES,
-    Doubt,
-    Filter,
-    all_of,
-    can_be_named,
-    doubts,
-    one_of,
-    possible,
-)
+from proxy.conditions import filters
 from proxy.conditions.planning import Condition, plan_condition
 from proxy.errors import SqlError
 from proxy.expressions.bindings import Bindings, Late, NeedsLookups, ParameterTypes
@@ -59,7 +48,7 @@ class Pushdown:
     def condition(self, item: Item) -> Condition:
         """The rows that may pass. PostgreSQL still evaluates the conditions that have doubts."""
         conditions = self.conditions[item]
-        return Condition(lambda bound: all_of(*(_possible(each, bound) for each in conditions)))
+        return Condition(lambda bound: filters.all_of(*(_possible(e, bound) for e in conditions)))
 
     def matters(self, block: Block) -> Late[bool]:
         """Whether anything is asked of a block's tables, by it and by the levels that read it."""
@@ -83,7 +72,7 @@ class Pushdown:
             inexact += self._inexact[each]
 
         def count(bindings: Bindings) -> int | None:
-            if any(next(doubts(each.bind(bindings)), None) for each in inexact):
+            if any(next(filters.doubts(each.bind(bindings)), None) for each in inexact):
                 return None
             rows = None
             for window in (each(bindings) for each in reversed(windows)):
@@ -127,7 +116,7 @@ class Pushdown:
                 condition = plan_condition(bared, scope, self._parameters)
         except SqlError:  # PostgreSQL has the last word on what is wrong with it
             return False
-        by_text = any(each.name in TEXT_MATCHES for each in parts(expression, ex.Call))
+        by_text = any(each.name in filters.TEXT_MATCHES for each in parts(expression, ex.Call))
         if not by_text and next(parts(conjunct.expression, ex.Subquery), None):
             condition = _unless_it_fails(condition)
         if item is None:
@@ -152,7 +141,7 @@ class Pushdown:
         origin = self._names.origin(column, conjunct.visible, movable=True)
         # Seen through a subquery a dynamic key is jsonb, and no longer takes another type.
         is_jsonb = origin and origin.field.dynamic and not self._names.is_key(column)
-        is_named = origin and (origin.field.dynamic or can_be_named(origin.field.name))
+        is_named = origin and (origin.field.dynamic or filters.can_be_named(origin.field.name))
         return origin if is_named and not is_jsonb else None
 
     def _link(self, conjunct: Conjunct) -> None:
@@ -195,7 +184,7 @@ class Pushdown:
         if listed and (own := self._filterable(column, conjunct)):
             keys = [key for each in listed if (key := _key(each, own.field.type)) is not None]
             if len(keys) == len(listed):
-                among = one_of(own.field, keys)
+                among = filters.one_of(own.field, keys)
                 self.conditions[own.item].append(Condition(lambda _: among))
 
     def _link_to(
@@ -236,13 +225,13 @@ def _key(listed: ex.Expression, kind: PgType) -> int | str | None:
 def _unless_it_fails(condition: Condition) -> Condition:
     """PostgreSQL runs a subquery only when a row needs it, so its error is left to PostgreSQL."""
 
-    def bind(bindings: Bindings) -> Filter:
+    def bind(bindings: Bindings) -> filters.Filter:
         try:
             return condition.bind(bindings)
         except SqlError as error:
             if isinstance(error, NeedsLookups) or not error.sqlstate.startswith(VALUE_ERRORS):
                 raise
-            return Doubt(NEVER, ALWAYS, cause=error)
+            return filters.Doubt(filters.NEVER, filters.ALWAYS, cause=error)
 
     return Condition(bind, False, condition.obstacle)
 
@@ -250,10 +239,11 @@ def _unless_it_fails(condition: Condition) -> Condition:
 def _is_open(gate: Condition, bindings: Bindings) -> bool:
     """Whether a condition without columns may hold."""
     try:
-        return _possible(gate, bindings) != NEVER
+        return _possible(gate, bindings) != filters.NEVER
     except NeedsLookups:  # PostgreSQL evaluates it in any case
         return True
 
 
-def _possible(condition: Condition, bindings: Bindings) -> Filter:
-    return condition.bind(bindings) if condition.is_exact else possible(condition.bind(bindings))
+def _possible(condition: Condition, bindings: Bindings) -> filters.Filter:
+    bound = condition.bind(bindings)
+    return bound if condition.is_exact else filters.possible(bound)

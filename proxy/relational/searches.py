@@ -20,12 +20,11 @@ from proxy.errors import NotNative, SqlError, State, is_declined
 from proxy.expressions.bindings import Bindings, Late, ParameterTypes
 from proxy.expressions.trees import named_target, parts, shape
 from proxy.relational.names import Names
-from proxy.relational.plan import Input, InputColumn
-from proxy.relational.text import Edit, Part, Text, column_sql, composed, covers, type_name
+from proxy.relational.text import Edit, Part, Text, column_sql, composed, covers
 from proxy.relational.values import Numbers, has_own_zone, with_values
 from proxy.search.distance import check_brackets, is_distance
 from proxy.search.outputs import SEARCH_FUNCTIONS, Output, is_score, plan_part
-from proxy.search.select import HybridPlan, NearestPlan, PartCall, Window, distance_key, plan_rows
+from proxy.search.select import HybridPlan, NearestPlan, Window, distance_key, plan_rows
 from sqlparse_ext.expressions import Column, Expression
 from sqlparse_ext.statements import Block, Select, SortKey, Span, Statement
 
@@ -34,6 +33,7 @@ _RANKS = ("row_number", "rank", "dense_rank")
 
 class Search(NamedTuple):
     rows: HybridPlan | NearestPlan
+    calls: Sequence[tuple[Edit, Output]]  # each branch_rank(n) or the like reads a hidden column
     window: Late[Window] | None = None  # its LIMIT and OFFSET, if they are left to PostgreSQL
 
 
@@ -83,15 +83,14 @@ def plan_search(
                 _check_repeatable(condition, names, has_own_zone(select))
             rows = plan_rows(select, stored.collection, scope, parameters)
             assert isinstance(rows, HybridPlan | NearestPlan)
-            if isinstance(rows, HybridPlan):
-                rows = replace(rows, calls=tuple(_plan_part_calls(block, select, names)))
-            else:
+            calls = list(_calls(block, select, names.statement)) if select.hybrid else []
+            if isinstance(rows, NearestPlan):
                 rows = replace(rows, takes_null=may_be_scanned)
             if _needs_only_hits(block, rows, scope, names):
-                return Search(rows)
+                return Search(rows, calls)
             if may_be_scanned:
                 raise NotNative("the select list needs more rows than the search finds")
-            return Search(_unlimited(rows), rows.window)
+            return Search(_unlimited(rows), calls, rows.window)
     except SqlError as error:
         if not is_declined(error) or not may_be_scanned:
             raise
@@ -126,23 +125,8 @@ def _unlimited(rows: HybridPlan | NearestPlan) -> HybridPlan | NearestPlan:
     return replace(rows, window=window)
 
 
-def with_parts(wanted: Input) -> tuple[Input, list[Edit]]:
-    """The input with a column for each branch_rank(n) or the like, and the calls as these."""
-    read = wanted.read
-    if not (read and isinstance(read.rows, HybridPlan) and (calls := read.rows.calls)):
-        return wanted, []
-    outputs = {each.output.name: each.output for each in calls}.values()
-    widened = replace(
-        wanted,
-        columns=(*wanted.columns, *(InputColumn(each.name, each.type) for each in outputs)),
-        read=replace(read, outputs=(*read.outputs, *outputs)),
-    )
-    return widened, [(each.span, each.sql) for each in calls]
-
-
-def _plan_part_calls(block: Block, select: Select, names: Names) -> Iterator[PartCall]:
-    """Until the statement runs, a NULL of the call's type and name stands in for each."""
-    statement, listed = names.statement, [each.span for each in block.targets]
+def _calls(block: Block, select: Select, statement: Statement) -> Iterator[tuple[Edit, Output]]:
+    listed = [each.span for each in block.targets]
     nested = [
         each.select.span
         for each in statement.blocks
@@ -153,11 +137,9 @@ def _plan_part_calls(block: Block, select: Select, names: Names) -> Iterator[Par
         if name in SEARCH_FUNCTIONS and covers(listed, at) and not covers(nested, at):
             number = ",".join(map(statement.source, arguments))
             part = plan_part(name, number, select, span.start)
-            kind = part.function.type
             column = f"pgmilvus_{name}_{part.index + 1}"
-            names.stand_ins.append((span, f"(SELECT NULL::{type_name(kind)} AS {name})"))
             sql = f"(SELECT {identifier(block.items[0].alias)}.{column} AS {name})"
-            yield PartCall(span, sql, Output(column, kind, part))
+            yield (span, sql), Output(column, part.function.type, part)
 
 
 def _is_vector(distance: Expression, scope: Scope) -> bool:
@@ -169,29 +151,21 @@ def _check_uncorrelated(block: Block, select: Select, scope: Scope, names: Names
     if not block.sees_outside:
         return
     keys = tuple(named_target(each.expression, block) for each in select.order)
-    columns = list(parts((select.where, keys, select.hybrid, select.limit, select.offset), Column))
     # A condition may also have names inside its subqueries, and inside what has no typed form.
     tail = Span(select.table.span.end if select.table else 0, select.span.end)
     texts = [tail, *(each.span for each in with_queries(names.statement, [tail]))]
-    around = {*block.lineage()} - {block}
-    outer = [
-        column
-        for _, column, binding in names.binder.bindings()
-        if covers(texts, column.position) and any(each.block in around for each in binding.owners)
-    ]
-    for column in (*outer, *columns):
-        if column in outer:
-            is_own = False
-        elif column.qualifiers:
-            is_own = column.qualifiers[-1].text == block.items[0].alias
-        else:
-            is_own = scope.find(column) is not None
-        if not is_own:
-            raise NotNative(
-                "a search cannot depend on a row of the query around it",
-                position=column.position,
-                hint="If this is a dynamic key of the table, put the table's name before it.",
-            )
+    outer = names.binder.references_to({*block.lineage()} - {block})
+    foreign = [each for each in outer if covers(texts, each.position)]
+    for column in parts((select.where, keys, select.hybrid, select.limit, select.offset), Column):
+        path = column.qualifiers
+        if not (path[-1].text == block.items[0].alias if path else scope.find(column)):
+            foreign.append(column)
+    if foreign:
+        raise NotNative(
+            "a search cannot depend on a row of the query around it",
+            position=foreign[0].position,
+            hint="If this is a dynamic key of the table, put the table's name before it.",
+        )
 
 
 def with_queries(statement: Statement, readers: Sequence[Span]) -> list[Block]:

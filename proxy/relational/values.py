@@ -7,7 +7,7 @@ parameter of the statement.
 """
 
 from bisect import bisect_left
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -49,9 +49,11 @@ def values_ahead(names: Names, searches: Collection[Block], oids: Sequence[int])
         if not any(item in names.stored for item in block.items):
             continue
         own, optional = _candidates(block, names, searches, oids)
-        outside = sorted([*misread, *_own_names(block, names)]) if own or optional else []
-        needed += [each for each in own if not _covers_any(each.span, outside)]
-        operands += [each for each in optional if not _covers_any(each.span, outside)]
+        if own or optional:
+            of_rows = names.binder.references_to({*block.lineage()})
+            outside = sorted([*misread, *(each.position for each in of_rows)])
+            needed += [each for each in own if not _covers_any(each.span, outside)]
+            operands += [each for each in optional if not _covers_any(each.span, outside)]
     found = {each.span: each for each in (*operands[:MAX_OPERANDS], *needed)}
     # A part within another is that one's concern.
     outermost: list[Ahead] = []
@@ -135,14 +137,6 @@ def _is_computed(expression: Expression, oids: Sequence[int]) -> bool:
     except SqlError:
         return False
     return True
-
-
-def _own_names(block: Block, names: Names) -> Iterator[int]:
-    """The positions of the names that refer to the tables of a block, or of those around it."""
-    around = set(block.lineage())
-    for _, column, binding in names.binder.bindings():
-        if any(each.block in around for each in binding.owners):
-            yield column.position
 
 
 def _covers_any(span: Span, positions: Sequence[int]) -> bool:

@@ -25,7 +25,7 @@ from proxy.search.distance import Distance, check_brackets, is_distance, plan_ra
 from proxy.search.options import BranchPlan, Fusion, plan_branch, plan_fusion
 from proxy.search.outputs import BranchPart, Output, Special, is_count, is_score, plan_outputs
 from sqlparse_ext.expressions import Column, Expression, Operation
-from sqlparse_ext.statements import Block, Branch, Hybrid, Select, Span
+from sqlparse_ext.statements import Block, Branch, Hybrid, Select
 
 MAX_BRANCHES = 1024  # Milvus's own
 
@@ -46,21 +46,11 @@ Bound = tuple[Read | None, slice | None]
 
 
 @dataclass(frozen=True, slots=True)
-class PartCall:
-    """A call of branch_rank or its kin in SQL that the companion evaluates."""
-
-    span: Span
-    sql: str  # reads `output` from the search's rows
-    output: Output
-
-
-@dataclass(frozen=True, slots=True)
 class HybridPlan:
     branches: tuple[tuple[BranchPlan, Late[int]], ...]
     fusion: Late[Fusion]
     window: Late[Window]
     position: int
-    calls: tuple[PartCall, ...] = ()
 
     def bind(self, source: Source, arguments: Arguments, bindings: Bindings) -> Bound:
         fusion, window = self.fusion(bindings), self.window(bindings)
