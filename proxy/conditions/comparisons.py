@@ -203,6 +203,12 @@ def constants(operator: Operator, outcome: Outcome, left: Any, right: Any) -> Fi
     return fixed(outcome, holds(left, operator, right))
 
 
+def constant_among(outcome: Outcome, left: Any, values: Sequence[Any]) -> Filter:
+    if any(constants("=", True, left, each) is ALWAYS for each in values):
+        return fixed(outcome, True)
+    return fixed(outcome, None if left is None or None in values else False)
+
+
 def compared(
     comparison: Comparison, operator: Operator, subject: Any, value: Any, negated: bool
 ) -> Filter:

@@ -106,9 +106,8 @@ class _Predicates:
                 return self._containment(left, operator, right)
             case ex.Operation("?" | "?|" | "?&" as operator, left, right) if left:
                 return self._existence(left, operator, right)
-            case ex.InList(operand, items, position=position):
-                equalities = tuple(ex.Operation("=", operand, each, position) for each in items)
-                return self._in_list(operand, items) or ex.Logical("or", equalities, position)
+            case ex.InList():
+                return self._in_list(expression)
             case ex.Quantified("=", "any", left, array):
                 return self._equals_any(left, array)
             case ex.Is(operand, None):
@@ -180,24 +179,36 @@ class _Predicates:
             [value or self._value(operand, pg.TEXT)],
         )
 
-    def _in_list(self, operand: Expression, items: Sequence[Expression]) -> Predicate | None:
-        """None unless it is one term and several values of one kind."""
-        term = self._term(operand)
-        if term is None or len(items) == 1 or any(map(self._term, items)):
-            return None
-        typed = [self._typed(each) for each in items]
+    def _in_list(self, test: ex.InList) -> Predicate | ex.Logical:
+        """As in PostgreSQL, several values make one list, and each column is compared alone."""
+        operand, position = test.operand, test.position
+        items = tuple(each for each in test.items if not self._term(each))
+        alone = [each for each in test.items if len(items) < 2 or self._term(each)]
+        term, typed = self._term(operand), [self._typed(each) for each in items]
         known = [each.type for each in typed if each]
-        if term.is_untyped and any(wider(known[0], each) is None for each in known):
-            return None
-        term = term.meeting(known[0] if known else None)
+        if term and term.is_untyped and any(wider(known[0], each) is None for each in known):
+            alone = list(test.items)
+        if alone:
+            rest = (
+                [ex.InList(operand, items, False, position)] if len(alone) < len(test.items) else []
+            )
+            equalities = (ex.Operation("=", operand, each, position) for each in alone)
+            return ex.Logical("or", (*rest, *equalities), position)
+        if term:
+            term = term.meeting(known[0] if known else None)
+        left = term or self._typed(operand) or self._value(operand, _widest(known or [pg.TEXT]))
         # Unlike =, a list is first brought to the common type: `real IN (0.1, 0.2)` has reals.
-        common = reduce(lambda a, b: wider(a, b) or _compared_as(a, "=", b), known, term.type)
+        common = _widest([left.type, *known])
         values = [
             convert(value or self._value(item, common), common)
             for item, value in zip(items, typed, strict=True)
         ]
         listed = derive(lambda *each: each, values, common, operand.position, strict=False)
-        return _membership(term, listed)
+        if isinstance(left, Term):
+            return _membership(left, listed)
+        if common not in _ORDERED:
+            raise NotNative(f"Milvus cannot compare values of type {common.label}")
+        return Predicate(comparisons.constant_among, [convert(left, common), listed])
 
     def _equals_any(self, left: Expression, right: Expression) -> Predicate:
         if array := self._term(right):
@@ -325,6 +336,10 @@ def _compare_fields(left: Term, operator: Operator, right: Term) -> Predicate:
     if is_mixed or any(e.is_day or e.field.storage not in COMPARISONS for e in (left, right)):
         raise NotNative(f'Milvus cannot compare "{left.field.name}" with "{right.field.name}"')
     return Predicate(partial(comparisons.fields, operator), [left.subject, right.subject])
+
+
+def _widest(types: Sequence[PgType]) -> PgType:
+    return reduce(lambda a, b: wider(a, b) or _compared_as(a, "=", b), types)
 
 
 def _membership(term: Term, values: Value) -> Predicate:

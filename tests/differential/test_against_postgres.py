@@ -3,7 +3,7 @@
 import pytest
 
 from tests.differential.rounds import connect, play
-from tests.differential.statements import Node
+from tests.differential.statements import ORACLE, OURS, Node
 from tests.support.proxy import start_proxy
 
 
@@ -20,6 +20,24 @@ def test_a_round_has_no_difference(twins, seed):
     differences = [each.report for each in play(twins, seed)]
     assert not differences, "\n\n".join(differences)
     assert twins.counts["with rows"] > 150
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "1 NOT IN (7.5, 2, '19.90')",
+        "'2' IN (1, 2.0)",
+        "(1 IN (2, NULL)) IS NULL",
+        "id IN ('2.0', 3.5, id + 1)",
+        "id NOT IN ('2.0', 3.5, id)",
+        "0.1::real IN (0.1, 0.2)",
+    ],
+)
+def test_the_values_of_a_list_take_a_common_type(twins, condition):
+    assert not list(play(twins, seed=1, count=0))
+    query = f"SELECT id FROM items WHERE {condition}"
+    ours, theirs = (twins.run(side, query) for side in (OURS, ORACLE))
+    assert (ours.error, theirs.error, sorted(ours.rows)) == (None, None, sorted(theirs.rows))
 
 
 FAILS_FOR_3 = "1 / (id - 3) < 9"
