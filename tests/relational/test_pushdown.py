@@ -99,10 +99,11 @@ def test_a_join_by_key_reads_only_those_keys(ask, sql):
     assert len(keys) == 10
 
 
-def test_the_sort_distance_needs_no_vectors(ask, relay):
-    ask("SELECT 1 - (v <=> '[1, 3]') FROM ledger ORDER BY v <=> '[1, 3]' LIMIT 3")
+@pytest.mark.parametrize(("listed", "is_read"), [("id + 1", False), ("1 - (v <=> '[1, 3]')", True)])
+def test_a_search_reads_its_vectors_only_to_give_the_distance(ask, relay, listed, is_read):
+    ask(f"SELECT {listed} FROM ledger ORDER BY v <=> '[1, 3]' LIMIT 3")
     [search] = relay.sent("Search")
-    assert "v" not in search.output_fields
+    assert ("v" in search.output_fields) == is_read
 
 
 def test_a_catalog_query_asks_milvus_nothing_while_the_mirrors_are_fresh(ask, relay):
