@@ -43,7 +43,9 @@ def listen(catalog: Catalog, address: str) -> tuple[grpc.Server, int]:
     options = [
         (f"grpc.max_{way}_message_length", _MAX_MESSAGE_BYTES) for way in ("send", "receive")
     ]
-    server = grpc.server(ThreadPoolExecutor(_THREADS), options=[*options, ("grpc.so_reuseport", 0)])
+    # The SDK pings while it is idle. By default gRPC would hang up on it, and fail its next call.
+    options += [("grpc.http2.max_ping_strikes", 0), ("grpc.so_reuseport", 0)]
+    server = grpc.server(ThreadPoolExecutor(_THREADS), options=options)
     handlers = {name: _method(catalog, name) for name in HANDLERS}
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)]

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -644,6 +645,18 @@ def test_the_pages_of_a_cursor_show_one_state(milvus_uri, sdk, name):
             pages.append(page)
             disturb(sdk, name, len(pages))
     assert [row for page in pages for row in page] == [(k, k % 10) for k in range(0, 2000, 2)]
+
+
+def test_an_idle_client_that_pings_stays_connected(milvus_uri):
+    settings, ping = bytes([0, 0, 0, 4, 0, 0, 0, 0, 0]), bytes([0, 0, 8, 6, 0, 0, 0, 0, 0])
+    with socket.create_connection(("127.0.0.1", int(milvus_uri.rpartition(":")[2])), 10) as link:
+        link.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + settings)
+        for number in range(10):
+            link.sendall(ping + (mark := b"ping %03d" % number))
+            heard = b""
+            while mark not in heard:
+                heard += (more := link.recv(4096))
+                assert more, "the engine has hung up"
 
 
 # Calls that nobody waits for
