@@ -12,6 +12,7 @@ from proxy.catalog.schema import Field, Storage
 from proxy.dml.copy_formats.binary import BinaryReader
 from proxy.dml.copy_formats.options import read_options
 from proxy.dml.copy_formats.textual import TextReader
+from proxy.expressions.bindings import NO_BINDINGS
 from sqlparse_ext.statements import CopyOption
 
 FIELDS = [
@@ -57,5 +58,6 @@ def rows(fields, options, pieces):
     with refusals():
         parts = [part for piece in pieces for part in reader.read([piece], last=False)]
         parts += reader.read([], last=True)
-        return [row for part in parts for row in zip(part.lines, *part.columns, strict=True)]
+        read = [(part.lines, *part.columns(NO_BINDINGS)) for part in parts]
+        return [row for columns in read for row in zip(*columns, strict=True)]
     return None

@@ -31,7 +31,7 @@ from sqlparse_ext.statements import Table
 # A block learns of a duplicate key at the statement, unless that would cost a call for each row.
 _SMALL_LOOKUPS = 16
 _WORTHWHILE_LOOKUP_ROWS = 50
-_SYNC_BYTES = 10  # with a Flush
+_SYNC_BYTES = 20  # with a Flush, and with the Execute of a statement that began at its Describe
 
 _Result = TypeVar("_Result")
 

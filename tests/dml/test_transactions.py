@@ -124,6 +124,12 @@ def test_a_duplicate_in_a_pipeline_is_told_before_its_end(db, t, count):
     assert rows(db, f"SELECT id FROM {t}") == [(0,)]
 
 
+def test_a_duplicate_is_told_before_returning_is_computed(db, t):
+    db.execute(insert(t, 0))
+    with refused("23505", "(0)"):
+        db.execute(f"INSERT INTO {t} (id, v) VALUES (%s, '[1,1]') RETURNING 1 / id", [0])
+
+
 def test_a_read_only_transaction_writes_nothing(db, t):
     for sql in insert(t, 1), f"UPDATE {t} SET n = 1", f"DELETE FROM {t}", f"COPY {t} FROM STDIN":
         with refused("25006"):
