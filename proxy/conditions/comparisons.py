@@ -59,6 +59,10 @@ class Comparison:
     def order(self, subject: Any, operator: Operator, value: Any) -> Filter:
         return compare(subject, operator, value)
 
+    def whatever(self, subject: Any, rows: Filter) -> Filter:
+        """ALWAYS or NEVER, for a predicate that reads its subject and yet does not depend on it."""
+        return rows
+
     def null(self, subject: Any, negated: bool = False) -> Filter:
         return is_null(subject, negated)
 
@@ -241,15 +245,17 @@ def membership(
 ) -> Filter:
     """`subject = ANY (values)`."""
     if values is not None and not values:
-        return fixed(outcome, False)
+        return comparison.whatever(subject, fixed(outcome, False))
     if subject is None or values is None:
-        return fixed(outcome, None)
+        return comparison.whatever(subject, fixed(outcome, None))
     present = [each for each in values if each is not None]
     if outcome:
         return comparison.among(subject, present, False)
     # A row that equals none of the values is FALSE, or NULL if one of them is.
     missed = (len(present) < len(values)) == (outcome is None)
-    rows = comparison.among(subject, present, True) if missed else NEVER
+    rows = (
+        comparison.among(subject, present, True) if missed else comparison.whatever(subject, NEVER)
+    )
     return any_of(rows, comparison.null(subject)) if outcome is None else rows
 
 

@@ -231,6 +231,12 @@ class JsonCasts(JsonNumbers):
         bounds = NEVER, _present(subject) if negated else NEVER
         return self._judged(subject, bounds, lambda _: negated, null=not negated)
 
+    def whatever(self, subject: Path | None, rows: Filter) -> Filter:
+        if subject is None:
+            return rows
+        passes = rows is ALWAYS  # unless the cast fails
+        return self._judged(subject, (rows, NEVER), lambda _: passes, null=passes)
+
     def _truths(self, path: Path, test: Callable[[bool], bool]) -> Bounds:
         passing = {word: truth for word, truth in _BOOLEANS.items() if test(truth)}
         return one_of(path, [*passing.values(), *(passing if self._of_text else ())]), NEVER

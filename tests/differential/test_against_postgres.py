@@ -40,6 +40,17 @@ def test_the_values_of_a_list_take_a_common_type(twins, condition):
     assert (ours.error, theirs.error, sorted(ours.rows)) == (None, None, sorted(theirs.rows))
 
 
+@pytest.mark.parametrize("test", ["= ANY (NULL)", "NOT IN (1, NULL)", "= ANY ('{}')"])
+@pytest.mark.parametrize("form", ["{}", "NOT ({})", "({}) IS NULL"])
+@pytest.mark.parametrize("key", ["a", "i"])
+def test_a_cast_fails_even_where_the_list_decides(twins, key, form, test):
+    assert not list(play(twins, seed=1, count=0))
+    query = "SELECT id FROM items WHERE " + form.format(f"(m->>'{key}')::int {test}")
+    ours, theirs = (twins.run(side, query) for side in (OURS, ORACLE))
+    assert (ours.error, sorted(ours.rows)) == (theirs.error, sorted(theirs.rows))
+    assert (theirs.error == "22P02") == (key == "a")
+
+
 FAILS_FOR_3 = "1 / (id - 3) < 9"
 
 
