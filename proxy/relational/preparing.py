@@ -14,7 +14,7 @@ from typing import Any
 import orjson
 
 from proxy.catalog.schema import Collection, Field, identifier
-from proxy.errors import SqlError, not_supported
+from proxy.errors import SqlError, State, not_supported
 from proxy.expressions.bindings import Argument
 from proxy.pgtypes import TEXT
 from proxy.relational.binding import Bound, Relations, bind, show_uncommitted, too_many_queries
@@ -282,6 +282,12 @@ class _Preparation:
             except SqlError as error:  # the statement itself will show what is wrong with it
                 if not error.sqlstate.startswith(("42", "22")):
                     raise
+                try:
+                    await self._describe(plan, oids, spelling.edits())
+                except SqlError as other:
+                    # Unless it stumbles first over a key that this error has left without a type.
+                    if other.sqlstate == State.UNDEFINED_FUNCTION:
+                        raise error from None
         return replace(plan, edits=(*plan.edits, *spelling.edits()))
 
     async def _describe(

@@ -51,6 +51,12 @@ def test_a_cast_fails_even_where_the_list_decides(twins, key, form, test):
     assert (theirs.error == "22P02") == (key == "a")
 
 
+def test_a_dynamic_key_is_not_blamed_for_another_mistake(twins):
+    assert not list(play(twins, seed=1, count=0))
+    query = "SELECT id FROM items WHERE size < abs(n) AND (NULL / NULL) IS NULL"
+    assert twins.run(OURS, query).error == "42725"
+
+
 FAILS_FOR_3 = "1 / (id - 3) < 9"
 
 
