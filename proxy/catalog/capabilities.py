@@ -1,33 +1,82 @@
-"""What a release of Milvus can do. This is the one place that tells releases apart."""
+"""What a release of Milvus can do. `Feature` is the one table that tells releases apart.
+
+A version may not give the whole number: Zilliz Cloud names no patch, and a build of master names
+nothing. It then stands for every release that it could be, and has only what all of those have.
+"""
 
 import re
 from dataclasses import dataclass
+from enum import Enum
+from itertools import pairwise
+from typing import NamedTuple
 
-from proxy.errors import SqlError, State
+from proxy.errors import SqlError, State, not_supported
+
+_Release = tuple[int, ...]
+_LAST = 10**6
+_OLDEST_UNNUMBERED = (2, 6, 0)  # builds without a number, and betas, come from master
+
+
+def _release(text: str) -> _Release:
+    return (*map(int, text.split(".")), 0, 0)[:3]
+
+
+class _Row(NamedTuple):
+    what: str  # completes "Milvus 2.3.5 has no ..."
+    since: tuple[str, ...] = ()  # the first release, and again for each later line that lagged
+    until: str = f"{_LAST}"  # the first release that has lost it
+    tag: str = ""  # a server that names this after the + in its version has it anyway
+
+    def spans(self) -> list[tuple[_Release, _Release]]:
+        starts = [*map(_release, self.since)]
+        lagging = [(start, (*later[:2], 0)) for start, later in pairwise(starts)]
+        return [*lagging, *((start, _release(self.until)) for start in starts[-1:])]
+
+
+class Feature(Enum):
+    # Filters
+    FILTER_TEMPLATES = _Row("filter templates", ("2.5",))
+    PATTERN_TEMPLATES = _Row("templates in LIKE and text_match", ("2.6.17", "3.1"))
+    NEGATED_TEMPLATES = _Row("templates under NOT", ("2.6.16",))
+    PHRASE_MATCH = _Row("phrase_match", ("2.5.17",))
+    JSON_NULL = _Row("`is null` on a JSON path", ("2.5.8",))
+    EMPTY_JSON = _Row("way to tell [] and {} from a missing key", ("2",), "2.6.2", "empty-json")
+    JSON_MISMATCH = _Row("false for a JSON value of another type", ("2",), "3.0")
+
+    # Searches
+    RERANK_FUNCTIONS = _Row("rerankers besides rrf and weighted", ("2.6",))
+
+    # Definitions
+    ICU = _Row("icu tokenizer", ("2.5.11",))
+    NULL_VECTORS = _Row("NULL vectors", ("2.6.18",))
+    ADD_FIELD = _Row("way to add a column", ("2.6",))
+
+    # Writes
+    TRUNCATE = _Row("TruncateCollection", ("2.6.11",))
+    OWN_KEYS = _Row("way to give the key of an auto_id field", tag="own-keys")
+    NONFINITE = _Row("NaN or infinity", tag="nonfinite")
 
 
 @dataclass(frozen=True, slots=True)
 class Capabilities:
     version: str
-    filter_templates: bool  # takes {name} with values beside the expression
-    pattern_templates: bool  # also as the pattern of LIKE and the text of text_match
-    negated_templates: bool  # also under `not`, where older releases leave them unfilled
-    icu: bool  # has the icu tokenizer and the regex filter
-    phrase_match: bool
-    null_vectors: bool
-    adds_fields: bool
-    rerank_functions: bool  # has rerankers besides rrf and weighted
-    truncates: bool
-    own_keys: bool  # takes keys from the client for an auto_id field, and keeps them in an upsert
-    nonfinite: bool  # takes NaN and infinity in a scalar field
-    json_null: bool  # has `is null` on a JSON path
-    empty_json: bool  # tells [], {} and {"a": null} from a missing key
-    json_mismatch: bool  # a test of a JSON value of another type is false, and not unknown
+    features: frozenset[Feature]
+
+    def has(self, *features: Feature) -> bool:
+        return self.features.issuperset(features)
+
+    def require(self, feature: Feature, position: int | None = None, otherwise: str = "") -> None:
+        """Refuse what this release lacks, naming the one that has it and any other way."""
+        if feature not in self.features:
+            row = feature.value
+            upgrade = f"Milvus {row.since[0]} is the first that has." if row.since else ""
+            hint = f"{upgrade} {otherwise}".strip() or None
+            raise not_supported(f"Milvus {self.version} has no {row.what}", position, hint)
 
     @property
     def sees_containers(self) -> bool:
         """Whether its filters find every JSON array and object, and nothing else with them."""
-        return self.json_null and self.empty_json and self.json_mismatch
+        return self.has(Feature.JSON_NULL, Feature.EMPTY_JSON, Feature.JSON_MISMATCH)
 
 
 class StockLite(SqlError):
@@ -42,24 +91,23 @@ class StockLite(SqlError):
 def capabilities_of(version: str) -> Capabilities:
     if version.startswith("milvus_lite"):
         raise StockLite
-    # Builds without a number, such as master's, are recent.
-    number = re.search(r"(\d+)\.(\d+)(?:\.(\d+))?", version)
-    release = tuple(map(int, number.groups("0"))) if number else (2, 6, 0)
-    extensions = version.partition("+")[2].split(".")
-    return Capabilities(
-        version,
-        filter_templates=release >= (2, 5),
-        pattern_templates=(2, 6, 17) <= release < (3, 0) or release >= (3, 1),
-        negated_templates=release >= (2, 6, 16),
-        icu=release >= (2, 5, 11),
-        phrase_match=release >= (2, 5, 17),
-        null_vectors=release >= (2, 6, 18),
-        adds_fields=release >= (2, 6),
-        rerank_functions=release >= (2, 6),
-        truncates=release >= (2, 6, 11),
-        own_keys="own-keys" in extensions,
-        nonfinite="nonfinite" in extensions,
-        json_null=release >= (2, 5, 8),
-        empty_json=release < (2, 6, 2) or "empty-json" in extensions,
-        json_mismatch=release < (3, 0),
+    name, _, tags = version.partition("+")
+    oldest, newest = _possible_releases(name)
+    features = frozenset(
+        each
+        for each in Feature
+        if any(start <= oldest and newest < end for start, end in each.value.spans())
+        or (each.value.tag and each.value.tag in tags.split("."))
     )
+    return Capabilities(version, features)
+
+
+def _possible_releases(version: str) -> tuple[_Release, _Release]:
+    """The oldest and the newest release that a version may stand for."""
+    if not (number := re.search(r"(\d+\.\d+)(\.\d+)?(-(?:alpha|beta|rc))?", version)):
+        return _OLDEST_UNNUMBERED, (_LAST - 1,)
+    line, patch, is_early = number.groups("")
+    release = _release(line + patch)
+    if is_early:
+        return min(release, _OLDEST_UNNUMBERED), release
+    return release, release if patch else (*release[:2], _LAST)

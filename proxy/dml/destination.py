@@ -12,7 +12,7 @@ import numpy as np
 import orjson
 
 from proxy import pgtypes as pg
-from proxy.catalog.capabilities import Capabilities
+from proxy.catalog.capabilities import Capabilities, Feature
 from proxy.catalog.column_types import MAX_STRING_BYTES, Narrowing
 from proxy.catalog.schema import DYNAMIC_FIELD, VARCHAR_HEADER, Collection, Field, Storage
 from proxy.catalog.scope import Scope, choose_partitions
@@ -137,7 +137,7 @@ def _scalar_checks(field: Field, storage: Storage, can: Capabilities) -> Iterato
         yield _tiny
     elif storage is Storage.JSON:
         yield _json
-    elif storage in (Storage.FLOAT, Storage.DOUBLE) and not can.nonfinite:
+    elif storage in (Storage.FLOAT, Storage.DOUBLE) and not can.has(Feature.NONFINITE):
         yield partial(_finite, field)
 
 
@@ -230,7 +230,7 @@ class Destination:
         self.partitions = choose_partitions(table, collection, partitions)
         self._checks = {each.name: list(_checks(each, can)) for each in self.fields}
         # Whether a row gets its key only as it arrives in Milvus.
-        self.has_milvus_keys = collection.key.auto_id and not can.own_keys
+        self.has_milvus_keys = collection.key.auto_id and not can.has(Feature.OWN_KEYS)
 
     def columns(self, names: Sequence[Name], repeated: str = State.DUPLICATE_COLUMN) -> list[Field]:
         chosen: dict[str, Field] = {}

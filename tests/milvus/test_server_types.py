@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from proxy.catalog.capabilities import capabilities_of
+from proxy.catalog.capabilities import Feature, capabilities_of
 from proxy.catalog.metrics import Metric
 from proxy.conditions.filters import ALWAYS
 from proxy.errors import SqlError
@@ -73,4 +73,4 @@ def test_an_unknown_type_spoils_only_its_column():
     ],
 )
 def test_versions(version, templates):
-    assert capabilities_of(version).filter_templates is templates
+    assert capabilities_of(version).has(Feature.FILTER_TEMPLATES) is templates

@@ -10,7 +10,7 @@ import orjson
 
 from proxy import pgtypes as pg
 from proxy.catalog import schema
-from proxy.catalog.capabilities import Capabilities
+from proxy.catalog.capabilities import Capabilities, Feature
 from proxy.catalog.column_types import MAX_STRING_BYTES, TYPES
 from proxy.catalog.schema import Collection, Embedding, Field, Storage, TextPart
 from proxy.ddl.plan.indexes import default_index
@@ -114,7 +114,7 @@ def add_column(
         message = f'column "{column.name.text}" of relation "{table.name}" already exists'
         raise SqlError(State.DUPLICATE_COLUMN, message, position=position)
     hint = "Create a table that has it, fill that with INSERT ... SELECT, and rename it."
-    if not can.adds_fields:
+    if not can.has(Feature.ADD_FIELD):
         raise not_supported("this Milvus cannot add a column", position, hint)
     field = plan_column(column, can, bindings)
     if field.storage.is_vector or column.generated or not field.nullable:
@@ -270,7 +270,7 @@ def _unknown(written: TypeName) -> SqlError:
 
 def _vector(field: Field, written: TypeName, can: Capabilities) -> Field:
     name, position = written.name, written.position
-    field = replace(field, nullable=can.null_vectors)
+    field = replace(field, nullable=can.has(Feature.NULL_VECTORS))
     if not written.modifiers:
         if field.storage is Storage.SPARSE_FLOAT_VECTOR:
             return replace(field, type=pg.JSONB)
@@ -390,7 +390,7 @@ ANY_SCRIPT, STANDARD = _compact(_BY_TOKENIZER["icu"]), "{}"
 
 
 def default_analyzer(can: Capabilities) -> str:
-    return ANY_SCRIPT if can.icu else STANDARD
+    return ANY_SCRIPT if can.has(Feature.ICU) else STANDARD
 
 
 def read_analyzer(written: Constant) -> str:

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from proxy.catalog.capabilities import Capabilities
+from proxy.catalog.capabilities import Capabilities, Feature
 from proxy.catalog.schema import Storage
 from proxy.conditions.filters import all_of, one_of
 from proxy.errors import SqlError, State, not_supported
@@ -119,7 +119,9 @@ def check_hybrid(request: Hybrid, capabilities: Capabilities, window: int) -> No
         raise SqlError(
             State.PROGRAM_LIMIT_EXCEEDED, f"a hybrid search has at most {MAX_BRANCHES} branches"
         )
-    if isinstance(request.reranker, FunctionReranker) and not capabilities.rerank_functions:
+    if isinstance(request.reranker, FunctionReranker) and not capabilities.has(
+        Feature.RERANK_FUNCTIONS
+    ):
         raise SqlError(  # it would skip the function, and use rrf
             State.FEATURE_NOT_SUPPORTED,
             f"Milvus {capabilities.version} has only the rerankers rrf and weighted",

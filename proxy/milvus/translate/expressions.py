@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from proxy.catalog.capabilities import Capabilities
+from proxy.catalog.capabilities import Capabilities, Feature
 from proxy.catalog.schema import DYNAMIC_FIELD, Field, Storage
 from proxy.conditions import filters
 from proxy.conditions.filters import ALWAYS, NEGATED, NEVER, Filter, Operator, Path, Scalar, Subject
@@ -58,7 +58,9 @@ class _Writer:
                 return self._path_one_of(path, values, negated)
             case filters.OneOf(Field() as field, values, negated):
                 return self._one_of(field, values, negated)
-            case filters.IsNull(Path() as path, negated) if not self._capabilities.json_null:
+            case filters.IsNull(Path() as path, negated) if not self._capabilities.has(
+                Feature.JSON_NULL
+            ):
                 return f"({_is_scalar(write_name(path))})" if negated else self._every_row()
             case filters.IsNull(subject, negated):
                 return f"{write_name(subject)} is {'not null' if negated else 'null'}"
@@ -100,20 +102,24 @@ class _Writer:
 
     def _under(self, negation: bool) -> "_Writer":
         """The writer for values that may stand under a `not`."""
-        if not negation or self._capabilities.negated_templates:
+        if not negation or self._capabilities.has(Feature.NEGATED_TEMPLATES):
             return self
         literal = replace(self._capabilities, filter_templates=False, pattern_templates=False)
         return _Writer(literal, self._key)
 
     def _value(self, value: Any) -> str:
-        if not self._capabilities.filter_templates or isinstance(value, datetime):
+        if not self._capabilities.has(Feature.FILTER_TEMPLATES) or isinstance(value, datetime):
             return write_literal(value)
         name = f"v{len(self.values)}"
         self.values[name] = value
         return f"{{{name}}}"
 
     def _pattern(self, text: str) -> str:
-        return self._value(text) if self._capabilities.pattern_templates else write_literal(text)
+        return (
+            self._value(text)
+            if self._capabilities.has(Feature.PATTERN_TEMPLATES)
+            else write_literal(text)
+        )
 
     def _test(self, subject: Subject, operator: Operator, value: Scalar) -> str:
         return f"{write_name(subject)} {_SYMBOLS[operator]} {self._value(value)}"
@@ -174,10 +180,14 @@ class _Writer:
     def _holds(self, test: filters.Holds) -> str:
         name, able = write_name(test.path), self._capabilities
         if test.what == "nothing":
-            return f"{name} is null" if able.json_null and able.empty_json else self.write(NEVER)
-        if not (able.json_null and able.json_mismatch):
+            return (
+                f"{name} is null"
+                if able.has(Feature.JSON_NULL) and able.has(Feature.EMPTY_JSON)
+                else self.write(NEVER)
+            )
+        if not (able.has(Feature.JSON_NULL) and able.has(Feature.JSON_MISMATCH)):
             return self._every_row()
-        hidden = [] if able.empty_json else [f"{name} is null"]
+        hidden = [] if able.has(Feature.EMPTY_JSON) else [f"{name} is null"]
         if test.what == "hidden":
             return hidden[0] if hidden else self.write(NEVER)
         return _joined("or", [_negation(test.path, _is_scalar(name)), *hidden])
@@ -197,7 +207,7 @@ class _Writer:
         arguments = f"{write_name(match.field)}, {self._pattern(match.text)}"
         if match.slop is None:
             call = f"text_match({arguments})"
-        elif self._capabilities.phrase_match:
+        elif self._capabilities.has(Feature.PHRASE_MATCH):
             call = f"phrase_match({arguments}, {write_literal(match.slop)})"
         else:
             message = f"Milvus {self._capabilities.version} has no phrase_match"

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from proxy.catalog import layout, views
+from proxy.catalog.capabilities import Feature
 from proxy.catalog.schema import Collection, Index, Storage
 from proxy.errors import SqlError, State
 from proxy.milvus.engine import Engine
@@ -49,7 +50,7 @@ class Admin:
 
     async def truncate(self, table: Collection) -> None:
         name, key = table.real_name, table.key
-        if (await self._engine.capabilities()).truncates:
+        if (await self._engine.capabilities()).has(Feature.TRUNCATE):
             await self._do("TruncateCollection", collection_name=name)
             return
         column, pivot = write_name(key), write_literal("" if key.storage is Storage.VARCHAR else 0)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from proxy.catalog.capabilities import Capabilities
+from proxy.catalog.capabilities import Capabilities, Feature
 from proxy.catalog.schema import Collection, Field
 from proxy.conditions.filters import one_of
 from proxy.config import MilvusConfig
@@ -96,7 +96,7 @@ class Writer:
             num_rows=rows.size,
         )
         for field in stored_fields(self.table):
-            if self.capabilities.own_keys or not field.auto_id:
+            if self.capabilities.has(Feature.OWN_KEYS) or not field.auto_id:
                 fill_field(request.fields_data.add(), field, rows[field.name])
         request = request.SerializeToString()  # measuring it would cost as much
         if rows.size > 1 and len(request) > MAX_REQUEST_BYTES:
