@@ -104,8 +104,8 @@ class _Writer:
         """The writer for values that may stand under a `not`."""
         if not negation or self._capabilities.has(Feature.NEGATED_TEMPLATES):
             return self
-        literal = replace(self._capabilities, filter_templates=False, pattern_templates=False)
-        return _Writer(literal, self._key)
+        rest = self._capabilities.features - {Feature.FILTER_TEMPLATES, Feature.PATTERN_TEMPLATES}
+        return _Writer(replace(self._capabilities, features=rest), self._key)
 
     def _value(self, value: Any) -> str:
         if not self._capabilities.has(Feature.FILTER_TEMPLATES) or isinstance(value, datetime):
