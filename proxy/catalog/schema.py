@@ -9,6 +9,7 @@ from proxy.catalog.metrics import VectorKind
 from proxy.pgtypes import PgType
 
 DYNAMIC_FIELD = "$meta"
+RESERVED_PREFIX = "_pgmilvus_"  # of the collections that the proxy keeps for itself
 VARCHAR_HEADER = 4  # PostgreSQL counts it into a varchar's typmod
 
 SequenceKind = Literal["serial", "by default", "always"]

@@ -14,6 +14,7 @@ from secrets import token_hex
 from proxy.catalog.schema import Collection
 from proxy.catalog.scope import SCHEMA
 from proxy.errors import SqlError, State
+from proxy.milvus.writes import sequences
 from proxy.milvus.writes.admin import Admin
 from proxy.session.context import Context
 from proxy.session.tables import as_table, is_on_path
@@ -209,6 +210,7 @@ class Drop(Definition):
         table = await stored(self._context, self._name)
         if table and table.real_name == self._name:  # or the name has become an alias
             await admin.drop(self._name)
+            await sequences.remove(self._context.engine, table, sequences.counted_columns(table))
 
 
 class Empty(Definition):

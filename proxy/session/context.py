@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from proxy.catalog.schema import Collection, Field, Storage
+from proxy.catalog.schema import RESERVED_PREFIX, Collection, Field, Storage
 from proxy.errors import SqlError, State
 from proxy.milvus.requests import Batch, Read
 from proxy.pgtypes import NUL_SHOWN, has_nul
@@ -85,6 +85,8 @@ class Context(SessionState):
         """A table as this session sees it, its uncommitted definitions included."""
         if name in self.write_buffer.tables:
             return self.write_buffer.tables[name]
+        if name.startswith(RESERVED_PREFIX):
+            return None
         return await self.engine.collection(self.database, name)
 
     async def collection_names(self) -> list[str]:

@@ -134,7 +134,7 @@ async def setval(context: Context, name: str, value: int, is_used: bool) -> None
         refuse_in_block(context, "setval() after ALTER TABLE")
     async with context.lock_sequences(table.name):
         try:
-            await sequences.move(context.engine, table, field.name, last)
+            await sequences.restart(context.engine, table, {field.name: last})
         finally:
             context.services.coordinator.definitions_changed()  # other workers give up their ranges
 

@@ -400,8 +400,8 @@ class WriteBuffer(Participant):
         engine, database = self._state.engine, self._state.database
         engine.forget(database, name)
         table = await engine.collection(database, name)
-        if table and any(each.sequence or each.auto_id for each in table.fields):
-            await sequences.restart(engine, table, drawn)
+        if table and (columns := sequences.counted_columns(table)):
+            await sequences.restart(engine, table, {each: drawn.get(each, 0) for each in columns})
 
     def _partial(self, error: SqlError) -> SqlError:
         if any(isinstance(change, _Writes) for change in self.pending):

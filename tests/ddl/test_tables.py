@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from pgvector.sqlalchemy import Vector
 from pymilvus import DataType, Function, FunctionType
 
-from tests.support.engine import embedded_only
+from tests.support.engine import collections, embedded_only
 from tests.support.proxy import refused
 
 ITEMS = "CREATE TABLE items (id bigint PRIMARY KEY, v vector(2))"
@@ -195,7 +195,7 @@ def test_missing_and_duplicate_tables(db, witness, notices):
         'relation "items" already exists, skipping',
         'table "nothing" does not exist, skipping',
     ]
-    assert witness.list_collections() == []
+    assert collections(witness) == []
 
 
 def test_sequences_survive_truncate_and_rename_but_not_restart_or_drop(db):
@@ -309,4 +309,4 @@ def test_sqlalchemy_creates_and_drops_all(proxy, database, witness):
     assert witness.describe_index("items", "embedding")["metric_type"] == "L2"
     tables.drop_all(engine)
     engine.dispose()
-    assert witness.list_collections() == []
+    assert collections(witness) == []

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.engine import collections
 from tests.support.proxy import refused
 
 ITEMS = "CREATE TABLE items (id bigserial PRIMARY KEY, v vector(2))"
@@ -24,7 +25,7 @@ def test_a_table_is_replaced_filled_and_searched_in_psycopgs_default_mode(block,
     assert keys(witness) == [77]
     block.commit()
     assert block.execute("SELECT id FROM items ORDER BY v <-> '[1,1]' LIMIT 1").fetchall() == [(2,)]
-    assert witness.list_collections() == ["items"]
+    assert collections(witness) == ["items"]
 
 
 @pytest.mark.usefixtures("items")
@@ -38,7 +39,7 @@ def test_rollback_leaves_everything_as_it_was(db, block, witness):
     block.execute("DROP TABLE old")
     block.rollback()
     assert block.execute("SHOW CREATE TABLE items").fetchall() == before
-    assert (witness.list_collections(), keys(witness)) == (["items"], [77])
+    assert (collections(witness), keys(witness)) == (["items"], [77])
 
 
 @pytest.mark.usefixtures("items")
@@ -67,7 +68,7 @@ def test_commit_notices_what_another_session_did(db, block, witness):
     db.execute(ITEMS)
     with refused("42P07"):
         block.commit()
-    assert witness.list_collections() == ["items"]
+    assert collections(witness) == ["items"]
     block.execute("TRUNCATE items")
     witness.drop_collection("items")
     with refused("40001", "dropped or renamed"):
@@ -100,7 +101,7 @@ def test_a_create_that_milvus_refuses_does_not_cost_the_old_table(server, relay,
     relay.fail(method, 1100, "too many vector fields")
     with refused("22023", "too many vector fields"):
         server.execute(f"DROP TABLE items; {ITEMS}")
-    assert (witness.list_collections(), keys(witness)) == (["items"], [77])
+    assert (collections(witness), keys(witness)) == (["items"], [77])
 
 
 @pytest.mark.usefixtures("items")

@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.support.outcomes import rows
 from tests.support.proxy import refused, start_proxy
 
+SYSTEM, LINEAGE = "_pgmilvus_system", "pgmilvus.sequence.id.lineage"
+
 
 def draw(connection, table):
     return rows(connection, f"INSERT INTO {table} (v) VALUES ('[1,1]') RETURNING id")[0][0]
@@ -41,14 +43,52 @@ def test_a_value_that_was_given_by_hand_is_not_overwritten(db, t):
 
 def test_an_exhausted_or_unknown_sequence_is_refused(db, sdk, name):
     db.execute(f"CREATE TABLE {name} (id smallserial PRIMARY KEY, v vector(2))")
-    claim = "pgmilvus.sequence.id.a.b"
-    sdk.alter_collection_properties(name, {claim: "2:5"})
-    with refused("55000", "unknown format"):
-        draw(db, name)
-    sdk.alter_collection_properties(name, {claim: "1:32766"})
+    db.execute(f"ALTER SEQUENCE {name}_id_seq RESTART WITH 32767")
     assert draw(db, name) == 32767
     with refused("2200H"):
         draw(db, name)
+    sdk.alter_collection_properties(name, {LINEAGE: "3:5"})
+    db.execute(f"COMMENT ON TABLE {name} IS 'has the description read again'")
+    with refused("55000", "unknown format"):
+        draw(db, name)
+
+
+def test_the_claims_of_format_1_still_count(db, sdk, name):
+    db.execute(f"CREATE TABLE {name} (id serial PRIMARY KEY, v vector(2))")
+    sdk.drop_collection_properties(name, [LINEAGE])
+    claims = {"pgmilvus.sequence.id.a.b": "1:70", "pgmilvus.sequence.id.a.c": "1:9"}
+    sdk.alter_collection_properties(name, claims)
+    db.execute(f"ALTER TABLE {name} RENAME TO {name}_2; ALTER TABLE {name}_2 RENAME TO {name}")
+    assert [draw(db, name), draw(db, name)] == [71, 72]
+    db.execute(f"TRUNCATE {name} RESTART IDENTITY")
+    assert draw(db, name) == 1
+
+
+def test_a_lost_position_is_not_guessed_and_a_dropped_table_leaves_no_claim(db, sdk, name):
+    db.execute(f"CREATE TABLE {name} (id serial PRIMARY KEY, v vector(2))")
+
+    def own_claims():
+        lineage = sdk.describe_collection(name)["properties"][LINEAGE]
+        return f'subject == "sequence {lineage.removeprefix("2:")}"'
+
+    sdk.delete(SYSTEM, filter=own_claims())
+    with refused("55000", "setval"):
+        draw(db, name)
+    db.execute(f"ALTER SEQUENCE {name}_id_seq RESTART WITH 4")
+    assert draw(db, name) == 4
+    assert len(sdk.query(SYSTEM, claims := own_claims())) == 1
+    db.execute(f"DROP TABLE {name}")
+    assert not sdk.query(SYSTEM, claims)
+
+
+def test_sql_cannot_reach_the_system_collection(db, t):
+    draw(db, t)
+    assert not rows(db, "SELECT 1 FROM pg_tables WHERE tablename LIKE '%pgmilvus%'")
+    for sql in f"TABLE {SYSTEM}", f"DELETE FROM {SYSTEM}", f"DROP TABLE {SYSTEM}":
+        with refused("42P01"):
+            db.execute(sql)
+    with refused("42939"):
+        db.execute(f"CREATE TABLE {SYSTEM} (id int PRIMARY KEY)")
 
 
 def test_two_proxies_never_draw_the_same_value(proxy, relayed_proxy, relay, t):
@@ -57,7 +97,7 @@ def test_two_proxies_never_draw_the_same_value(proxy, relayed_proxy, relay, t):
         with each.connect() as own, own.transaction(force_rollback=True):
             return [key for _ in range(6) for (key,) in rows(own, sql)]
 
-    relay.delay("AlterCollection", 0.2)  # so that the other claims the same range meanwhile
+    relay.delay("Upsert", 0.2)  # so that the other claims the same range meanwhile
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(draw_many, relayed_proxy)
         assert relay.held.wait(10)

@@ -42,6 +42,11 @@ class RunningEngine:
             return not probe.connect_ex(("127.0.0.1", urlsplit(self.uri).port))
 
 
+def collections(client):
+    """What the SDK lists, without the collection in which proxies keep their claims."""
+    return [name for name in client.list_collections() if name != "_pgmilvus_system"]
+
+
 @contextmanager
 def running_engine(folder, **environment):
     command = [sys.executable, "-m", "proxy", "engine", str(folder), "--port", "0"]

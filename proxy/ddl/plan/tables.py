@@ -12,7 +12,7 @@ from proxy import pgtypes as pg
 from proxy.catalog import schema
 from proxy.catalog.capabilities import Capabilities, Feature
 from proxy.catalog.column_types import MAX_STRING_BYTES, TYPES
-from proxy.catalog.schema import Collection, Embedding, Field, Storage, TextPart
+from proxy.catalog.schema import RESERVED_PREFIX, Collection, Embedding, Field, Storage, TextPart
 from proxy.ddl.plan.indexes import default_index
 from proxy.errors import NotNative, SqlError, State, invalid_definition, not_supported, suggest
 from proxy.expressions.bindings import Bindings, ParameterTypes
@@ -205,6 +205,9 @@ def checked_name(name: Name, kind: str) -> str:
             position=position,
             hint="Use ASCII letters, digits and underscores, and no digit first.",
         )
+    if kind != "column" and text.startswith(RESERVED_PREFIX):
+        message = f'names that begin with "{RESERVED_PREFIX}" are reserved'
+        raise SqlError(State.RESERVED_NAME, message, position=position)
     if kind == "column" and _RESERVED_COLUMNS.fullmatch(text):
         message = f'column name "{text}" is reserved'
         raise SqlError(State.INVALID_NAME, message, position=position, hint="Choose another name.")

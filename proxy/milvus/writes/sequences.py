@@ -1,166 +1,165 @@
-"""Sequences, kept in the properties of their collection.
+"""Sequences. A proxy takes their values a range at a time, by a claim in the system collection.
 
-A proxy takes values a range at a time, and writes a claim before it uses any:
+A claim's value is the last value of its range. A proxy that finds another's claim beside its own
+tries again further up. The claims' subject is the sequence's lineage: a name that changes whenever
+the sequence starts over, and so tells a proxy whether the range in its hands still counts.
+The table names the lineage in a property, which follows it through a rename:
 
-    pgmilvus.sequence.<column>.<lineage>.<nonce> = 1:<last value of the range>
+    pgmilvus.sequence.<column>.lineage = 2:<lineage>
 
-Milvus has no compare-and-swap, but it merges properties by name. So a proxy writes a claim of its
-own and then reads them all. Of two that reach for the same values at least one sees the other,
-and tries again further up. The lineage is shared by all claims since the sequence last started
-over, and tells a proxy whether the range in its hands still belongs to the table.
+Without that property the collection's identity is the lineage. Such a table may have claims in
+format 1, `pgmilvus.sequence.<column>.<anything> = 1:<last value>`, and new ranges begin past them.
 """
 
 import asyncio
 import random
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from proxy.catalog.schema import Collection, Field
 from proxy.errors import SqlError, State
+from proxy.milvus import system
 from proxy.milvus.engine import Engine
-from proxy.milvus.protos import add_pairs, as_dict, milvus_pb
+from proxy.milvus.protos import add_pairs, milvus_pb
+from proxy.milvus.system import Claim, SystemCollection
 from proxy.milvus.transport import TIMEOUT_SECONDS
 
 PREFIX = "pgmilvus.sequence."
-FORMAT = "1"
 FIRST_RANGE, WIDEST_RANGE = 32, 16_384
 AUTO_ID_FLOOR = 10**12  # clear of the keys that Milvus gives to the rows of other clients
 _ATTEMPTS = 20
 _PARTING_SECONDS = 2.0
 
 
+class _Lineage(NamedTuple):
+    subject: str
+    floor: int | None  # the last value before the first claim; None if it began with a claim
+
+
 @dataclass(slots=True)
 class _Range:
-    table: Collection
-    column: str
-    claim: str
+    database: str
+    claim: Claim
     used: int
     last: int
-    width: int
+    width: int = 0
 
 
-def _lineage(claim: str) -> str:
-    return claim.rpartition(".")[0]
-
-
-def _claims(properties: Mapping[str, str], column: str) -> dict[str, int]:
-    claims = {}
-    for name, value in properties.items():
-        if name.startswith(f"{PREFIX}{column}."):
-            version, _, last = value.partition(":")
-            if version != FORMAT or not last.isdecimal():
+def _lineage(table: Collection, column: str) -> _Lineage:
+    floor, prefix = 0, f"{PREFIX}{column}."
+    for name, value in table.properties.items():
+        if name.startswith(prefix):
+            version, _, rest = value.partition(":")
+            if (name, version) == (f"{prefix}lineage", "2"):
+                return _Lineage(f"sequence {rest}", None)
+            if version != "1" or not rest.isdecimal():
                 raise SqlError(
                     State.OBJECT_NOT_IN_PREREQUISITE_STATE,
                     f'the sequence of column "{column}" is kept in an unknown format',
                     hint="A newer pgmilvus may have written it.",
                 )
-            claims[name] = int(last)
-    return claims
+            floor = max(floor, int(rest))
+    return _Lineage(f"sequence {table.identity}.{column}", floor)
+
+
+def counted_columns(table: Collection) -> list[str]:
+    return [each.name for each in table.fields if each.sequence]
 
 
 class Sequences:
     """The ranges in one account's hands. Callers take turns at each column."""
 
     def __init__(self) -> None:
-        self._ranges: dict[str, _Range] = {}  # by lineage
+        self._ranges: dict[str, _Range] = {}  # by subject
 
     async def draw(self, engine: Engine, table: Collection, field: Field, count: int) -> list[int]:
-        """The next values. `table` must be current, as its claims say which range is its own."""
-        lineages = map(_lineage, _claims(table.properties, field.name))
-        own = next(filter(None, map(self._ranges.get, lineages)), None)
+        """The next values. `table` must be current, as it says which range is its own."""
         values: list[int] = []
-        if own:
+        if own := self._ranges.get(_lineage(table, field.name).subject):
             values += range(own.used + 1, min(own.used + count, own.last) + 1)
-            own.used, own.table = own.used + len(values), table
+            own.used += len(values)
         if missing := count - len(values):
             width = min(2 * own.width, WIDEST_RANGE) if own else FIRST_RANGE
-            floor = AUTO_ID_FLOOR if field.auto_id else 0
-            own = await _reserve(engine, table, field.name, missing + width, floor)
+            own = await _reserve(engine, table, field, missing + width)
             values += range(own.used + 1, own.used + missing + 1)
             own.used, own.width = own.used + missing, width
             if not self._ranges:
                 engine.transport.before_closing.append(partial(self._give_back, engine))
-            self._ranges[_lineage(own.claim)] = own
+            self._ranges[own.claim.subject] = own
         return values
 
     async def _give_back(self, engine: Engine) -> None:
         """Shorten our claims to what was used, so that a clean restart leaves no gap."""
-        unused = {own.claim: own for own in self._ranges.values()}
-        with suppress(TimeoutError, SqlError):
+        with suppress(TimeoutError):
             async with asyncio.timeout(_PARTING_SECONDS):
-                for own in self._ranges.values():
-                    await _shorten(engine, own.table, unused)
-                # The tables of the rest are gone, or have been renamed.
-                for database, table in {e.table.database: e.table for e in unused.values()}.items():
-                    for name in await engine.collection_names(database):
-                        await _shorten(engine, replace(table, real_name=name), unused)
+                for database in {each.database for each in self._ranges.values()}:
+                    ranges = [each for each in self._ranges.values() if each.database == database]
+                    with suppress(SqlError):
+                        await _shorten(SystemCollection(engine, database), ranges)
 
 
-async def _shorten(engine: Engine, table: Collection, unused: dict[str, _Range]) -> None:
-    with suppress(SqlError):
-        if ours := unused.keys() & await _properties(engine, table):
-            await _alter(engine, table, {claim: unused.pop(claim).used for claim in ours})
+async def _shorten(claims: SystemCollection, ranges: list[_Range]) -> None:
+    used = {each.claim: each.used for each in ranges}
+    if standing := used.keys() & await claims.read(each.subject for each in used):
+        await claims.write(*(each._replace(value=str(used[each])) for each in standing))
 
 
-async def move(engine: Engine, table: Collection, column: str, last: int) -> None:
-    """Have a sequence go on after `last`, in a new lineage."""
-    old = _claims(await _properties(engine, table), column)
-    await _alter(engine, table, {_new_claim(column, {}): last})
-    if old:
-        await _alter(engine, table, {}, list(old))
-
-
-async def restart(engine: Engine, table: Collection, used: Mapping[str, int]) -> None:
-    """Start all of a table's sequences over, past the values that are `used` already."""
-    if old := [name for name in await _properties(engine, table) if name.startswith(PREFIX)]:
-        await _alter(engine, table, {}, old)
-    if claims := {_new_claim(column, {}): last for column, last in used.items()}:
-        await _alter(engine, table, claims)
-
-
-def _new_claim(column: str, claims: Mapping[str, int]) -> str:
-    first = f"{PREFIX}{column}.{secrets.token_hex(6)}"
-    lineage = _lineage(max(claims, key=claims.__getitem__)) if claims else first
-    return f"{lineage}.{secrets.token_hex(6)}"
-
-
-async def _reserve(
-    engine: Engine, table: Collection, column: str, count: int, floor: int
-) -> _Range:
+async def _reserve(engine: Engine, table: Collection, field: Field, count: int) -> _Range:
+    claims, lineage = SystemCollection(engine, table.database), _lineage(table, field.name)
+    if not (found := await claims.read([lineage.subject])):
+        engine.forget(table.database, table.name)  # another proxy may just have ended the lineage
+        current = await engine.collection(table.database, table.name)
+        if current and _lineage(current, field.name) != lineage:
+            return await _reserve(engine, current, field, count)
+        if lineage.floor is None:
+            raise SqlError(
+                State.OBJECT_NOT_IN_PREREQUISITE_STATE,
+                f'the position of the sequence of column "{field.name}" has been lost',
+                detail=f'It was kept in the collection "{system.NAME}".',
+                hint="Set it again with setval() or ALTER SEQUENCE ... RESTART WITH.",
+            )
+    floor = max(lineage.floor or 0, AUTO_ID_FLOOR if field.auto_id else 0)
     for attempt in range(_ATTEMPTS):
-        claims = _claims(await _properties(engine, table), column)
-        taken, claim = max([floor, *claims.values()]), _new_claim(column, claims)
-        await _alter(engine, table, {claim: taken + count})
-        claims = _claims(await _properties(engine, table), column)
-        others = {name: last for name, last in claims.items() if name != claim}
-        if claim in claims and all(last <= taken for last in others.values()):
-            if others:
-                await _alter(engine, table, {}, list(others))
-            return _Range(table, column, claim, taken, taken + count, 0)
-        await asyncio.sleep(random.uniform(0, 0.02 * (attempt + 1)))
+        taken = max([floor, *(int(each.value) for each in found)])
+        claim = Claim(lineage.subject, secrets.token_hex(8), str(taken + count))
+        await claims.write(claim)
+        found = await claims.read([lineage.subject])
+        others = [each for each in found if each != claim]
+        if claim in found and all(int(each.value) <= taken for each in others):
+            await claims.delete(others)
+            return _Range(table.database, claim, taken, taken + count)
+        await asyncio.sleep(random.uniform(0, 0.05 * (attempt + 1)))
+        found = await claims.read([lineage.subject])
     raise SqlError(
         State.SERIALIZATION_FAILURE,
-        f'other proxies keep taking the next values of column "{column}"',
+        f'other proxies keep taking the next values of column "{field.name}"',
         hint="Run the statement again.",
     )
 
 
-async def _properties(engine: Engine, table: Collection) -> dict[str, str]:
-    database, name = table.database, table.real_name
-    reply = await engine.transport.look_up("DescribeCollection", database, collection_name=name)
-    return as_dict(reply.properties)
-
-
-async def _alter(
-    engine: Engine, table: Collection, claims: Mapping[str, int], stale: Sequence[str] = ()
-) -> None:
-    """Write claims and delete stale ones. That is safe to repeat, as each has its own name."""
-    request = milvus_pb.AlterCollectionRequest(collection_name=table.real_name, delete_keys=stale)
-    add_pairs(request.properties, **{name: f"{FORMAT}:{last}" for name, last in claims.items()})
+async def restart(engine: Engine, table: Collection, used: Mapping[str, int]) -> None:
+    """Have the sequences of these columns go on after these values, each in a new lineage."""
+    names = {column: secrets.token_hex(8) for column in used}
+    first = (
+        Claim(f"sequence {names[column]}", "start", str(last)) for column, last in used.items()
+    )
+    await SystemCollection(engine, table.database).write(*first)
+    request = milvus_pb.AlterCollectionRequest(collection_name=table.real_name)
+    add_pairs(request.properties, **{f"{PREFIX}{c}.lineage": f"2:{n}" for c, n in names.items()})
     try:
         await engine.transport.ask("AlterCollection", request, table.database, TIMEOUT_SECONDS)
     finally:
         engine.forget(table.database, table.real_name)
+    await remove(engine, table, list(used))
+
+
+async def remove(engine: Engine, table: Collection, columns: list[str]) -> None:
+    """Delete the claims of lineages that have ended. Any that stay do no harm."""
+    claims = SystemCollection(engine, table.database)
+    with suppress(SqlError):
+        if columns:
+            await claims.delete(await claims.read(_lineage(table, e).subject for e in columns))
