@@ -47,8 +47,18 @@ class Feature(Enum):
     RERANK_FUNCTIONS = _Row("rerankers besides rrf and weighted", ("2.6",))
 
     # Definitions
-    ICU = _Row("icu tokenizer", ("2.5.11",))
+    NULLS = _Row("NULLs", ("2.5",))
+    NULL_BM25_TEXT = _Row("NULLs in the text of a BM25 column", ("2.6.3",))
     NULL_VECTORS = _Row("NULL vectors", ("2.6.18",))
+    DEFAULTS = _Row("defaults of its own", ("2.5",))
+    ARRAYS = _Row("arrays", ("2.3.2",))
+    HALF_VECTORS = _Row("vectors of 16-bit floats", ("2.4",))
+    SPARSE_VECTORS = _Row("sparse vectors", ("2.4",))
+    INT8_VECTORS = _Row("vectors of 8-bit integers", ("2.6",))
+    TIMESTAMPTZ = _Row("timestamptz", ("2.6.6",))
+    SEVERAL_VECTORS = _Row("tables with several vector columns", ("2.4",))
+    FULL_TEXT = _Row("BM25 or text_match", ("2.5",))
+    ICU = _Row("icu tokenizer", ("2.5.11",))
     ADD_FIELD = _Row("way to add a column", ("2.6",))
 
     # Writes

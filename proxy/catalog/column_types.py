@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from proxy import pgtypes as pg
+from proxy.catalog.capabilities import Feature
 from proxy.pgtypes import PgType
 
 MAX_STRING_BYTES = 65_535
@@ -71,14 +72,22 @@ class _Row(NamedTuple):
     write: Callable[[Any], Any] | None = None  # a value as Milvus takes it
     vector: Literal["dense", "sparse", "bits"] | None = None
     narrowing: Narrowing | None = None
+    needs: Feature | None = None  # unless every release has it
 
 
 def _discrete(name: str, kind: PgType, slot: str, *names: str, **other_types: PgType) -> _Row:
     return _Row(name, kind, slot, (*names, *other_types), other_types, True, True)
 
 
-def _dense(name: str, kind: PgType, sql: str, narrowing: Narrowing | None = None) -> _Row:
-    return _Row(name, kind, name.lower(), (sql, name.lower()), vector="dense", narrowing=narrowing)
+def _dense(
+    name: str,
+    kind: PgType,
+    sql: str,
+    narrowing: Narrowing | None = None,
+    needs: Feature | None = None,
+) -> _Row:
+    names = sql, name.lower()
+    return _Row(name, kind, name.lower(), names, vector="dense", narrowing=narrowing, needs=needs)
 
 
 class Storage(StrEnum):
@@ -96,12 +105,21 @@ class Storage(StrEnum):
     VARCHAR = _discrete("VARCHAR", pg.VARCHAR, "string_data", "varchar", text=pg.TEXT, uuid=pg.UUID)
     JSON = _Row("JSON", pg.JSONB, "json_data", ("jsonb",), write=str.encode)
     TIMESTAMPTZ = _Row(
-        "TIMESTAMPTZ", pg.TIMESTAMPTZ, "string_data", ("timestamptz",), write=_write_time
+        "TIMESTAMPTZ",
+        pg.TIMESTAMPTZ,
+        "string_data",
+        ("timestamptz",),
+        write=_write_time,
+        needs=Feature.TIMESTAMPTZ,
     )
-    ARRAY = _Row("ARRAY", pg.VARCHAR)  # its element decides
+    ARRAY = _Row("ARRAY", pg.VARCHAR, needs=Feature.ARRAYS)  # its element decides
     FLOAT_VECTOR = _dense("FLOAT_VECTOR", pg.VECTOR, "vector")
     FLOAT16_VECTOR = _dense(
-        "FLOAT16_VECTOR", pg.HALFVEC, "halfvec", Narrowing("numbers up to 65504", _to_float16)
+        "FLOAT16_VECTOR",
+        pg.HALFVEC,
+        "halfvec",
+        Narrowing("numbers up to 65504", _to_float16),
+        Feature.HALF_VECTORS,
     )
     BFLOAT16_VECTOR = _dense(
         "BFLOAT16_VECTOR",
@@ -112,6 +130,7 @@ class Storage(StrEnum):
             _to_bfloat16,
             lambda data: np.frombuffer(data, "<u2").astype("<u4") << 16,
         ),
+        Feature.HALF_VECTORS,
     )
     INT8_VECTOR = _dense(
         "INT8_VECTOR",
@@ -122,6 +141,7 @@ class Storage(StrEnum):
             _to_int8,
             lambda data: np.frombuffer(data, "i1").astype("<f4"),
         ),
+        Feature.INT8_VECTORS,
     )
     BINARY_VECTOR = _Row(
         "BINARY_VECTOR",
@@ -138,6 +158,7 @@ class Storage(StrEnum):
         ("sparsevec", "sparse_float_vector"),
         dict.fromkeys(("sparsevec", "sparse_float_vector"), pg.SPARSEVEC),
         vector="sparse",
+        needs=Feature.SPARSE_VECTORS,
     )
     UNKNOWN = _Row("UNKNOWN", pg.VARCHAR)
 

@@ -1,10 +1,12 @@
 """What SQL declares and Milvus has no place for, kept as JSON in one property of the collection."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import msgspec
 
 from proxy import pgtypes
+from proxy.catalog.capabilities import Feature
 from proxy.catalog.schema import Collection, Embedding, Field, Index, SequenceKind, Storage
 from proxy.errors import SqlError, State
 
@@ -50,12 +52,21 @@ class _Column(msgspec.Struct, omit_defaults=True):
     comment: str = ""
     index: _Index | None = None
     embedding: Embedding | None = None
+    lost_nulls: bool = False
 
 
 class _Table(_Versioned, omit_defaults=True):
     comment: str
     columns: dict[str, _Column]
     key_name: str = ""
+
+
+def nulls_need(field: Field, fields: Iterable[Field]) -> Feature:
+    """What a release must have to keep NULLs in this one of a table's fields."""
+    if field.storage.is_vector:
+        return Feature.NULL_VECTORS
+    is_ranked = any(each.function and each.function.source == field.name for each in fields)
+    return Feature.NULL_BM25_TEXT if is_ranked else Feature.NULLS
 
 
 def record(table: Collection) -> str:
@@ -72,6 +83,7 @@ def _column(field: Field) -> _Column:
         default_call=field.default_call,
         comment=field.comment,
         embedding=field.embedding,
+        lost_nulls=field.lost_nulls,
     )
     if field.default is not None and not field.stored_default:
         column.default = field.type.output(field.default, pgtypes.Style()).decode()
@@ -114,6 +126,7 @@ def _field(table: Collection, field: Field, column: _Column | None) -> Field:
         default_call=column.default_call,
         comment=column.comment,
         embedding=column.embedding,
+        lost_nulls=column.lost_nulls and not field.nullable,
         index=_index(field.index, column.index),
     )
 

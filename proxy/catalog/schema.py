@@ -65,7 +65,8 @@ class Field:
     dimension: int | None = None
     max_length: int | None = None
     max_capacity: int | None = None
-    nullable: bool = False
+    nullable: bool = False  # in Milvus
+    lost_nulls: bool = False  # it is nullable in SQL, but its Milvus could only make it NOT NULL
     default: Any = field(default=None, hash=False)
     primary: bool = False
     auto_id: bool = False
@@ -81,6 +82,10 @@ class Field:
     stored_default: bool = False  # Milvus holds `default`, and puts it in the place of a NULL too
     analyzer: str | None = None  # Milvus's analyzer_params in JSON, if the text is analysed
     embedding: Embedding | None = None
+
+    @property
+    def nullable_in_sql(self) -> bool:
+        return self.nullable or self.lost_nulls
 
     @property
     def is_generated(self) -> bool:
@@ -110,6 +115,7 @@ class Collection:
     key_name: str = ""  # of the PRIMARY KEY constraint, if it was given one
     # Another has its name in lower case. Plans that took that name for this one are then stale.
     is_shadowed: bool = False
+    has_filler: bool = False  # a hidden vector field, which every write has to fill
 
     @property
     def key(self) -> Field:

@@ -153,7 +153,7 @@ def _column(name: str, field: Field, table: Collection, types: TypeNames) -> Mir
     return MirrorColumn(
         name,
         types[field.type.oid, field.modifier],
-        (field.nullable or not field.readable) and not field.primary,
+        (field.nullable_in_sql or not field.readable) and not field.primary,
         _default(field, table),
         field.comment,
         _generated(field, table),

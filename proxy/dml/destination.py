@@ -12,6 +12,7 @@ import numpy as np
 import orjson
 
 from proxy import pgtypes as pg
+from proxy.catalog import layout
 from proxy.catalog.capabilities import Capabilities, Feature
 from proxy.catalog.column_types import MAX_STRING_BYTES, Narrowing
 from proxy.catalog.schema import DYNAMIC_FIELD, VARCHAR_HEADER, Collection, Field, Storage
@@ -103,6 +104,11 @@ def _as_json(value: Any, source: PgType, style: Style) -> str:
 def _null_refusal(table: Collection, field: Field) -> SqlError:
     if field.nullable:
         return _unkept(field, "NULL", "Milvus would store the column's default instead.")
+    if field.lost_nulls:
+        needed = layout.nulls_need(field, table.fields).value
+        error = _unkept(field, "NULL", f"The Milvus that made the table had no {needed.what}.")
+        error.hint = f"Give a value, or make the table on Milvus {needed.since[0]} or later."
+        return error
     column = f'column "{field.name}" of relation "{table.real_name}"'
     message = f"null value in {column} violates not-null constraint"
     return SqlError(State.NOT_NULL_VIOLATION, message)

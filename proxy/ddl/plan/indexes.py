@@ -47,6 +47,9 @@ OPTIONS: dict[str, Mapping[str, OptionType]] = {
     "SPARSE_WAND": _SPARSE,
 }
 _PGVECTOR_OPTIONS = {"efConstruction": "ef_construction", "nlist": "lists"}
+# Milvus's own defaults differ between releases, and the older have none. These are pgvector's,
+# where it has the option.
+_DEFAULTS = {"M": 16, "efConstruction": 64, "nlist": 100, "nbits": 8, "sq_type": "SQ8"}
 
 _DENSE_METHODS = _own(
     *("AUTOINDEX", "FLAT", "HNSW", "HNSW_SQ", "DISKANN", "SCANN"),
@@ -122,7 +125,13 @@ def plan_index(command: CreateIndex, name: str, column: Field) -> Index:
     if method == "HNSW" and family is not _DENSE:  # pgvector has it, so Milvus's nearest stands in
         nearest = "AUTOINDEX" if family is _BITS else "SPARSE_INVERTED_INDEX"
         return replace(asked, method=nearest, options={}, stands_for=asked)
-    return asked
+    return replace(asked, options=_default_options(method, column) | chosen)
+
+
+def _default_options(method: str, column: Field) -> dict[str, str]:
+    dimension = column.dimension or 0
+    defaults = _DEFAULTS | {"m": dimension if dimension % 2 else dimension // 2}
+    return {key: str(defaults[key]) for key in OPTIONS.get(method, ()) if key in defaults}
 
 
 def _method(command: CreateIndex, column: Field, family: Family) -> str:

@@ -59,7 +59,7 @@ def _column(table: Collection, field: Field) -> Iterator[str]:
         if table.key_name:
             yield f"CONSTRAINT {_identifier(table.key_name)}"
         yield "PRIMARY KEY"
-    elif not (field.nullable or field.sequence):
+    elif not (field.nullable_in_sql or field.sequence):
         yield "NOT NULL"
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 
 from proxy import pgtypes as pg
-from proxy.catalog import schema
+from proxy.catalog import layout, schema
 from proxy.catalog.capabilities import Capabilities, Feature
 from proxy.catalog.column_types import MAX_STRING_BYTES, TYPES
 from proxy.catalog.schema import RESERVED_PREFIX, Collection, Embedding, Field, Storage, TextPart
@@ -48,6 +48,7 @@ _INSTEAD = {
     "money": "Use bigint, for amounts in their smallest unit.",
     **dict.fromkeys(("timestamp", "date"), "Use timestamptz."),
     **dict.fromkeys(("time", "timetz", "interval"), "Use bigint or double precision, for seconds."),
+    "timestamptz": "Until then, use bigint or double precision, for seconds since 1970.",
     "json": "Use jsonb.",
     "bpchar": "Use varchar or text.",
     "bytea": "Use text, with the bytes in base64.",
@@ -100,10 +101,14 @@ def plan_table(
     _set_keys(fields, command)
     for matched in options.get("enable_match", "").replace(",", " ").split():
         _enable_match(fields, Name(matched, False, position), can)
-    finished = [_finished(name, each) for each in fields.values()]
+    finished = [_as_stored(name, each, fields, can) for each in fields.values()]
+    vectors = [each.name for each in command.columns if fields[each.name.text].storage.is_vector]
+    if len(vectors) > 1:
+        can.require(Feature.SEVERAL_VECTORS, vectors[1].position)
     if options.get("enable_dynamic_field"):
         finished.append(Field(schema.DYNAMIC_FIELD, 0, pg.JSONB, Storage.JSON))
-    return Collection(database, name, name, "", _numbered(finished), key_name=command.key_name)
+    table = Collection(database, name, name, "", _numbered(finished), key_name=command.key_name)
+    return replace(table, has_filler=not (vectors or can.has(Feature.FULL_TEXT)))
 
 
 def add_column(
@@ -114,8 +119,7 @@ def add_column(
         message = f'column "{column.name.text}" of relation "{table.name}" already exists'
         raise SqlError(State.DUPLICATE_COLUMN, message, position=position)
     hint = "Create a table that has it, fill that with INSERT ... SELECT, and rename it."
-    if not can.has(Feature.ADD_FIELD):
-        raise not_supported("this Milvus cannot add a column", position, hint)
+    can.require(Feature.ADD_FIELD, position, hint)
     field = plan_column(column, can, bindings)
     if field.storage.is_vector or column.generated or not field.nullable:
         raise not_supported("Milvus can add only a nullable scalar column", position, hint)
@@ -173,6 +177,7 @@ def _as_key(fields: Fields, name: Name, kind: str) -> Field:
 
 
 def _enable_match(fields: Fields, name: Name, can: Capabilities) -> None:
+    can.require(Feature.FULL_TEXT, name.position)
     field = find_column(fields, name)
     if field.type not in STRINGS:
         raise invalid_definition(f'enable_match names "{field.name}", not text', name.position)
@@ -181,10 +186,13 @@ def _enable_match(fields: Fields, name: Name, can: Capabilities) -> None:
     )
 
 
-def _finished(table: str, field: Field) -> Field:
+def _as_stored(table: str, field: Field, fields: Fields, can: Capabilities) -> Field:
+    """The column with as much of its definition as this release can hold."""
     # Milvus would put a default in the place of an explicit NULL, so it gets none that could.
     may_hold = field.storage.row.is_plain and not (field.nullable or field.primary)
-    stored = may_hold and field.default is not None
+    stored = may_hold and field.default is not None and can.has(Feature.DEFAULTS)
+    if field.nullable and not can.has(layout.nulls_need(field, fields.values())):
+        field = replace(field, nullable=False, lost_nulls=True)
     return replace(field, stored_default=stored, index=default_index(table, field))
 
 
@@ -228,9 +236,6 @@ def plan_column(column: ColumnDefinition, can: Capabilities, bindings: Bindings)
     if column.nullable and field.sequence:
         message = f'conflicting NULL/NOT NULL declarations for column "{name}"'
         raise SqlError(State.SYNTAX_ERROR, message, position=position)
-    if column.nullable and not field.nullable:
-        hint = "Leave NULL out, and give each row a vector."
-        raise not_supported("this Milvus cannot store a NULL vector", position, hint)
     if column.nullable is False:
         field = replace(field, nullable=False)
     return _with_default(field, column.default, bindings) if column.default else field
@@ -250,13 +255,17 @@ def _typed_field(name: str, written: TypeName, can: Capabilities) -> Field:
     if written.name in _SERIALS:
         field = replace(field, sequence="serial", nullable=False)
     if storage.is_vector:
-        field = _vector(field, written, can)
+        field = _vector(field, written)
     elif storage is Storage.VARCHAR:
         field = replace(field, max_length=_max_length(field, written))
     elif storage is Storage.TIMESTAMPTZ and modifier not in (-1, 6):
         message = "Milvus keeps timestamps to the microsecond"
         raise not_supported(message, written.position, "Leave the precision out.")
-    return _array(field, written) if written.is_array else field
+    if written.is_array:
+        field = _array(field, written)
+    if needed := field.storage.row.needs:
+        can.require(needed, written.position, _INSTEAD.get(label, ""))
+    return field
 
 
 def _unknown(written: TypeName) -> SqlError:
@@ -271,9 +280,8 @@ def _unknown(written: TypeName) -> SqlError:
     return SqlError(State.UNDEFINED_OBJECT, message, position=written.position, hint=hint)
 
 
-def _vector(field: Field, written: TypeName, can: Capabilities) -> Field:
+def _vector(field: Field, written: TypeName) -> Field:
     name, position = written.name, written.position
-    field = replace(field, nullable=can.has(Feature.NULL_VECTORS))
     if not written.modifiers:
         if field.storage is Storage.SPARSE_FLOAT_VECTOR:
             return replace(field, type=pg.JSONB)
@@ -371,6 +379,7 @@ def generate(fields: Fields, name: str, expression: Expression, can: Capabilitie
             message = "Milvus cannot compute this column"
             hint = f"{_BM25_FORM} For a vector, embed() takes the place of bm25()."
             raise not_supported(message, expression.position, hint)
+    can.require(Feature.FULL_TEXT, expression.position)
     field, text = fields[name], find_column(fields, source)
     if field.storage is not Storage.SPARSE_FLOAT_VECTOR or field.dimension:
         message = "a BM25 column has the type sparsevec, without a dimension"

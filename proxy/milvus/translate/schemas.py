@@ -44,10 +44,22 @@ _PLACEHOLDERS = (
         index=Index(layout.HIDDEN_VECTOR, "SPARSE_INVERTED_INDEX", Metric.BM25),
     ),
 )
+# A release without BM25 fills none. There each row gets a vector of zeros from the proxy.
+FILLER = Field(
+    layout.HIDDEN_VECTOR,
+    0,
+    VECTOR,
+    Storage.FLOAT_VECTOR,
+    dimension=2,
+    index=Index(layout.HIDDEN_VECTOR, "FLAT", Metric.L2),
+)
+FILLING = bytes(8)
 
 
 def all_fields(table: Collection) -> tuple[Field, ...]:
     fields = table.declared_fields
+    if table.has_filler:
+        return (*fields, FILLER)
     return fields if any(each.storage.is_vector for each in fields) else fields + _PLACEHOLDERS
 
 
@@ -183,6 +195,8 @@ def collection_of(
         comment=schema.description,
         properties=as_dict(reply.properties),
         revision=reply.update_timestamp,
+        has_filler=FILLER.name not in functions
+        and any(e.name == FILLER.name for e in schema.fields),
     )
     return layout.as_declared(described)
 
