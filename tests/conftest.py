@@ -7,8 +7,8 @@ pytest_plugins = [
     "tests.support.engine",
     "tests.support.papers",
     "tests.support.postgres",
-    "tests.support.proxy",
     "tests.support.relay",
+    "tests.support.proxy",
 ]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -158,7 +158,7 @@ def test_json_of_every_type_and_spelling(db, oracle):
 
 @pytest.mark.parametrize("version", ["v2.5.0", "v2.6.2", "v3.0.0"])
 def test_json_on_releases_whose_filters_see_less(oracle, relay, monkeypatch, version):
-    monkeypatch.setattr("tests.support.relay.VERSION", version)
+    monkeypatch.setattr(relay, "release", version)
     relay.clear()
     with start_proxy(relay.uri, milvus_consistency="Strong") as other, other.connect() as db:
         compare_json(db, oracle, list(json_predicates())[::4])

@@ -11,6 +11,7 @@ import psycopg
 import pytest
 
 from tests.support.raw import PASSWORD
+from tests.support.relay import Relay
 
 PGMILVUS = [sys.executable, "-m", "proxy"]
 
@@ -59,6 +60,14 @@ def start_proxy(milvus, *flags, log=None, **settings):
             yield Proxy(process, int(ready[1]), variables.get("PGMILVUS_PASSWORD"))
         finally:
             process.terminate()
+
+
+@contextmanager
+def proxy_on(release, milvus, faults=None, **settings):
+    """A proxy in front of a relay of its own, and that relay."""
+    settings = {"milvus_consistency": "Strong"} | settings
+    with Relay(milvus, release, faults) as relay, start_proxy(relay.uri, **settings) as started:
+        yield started, relay
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """A gRPC server in front of the Milvus under test, which records calls and plays faults.
 
-It poses as a release of its own, and keeps to a server's window. It shares no code with the proxy.
+It poses as a release, with the faults listed in `releases`. It shares no code with the proxy.
 """
 
 import threading
@@ -13,35 +13,26 @@ import pytest
 from pymilvus.grpc_gen import common_pb2, milvus_pb2, milvus_pb2_grpc
 
 from tests.support.engine import TOKEN
+from tests.support.releases import FAULTS, RELEASES, faults_of
+from tests.support.releases.calls import Call, Refusal, pairs, status_of
+from tests.support.releases.syntax import template_values
 
-VERSION = "v2.6.0"
+__all__ = ["FAULTS", "RELEASES", "Refusal", "Relay", "faults_of", "pairs", "template_values"]
+
 _SERVICE = milvus_pb2.DESCRIPTOR.services_by_name["MilvusService"]
 _UNLIMITED = [("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1)]
 
 
-class Refusal(Exception):
-    """Raised with a Milvus error code and a reason."""
-
-
-def template_values(request):
-    """A request's template values, as Python's."""
-
-    def plain(template):
-        slot = template.WhichOneof("val")
-        value = getattr(template, slot)
-        return list(getattr(value, value.WhichOneof("data")).data) if slot == "array_val" else value
-
-    return {name: plain(template) for name, template in request.expr_template_values.items()}
-
-
-def pairs(entries):
-    return {entry.key: entry.value for entry in entries}
-
-
 class Relay:
-    """`requests` holds (method, message) pairs. `clear()` empties it and removes the hooks."""
+    """`requests` holds (method, message) pairs. `clear()` empties it and removes the hooks.
 
-    def __init__(self, upstream, credentials=None):
+    `faults` names those to play, in the place of the release's own.
+    """
+
+    def __init__(self, upstream, release="v2.6.0", faults=None, credentials=None):
+        self.release = release
+        self.faults = faults_of(release) if faults is None else set(faults)
+        assert self.faults <= FAULTS.keys()
         address = urlsplit(upstream)
         if address.scheme == "https":
             tls = grpc.ssl_channel_credentials()
@@ -68,6 +59,8 @@ class Relay:
         self.requests.clear()
         self.metadata = {}  # of the latest call
         self.window = 16384
+        self.max_output = 100 << 20  # bytes in the reply to a Query
+        self.flush_seconds, self.next_flush = 10, {}
         self.reach = None  # the most rows that a Search finds, as with a graph that falls short
         self.held = threading.Event()  # a delayed call has arrived
         self.cancelled = threading.Event()  # the client gave up on a delayed call
@@ -91,6 +84,12 @@ class Relay:
         self._server.stop(0).wait()
         self._channel.close()
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
     def _handler(self, method):
         reply_type = getattr(milvus_pb2, method.output_type.name, common_pb2.Status)
 
@@ -106,7 +105,9 @@ class Relay:
                 return reply
             except Refusal as refusal:
                 code, reason = refusal.args
-                status = common_pb2.Status(error_code=1, code=code, reason=reason)
+                if isinstance(code, grpc.StatusCode):
+                    context.abort(code, reason)
+                status = status_of(code, reason)
                 return status if reply_type is common_pb2.Status else reply_type(status=status)
             except grpc.RpcError as error:
                 context.abort(error.code(), error.details())
@@ -125,13 +126,11 @@ class Relay:
                 raise Refusal(10000, "context canceled")
         code, reason, turns = self._failures.get(method, (None, None, iter(())))
         if next(turns, -1) >= 0:
-            if isinstance(code, grpc.StatusCode):
-                context.abort(code, reason)
             raise Refusal(code, reason)
 
     def _answer(self, method, request, context):
         if method == "GetVersion":
-            return milvus_pb2.GetVersionResponse(status=common_pb2.Status(), version=VERSION)
+            return milvus_pb2.GetVersionResponse(status=common_pb2.Status(), version=self.release)
         for options in _options_of(request):
             rows = int(options.get("topk") or options.get("limit", 0))
             if rows + int(options.get("offset", 0)) > self.window:
@@ -141,7 +140,12 @@ class Relay:
         metadata = [pair for pair in context.invocation_metadata() if pair[0] == "dbname"]
         if TOKEN:
             metadata.append(("authorization", b64encode(TOKEN.encode()).decode()))
-        return getattr(self._stub, method)(request, metadata=metadata)
+
+        def send(name, message):
+            return getattr(self._stub, name)(message, metadata=metadata)
+
+        played = [each for name, each in FAULTS.items() if name in self.faults]
+        return Call(self, method, request, send).play(played)
 
 
 def _options_of(request):
@@ -152,6 +156,5 @@ def _options_of(request):
 
 @pytest.fixture(scope="session")
 def relay(milvus_uri):
-    server = Relay(milvus_uri)
-    yield server
-    server.close()
+    with Relay(milvus_uri, faults=()) as server:
+        yield server
