@@ -13,12 +13,13 @@ from typing import Annotated
 import typer
 import uvloop
 
+from proxy.check import check_deeply, check_setup
 from proxy.config import Config, LogConfig, load_config
 from proxy.demo import run_demo
 from proxy.errors import StartupError
 from proxy.milvus.embedded import EmbeddedMilvus
 from proxy.server.auth.scram import SALT_BYTES, Verifier
-from proxy.server.lifecycle import run_checks, running, stop_requests
+from proxy.server.lifecycle import running, stop_requests
 from proxy.server.monitoring import configure_logs
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -66,14 +67,28 @@ def engine(
 
 
 @app.command()
-def check(milvus: Milvus = None, host: Host = None, config: File = None) -> None:
+def check(
+    milvus: Milvus = None,
+    host: Host = None,
+    config: File = None,
+    deep: Annotated[
+        bool, typer.Option("--deep", help="Also test Milvus's answers, on scratch tables.")
+    ] = False,
+    area: Annotated[
+        list[str] | None, typer.Option(help="With --deep: only this area. May be repeated.")
+    ] = None,
+    database: Annotated[
+        str | None, typer.Option(help="With --deep: where the tables go.", show_default="default")
+    ] = None,
+) -> None:
     """Test the configuration, Milvus and the companion, and say what to fix."""
     with _explaining_failures():
-        flags = {"milvus.uri": milvus, "host": host}
-        results = uvloop.run(run_checks(load_config(config, os.environ, flags)))
-    for is_well, line in results:
-        typer.echo(f"{'ok  ' if is_well else 'FAIL'} {line}")
-    raise typer.Exit(0 if all(is_well for is_well, _ in results) else 1)
+        settings = load_config(config, os.environ, {"milvus.uri": milvus, "host": host})
+        if deep:
+            raise typer.Exit(uvloop.run(check_deeply(settings, database or "default", area or ())))
+        if area or database:
+            raise StartupError("--area and --database need --deep")
+        raise typer.Exit(uvloop.run(check_setup(settings)))
 
 
 @app.command()

@@ -1,0 +1,166 @@
+"""Runs cases through the proxy and through PostgreSQL, and notes where their answers differ.
+
+The proxy goes first. What it refuses for the release's sake is kept from PostgreSQL too, so the two
+tables stay alike. A write or a definition that differs ends its part, as all after it would differ.
+Reads that follow each other run at once, because each Strong read waits for a server's next tick.
+"""
+
+import asyncio
+import re
+import secrets
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import NamedTuple
+
+from proxy.check.cases import Answer, Case, Part, Table
+from proxy.companion.backend import Backend, read_rows
+from proxy.errors import SqlError, StartupError, State
+
+PREFIX = "pgmilvus_check_"
+_NAME = re.compile(r"\bscratch")
+# These say nothing of Milvus's answers, and every later statement would meet them too.
+_OBSTACLES = (
+    State.INVALID_AUTHORIZATION_SPECIFICATION,
+    State.INSUFFICIENT_PRIVILEGE,
+    State.INSUFFICIENT_RESOURCES,
+)
+
+
+class Interrupted(Exception):
+    """The check was asked to stop."""
+
+
+class Client(Backend):
+    """A connection to the proxy, whose pids name sessions and must never be sent a signal."""
+
+    def _signal(self, number: int) -> None:
+        pass
+
+    async def cancel(self) -> None:
+        self.close()
+
+
+class Difference(NamedTuple):
+    statement: str
+    got: str
+    expected: str
+
+
+@dataclass(slots=True)
+class Findings:
+    """What one area's statements showed. Those that only set a table up do not count as held."""
+
+    held: int = 0
+    refusals: dict[str, None] = field(default_factory=dict)
+    differences: list[Difference] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Comparison:
+    """One run of the check. It has one scratch table at a time, with any views of it."""
+
+    clients: Sequence[Client]  # the first has the writes and the transactions
+    postgres: Backend
+    version: str
+    stop: asyncio.Event
+    prefix: str
+    _table: Table | None = None  # unless the one in Milvus is of no further use
+    _name: str = ""
+    _turns: asyncio.Lock = field(default_factory=asyncio.Lock)  # at PostgreSQL
+
+    async def check(self, parts: Sequence[Part], progress: Callable[[int, int], None]) -> Findings:
+        findings, total, done = Findings(), sum(len(each.cases) for each in parts), 0
+        for part in parts:
+            progress(done, total)
+            if part.table is self._table or await self._make(part.table, findings):
+                for is_read, run in groupby(part.cases, lambda case: case.is_read):
+                    if not await self._run(list(run), is_read, findings):
+                        break
+            done += len(part.cases)
+        return findings
+
+    async def drop(self) -> None:
+        """Drop the table in SQL, which also ends its sequences. The caller sweeps up the rest."""
+        name, self._name, self._table = self._name, "", None
+        if name:
+            for session in self.clients[0], self.postgres:
+                for sql in "ROLLBACK", "RESET ALL", f"DROP TABLE IF EXISTS {name} CASCADE":
+                    with suppress(SqlError):
+                        await session.execute(sql)
+
+    async def _make(self, table: Table, findings: Findings) -> bool:
+        await self.drop()
+        self._name, held = f"{self.prefix}{secrets.token_hex(2)}", findings.held
+        if await self._run(table.setup, False, findings):
+            self._table = table
+        findings.held = held
+        return self._table is table
+
+    async def _run(self, cases: list[Case], are_reads: bool, findings: Findings) -> bool:
+        """Whether the part can go on after these."""
+        first, waiting = self.clients[0], iter(cases)
+        if not are_reads:
+            for case in cases:
+                if not await self._compare(case, first, findings):
+                    return False
+            return True
+
+        async def read(client: Client) -> None:
+            for case in waiting:
+                await self._compare(case, client, findings)
+
+        clients = self.clients if first.status == b"I" else [first]
+        for outcome in await asyncio.gather(*map(read, clients), return_exceptions=True):
+            if outcome:
+                raise outcome
+        return True
+
+    async def _compare(self, case: Case, client: Client, findings: Findings) -> bool:
+        if self.stop.is_set():
+            raise Interrupted
+        sql = _NAME.sub(self._name, case.sql)
+        got = await _ask(client, sql, case)
+        if got.error and got.error.sqlstate in _OBSTACLES:
+            raise StartupError(f"the check cannot go on: {got.describe()}")
+        if got.error and self._names_release(got.error):
+            findings.refusals[got.error.message.replace(self._name, "scratch")] = None
+            return not case.is_required
+        expected = Answer(tag="no error")
+        if reference := case.sql if case.reference is None else case.reference:
+            async with self._turns:
+                expected = await _ask(self.postgres, _NAME.sub(self._name, reference), case)
+        if answers := case.difference(got, expected):
+            given = "".join(f", ${n} = {each!r}" for n, each in enumerate(case.arguments, 1))
+            findings.differences.append(Difference(sql + given, *answers))
+            if not case.is_read:
+                self._table = None
+            return False
+        findings.held += 1
+        return True
+
+    def _names_release(self, error: SqlError) -> bool:
+        is_refusal = error.sqlstate == State.FEATURE_NOT_SUPPORTED
+        return is_refusal and f"Milvus {self.version} " in f"{error.message} {error.detail} "
+
+
+async def _ask(session: Backend, sql: str, case: Case) -> Answer:
+    try:
+        if case.data is not None:
+            await session.begin_copy(sql)
+            return Answer(tag=await session.end_copy(_chunks(case.data)))
+        if sql.startswith(("CREATE", "RELEASE")):  # they may be several statements
+            await session.execute(sql)
+            return Answer(tag="no error")
+        batches = [await session.open(sql, (), [each.encode() for each in case.arguments])]
+        while (tag := batches[-1].tag) is None:
+            batches.append(await session.fetch())
+    except SqlError as error:
+        return Answer(error=error)
+    rows = read_rows(b"".join(each.data for each in batches))
+    return Answer([tuple(x if x is None else x.decode() for x in row) for row in rows], tag)
+
+
+async def _chunks(data: str) -> AsyncIterator[bytes]:
+    yield data.encode()
