@@ -390,10 +390,17 @@ _SEARCHES = [
     ),
 ]
 _TWO = Branch(_COSINE, limit=25), Branch(_IP, limit=25)
+_BOTH_WAYS = Branch(f"vec <=> {_HERE}"), Branch(f"vec <=> {_THERE}")
 _MIXED = Branch(_COSINE), Branch(_L2), Branch(_BM25)
 _WEIGHTED: dict[str, Any] = {"reranker": "weighted", "weights": [0.7, 0.3]}
 _GROUPS: dict[str, Any] = _WEIGHTED | {"group_by_field": "kind", "group_limit": 3}
-_DECAY: dict[str, Any] = {"reranker": "decay", "field": "year", "origin": 2010, "scale": 8}
+
+
+def _decay(function: str, *branches: Branch, **options: Any) -> Case:
+    usual: dict[str, Any] = {"field": "year", "origin": 2010, "scale": 8, "limit": 40}
+    return hybrid(*branches, reranker="decay", function=function, **usual | options)
+
+
 _RERANKERS = [
     Part(
         _PAPERS,
@@ -407,26 +414,22 @@ _RERANKERS = [
             explained(*_TWO, **_WEIGHTED),
             grouped(*_TWO, **_GROUPS),
             grouped(*_TWO, **_GROUPS, group_offset=1, group_size=2, strict_group_size=True),
-            hybrid(*_TWO, **_DECAY, function="gauss"),
-            hybrid(*_TWO, **_DECAY, function="exp", decay=0.2, score_mode="sum"),
-            hybrid(*_TWO, **_DECAY, function="linear", limit=40, score_mode="avg"),
-            hybrid(*_MIXED, **_DECAY, function="exp", norm_score=False),
-            hybrid(*_TWO, **_DECAY | {"field": "cost", "origin": 5}, function="exp", offset=2),
-            hybrid(*_TWO, **_DECAY | {"field": "stock", "origin": 0}, function="exp"),
-            explained(*_TWO, **_DECAY, function="linear"),
+            _decay("gauss", *_TWO),
+            _decay("exp", *_TWO, decay=0.2, score_mode="sum"),
+            _decay("linear", *_TWO),
+            _decay("gauss", *_TWO, score_mode="avg"),
+            _decay("exp", *_TWO, norm_score=False),
+            _decay("exp", *_MIXED),
+            _decay("exp", *_TWO, field="cost", origin=5, offset=2),
+            _decay("exp", *_TWO, field="stock", origin=0),  # it may be NULL
+            explained(
+                *_TWO, reranker="decay", function="linear", field="year", origin=2000, scale=8
+            ),
         ],
     ),
     Part(
         _TIMES,
-        [
-            hybrid(
-                Branch(f"vec <=> {_HERE}"),
-                Branch(f"vec <=> {_THERE}"),
-                **_DECAY | {"field": "at", "origin": "2024-03-06 12:00Z", "scale": "3 days"},
-                function="exp",
-                offset="6 hours",
-            )
-        ],
+        [_decay("exp", *_BOTH_WAYS, field="at", origin="2024-03-06Z", scale="3 days", offset="6h")],
     ),
 ]
 
@@ -516,7 +519,7 @@ def _view(command: str, query: str, reference: str | None = None) -> Case:
 
 
 _TOP = f"id, kind FROM scratch WHERE kind <> 0 ORDER BY vec <=> {_HERE} LIMIT 9"
-_FUSED = hybrid(Branch(f"vec <=> {_HERE}"), Branch(f"vec <=> {_THERE}"), limit=30, **_WEIGHTED)
+_FUSED = hybrid(*_BOTH_WAYS, limit=30, **_WEIGHTED)
 _VIEWS = Part(
     _POINTS,
     [
