@@ -340,6 +340,7 @@ class Server:
                 *(_script("each").replace("@type", x) for x in ("vector", "halfvec", "sparsevec")),
                 _script("sandbox"),
                 _script("session"),
+                _script("statistics"),
                 _script("relations"),
                 "VACUUM FREEZE;",
                 f'CREATE DATABASE "{HOME_DATABASE}" STRATEGY file_copy;',

@@ -31,7 +31,6 @@ from sqlparse_ext.statements import Table
 # A block learns of a duplicate key at the statement, unless that would cost a call for each row.
 _SMALL_LOOKUPS = 16
 _WORTHWHILE_LOOKUP_ROWS = 50
-_SYNC_BYTES = 20  # with a Flush, and with the Execute of a statement that began at its Describe
 
 _Result = TypeVar("_Result")
 
@@ -186,7 +185,7 @@ class Writing:
             return []
         # An error at Sync would wedge psycopg's pipeline, so its last statement answers for all.
         view.unchecked += keys
-        if self.context.client.decoder.buffered > _SYNC_BYTES and len(view.unchecked) < CALL_ROWS:
+        if self.context.client.decoder.pipeline_goes_on() and len(view.unchecked) < CALL_ROWS:
             return []
         keys, view.unchecked = view.unchecked, []
         return keys

@@ -15,7 +15,13 @@ from proxy.relational.binding import Bound, refuse_uncommitted, show_uncommitted
 from proxy.relational.inputs import Inputs
 from proxy.relational.plan import Plan
 from proxy.relational.searches import is_search
-from proxy.relational.session_calls import EmbedCalls, Listener, pinned_argument, session_edits
+from proxy.relational.session_calls import (
+    EmbedCalls,
+    Listener,
+    definition_edits,
+    pinned_argument,
+    session_edits,
+)
 from proxy.relational.text import Text, covers, edited
 from proxy.relational.values import VALUE_ERRORS
 from proxy.search.recheck import Reader, Rechecker
@@ -185,7 +191,9 @@ class Relational(Prepared):
         with self.origin.map_error_positions():
             await inputs.load(plan.inputs, for_milvus)
         edits = [*inputs.edits, *embedded, *((span, "true") for span in plan.pushed), *plan.edits]
-        if self.statement.kind not in _DEFINITIONS:
+        if self.statement.kind in _DEFINITIONS:
+            edits += definition_edits(self.statement)
+        else:
             edits += await session_edits(context, self.statement, self.clock_literals)
         return inputs, edited(plan.statement, edits)
 

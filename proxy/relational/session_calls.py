@@ -7,7 +7,6 @@ The companion's own transaction starts later than the session's, and may be one 
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
 
 import orjson
 
@@ -29,7 +28,6 @@ from proxy.session.tables import setval
 from sqlparse_ext.statements import CallSite, Span, Statement, StringLiteral
 
 _EFFECT = "PM000"
-_EPOCH = datetime.fromtimestamp(0, UTC)
 # What each function has to be told.
 _FACTS = {
     "age": "now",
@@ -117,6 +115,17 @@ async def session_edits(
     return edits
 
 
+def definition_edits(statement: Statement) -> list[Edit]:
+    """Keywords such as current_date as casts of now(), which session.sql can redefine."""
+    keywords = (call for call in statement.calls if call.name in _KEYWORDS)
+    return [(call.span, f"pg_catalog.now()::{_type_of(call, statement)}") for call in keywords]
+
+
+def _type_of(keyword: CallSite, statement: Statement) -> str:
+    precision = "".join(f"({statement.source(each)})" for each in keyword.arguments)
+    return _KEYWORDS[keyword.name] + precision
+
+
 class Listener:
     """Passes the companion's notices on, and keeps what the functions ask to have done."""
 
@@ -140,10 +149,9 @@ class Listener:
 
 
 def _with_session(call: CallSite, session: str, statement: Statement) -> Edit:
-    if kind := _KEYWORDS.get(call.name):
+    if call.name in _KEYWORDS:
         name = f"AS {identifier(call.name)}"
-        precision = "".join(f"({statement.source(each)})" for each in call.arguments)
-        value = f"(SELECT pg_catalog.now({session})::{kind}{precision} {name})"
+        value = f"(SELECT pg_catalog.now({session})::{_type_of(call, statement)} {name})"
         return call.span, value if call.has_alias else f"{value} {name}"
     if call.arguments:
         return Span(call.arguments[0].start, call.arguments[0].start), f"{session},"
@@ -154,10 +162,8 @@ async def _fact(context: Context, name: str) -> object:
     match name:
         case "pid":
             return context.pid
-        case "now":
-            return (context.transaction.now - _EPOCH) // timedelta(microseconds=1)
-        case "arrival":
-            return (context.transaction.statement_time - _EPOCH) // timedelta(microseconds=1)
+        case "now" | "arrival":
+            return context.workspace.clock()[name]
         case "version":
             return version_text(context)
         case "query":

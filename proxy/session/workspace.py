@@ -6,6 +6,7 @@ that follows the session's, with a savepoint for each of its marks.
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from itertools import count
 from typing import Protocol
 
@@ -29,6 +30,7 @@ _TEMPORARIES = """SELECT relname, pg_catalog.to_json(ARRAY(
     WHERE attrelid = c.oid AND typtype = 'c')::int
 FROM pg_catalog.pg_class c
 WHERE relnamespace = pg_catalog.pg_my_temp_schema() AND relname !~ '^pgmilvus_'"""
+_EPOCH = datetime.fromtimestamp(0, UTC)
 _COMMITTED = -1  # the mark of a cursor that has outlived its transaction
 
 
@@ -69,6 +71,7 @@ class Workspace(Participant):
         self._ever_set: set[str] = set()
         self._marks: list[int] = []
         self._changed = False  # temporary relations, in this transaction
+        self._clock = ""  # what session.sql has been told since the latest savepoint
         self._undo = ""
         self._deferred_cleanup: list[str] = []  # waits for a transaction that has not failed
 
@@ -115,7 +118,17 @@ class Workspace(Participant):
             begin = "" if self._marks else "BEGIN;"
             await backend.execute(f"{begin} SAVEPOINT pgmilvus_mark_{transaction.mark}")
             self._marks.append(transaction.mark)
+            self._clock = ""
+        if changing and (clock := orjson.dumps(self.clock()).decode()) != self._clock:
+            await backend.execute(f"SET LOCAL pgmilvus.clock = {literal(clock)}")
+            self._clock = clock
         return backend
+
+    def clock(self) -> dict[str, int]:
+        """When the transaction began and the statement arrived, as session.sql takes them."""
+        transaction = self._state.transaction
+        times = {"now": transaction.now, "arrival": transaction.statement_time}
+        return {key: (time - _EPOCH) // timedelta(microseconds=1) for key, time in times.items()}
 
     def discard_later(self, command: str) -> None:
         self._deferred_cleanup.append(command)

@@ -108,6 +108,14 @@ class Decoder:
         """Whether the next message is an Execute of this portal, and has arrived."""
         return self._buffer.startswith(b"E") and self._buffer.startswith(portal.encode() + b"\0", 5)
 
+    def pipeline_goes_on(self) -> bool:
+        """Whether another statement has begun to arrive, with no Sync before it."""
+        buffer, start = self._buffer, 0
+        # An Execute may be that of the running statement, if it began at its Describe.
+        while buffer.startswith((b"E", b"H", b"C"), start) and start + _HEADER_BYTES <= len(buffer):
+            start += 1 + max(4, _HEADER.unpack_from(buffer, start)[1])
+        return buffer.startswith((b"P", b"B"), start)
+
     def next_message(self) -> Message | None:
         """The next whole message, or None if more bytes are needed."""
         buffer, stage = self._buffer, self._stage

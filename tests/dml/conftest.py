@@ -1,17 +1,5 @@
-from itertools import count
-
 import psycopg
 import pytest
-
-_NUMBERS = count()
-
-
-@pytest.fixture
-def name(sdk):
-    """A name for a table, which is dropped afterwards."""
-    chosen = f"changes_{next(_NUMBERS)}"
-    yield chosen
-    sdk.drop_collection(chosen)
 
 
 @pytest.fixture

@@ -169,7 +169,8 @@ def test_a_join_finds_a_key_by_what_is_shown(db, t):
     "where",
     [
         "k = 'a�b'", "k IN ('a�b', 'z')", "s LIKE 'o�%'", "note = '�'", "'x�' = ANY (tags)",
-        "tags @> '{y,x�}'", "j ? 'k�'", "j->>'k�' IS NOT NULL", """j @> '{"k�": ["�"]}'""",
+        "tags @> '{y,x�}'", "tags && '{x�}'", "tags <@ '{y,x�}' AND tags <> '{}'",
+        "j ? 'k�'", "j->>'k�' IS NOT NULL", """j @> '{"k�": ["�"]}'""",
         """ "$meta"->'note' = '"�"'""",
     ],
 )  # fmt: skip
@@ -179,3 +180,9 @@ def test_a_condition_finds_the_row_by_what_is_shown(db, t, stored, where):
     assert db.execute(f"DELETE FROM {t} WHERE n = 1 AND NOT ({where})").rowcount == 0
     assert db.execute(f"DELETE FROM {t} WHERE {where}").rowcount == 1
     assert set(stored()) == {"a", "a\0"}
+
+
+@pytest.mark.parametrize("test", ["> 'oz'", "NOT BETWEEN 'a' AND 'oz'"])
+def test_milvus_orders_a_nul_as_stored_and_the_companion_as_shown(db, t, test):
+    assert db.execute(f"SELECT n FROM {t} WHERE s {test}").fetchall() == []
+    assert db.execute(f"SELECT n FROM {t} WHERE s || '' {test}").fetchall() == [(1,)]

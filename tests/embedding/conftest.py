@@ -1,12 +1,9 @@
 from contextlib import contextmanager
-from itertools import count
 
 import pytest
 
 from tests.support.endpoint import KEY, running_endpoint
 from tests.support.proxy import start_proxy
-
-_NUMBERS = count()
 
 
 @pytest.fixture(scope="session")
@@ -51,13 +48,6 @@ def embedding_proxy(proxy_with):
 def db(embedding_proxy):
     with embedding_proxy.connect() as connection:
         yield connection
-
-
-@pytest.fixture
-def name(sdk):
-    chosen = f"embedding_{next(_NUMBERS)}"
-    yield chosen
-    sdk.drop_collection(chosen)
 
 
 @pytest.fixture

@@ -63,3 +63,20 @@ def test_a_statement_has_the_time_of_its_arrival(db):
         first, _, second = cursor.fetchone(), cursor.nextset(), cursor.fetchone()
         assert first == second
         assert rows(db, "SELECT now()")[0][0] < before < first[0]
+
+
+def test_the_defaults_of_a_temporary_table_read_the_sessions_clock(db):
+    calls = [*(each for each in EXPRESSIONS if "'" not in each), "statement_timestamp()"]
+    columns = ", ".join(f"c{n} text DEFAULT {call}" for n, call in enumerate(calls))
+    expected = ", ".join(f"{call}::text" for call in calls)
+    insert = f"INSERT INTO stamped DEFAULT VALUES RETURNING stamped::text, ({expected})::text"
+    db.execute(f"CREATE TEMP TABLE stamped ({columns})")
+    answers = rows(db, insert)
+    with db.transaction():
+        with db.transaction(force_rollback=True):
+            answers += rows(db, insert)
+        answers += rows(db, insert) + rows(db, insert)
+        with db.cursor().copy("COPY stamped (c1) FROM STDIN") as copy:
+            copy.write_row(["copied"])
+        assert rows(db, "SELECT c0 = now()::text FROM stamped WHERE c1 = 'copied'") == [(True,)]
+    assert [stored for stored, _ in answers] == [asked for _, asked in answers]

@@ -1,5 +1,6 @@
 """What is said of a statement speaks of the user's own text."""
 
+import psycopg
 import pytest
 
 from tests.support.proxy import refused, start_proxy
@@ -44,6 +45,37 @@ def test_cursors_are_listed_by_their_names(db, twins):
 def test_only_a_temporary_table_has_a_known_size(db, twins, size):
     db.execute("CREATE TEMP TABLE few AS SELECT 1 AS n")
     assert db.execute(f"SELECT {size}('shops'), {size}('few')").fetchall() == [(None, 8192)]
+
+
+def test_a_database_has_no_known_size(db):
+    sizes = "SELECT pg_database_size(oid), pg_database_size(datname) FROM pg_database"
+    assert set(db.execute(sizes)) == {(None, None)}
+    with pytest.raises(psycopg.errors.InvalidCatalogName):
+        db.execute("SELECT pg_database_size('nowhere')")
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "pg_stat_user_tables s WHERE relname = 'shops'",
+        "pg_stat_xact_user_tables s WHERE relname = 'shops'",
+        "pg_statio_user_tables s WHERE relname = 'shops'",
+        "pg_stat_user_indexes s WHERE relname = 'shops'",
+        "pg_statio_all_indexes s WHERE relname = 'shops'",
+        "pg_stat_database s WHERE datname = current_database()",
+        "pg_stat_database_conflicts s WHERE datname = current_database()",
+    ],
+)
+def test_statistics_have_names_and_no_figures(db, twins, rows):
+    [(found,), *_] = db.execute(f"SELECT jsonb_strip_nulls(to_jsonb(s)) FROM {rows}")
+    assert [key for key in found if not key.endswith(("id", "name"))] == []
+
+
+def test_only_a_temporary_table_has_statistics(db, twins):
+    db.execute("CREATE TEMP TABLE few AS SELECT 1 AS n")
+    known = "SELECT relname FROM pg_stat_user_tables WHERE n_live_tup IS NOT NULL"
+    assert db.execute(known).fetchall() == [("few",)]
+    assert db.execute("TABLE pg_stat_bgwriter").fetchall() == []
 
 
 def test_pg_settings_has_the_values_of_the_session(db, oracle):

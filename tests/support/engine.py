@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 from urllib.parse import urlsplit
 
 import pytest
@@ -19,6 +20,7 @@ from pymilvus import MilvusClient
 
 EXTERNAL_URI = os.environ.get("PGMILVUS_TEST_URI")
 TOKEN = os.environ.get("PGMILVUS_TEST_TOKEN")
+_NUMBERS = count()
 
 embedded_only = pytest.mark.skipif(bool(EXTERNAL_URI), reason="tests the embedded engine")
 
@@ -74,3 +76,11 @@ def sdk(milvus_uri):
     client = MilvusClient(milvus_uri, token=TOKEN or "")
     yield client
     client.close()
+
+
+@pytest.fixture
+def name(sdk):
+    """A free name for a collection or table, which is dropped after the test."""
+    free = f"scratch_{next(_NUMBERS)}"
+    yield free
+    sdk.drop_collection(free)

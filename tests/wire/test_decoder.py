@@ -54,6 +54,23 @@ def test_an_error_in_the_extended_protocol_skips_to_sync():
     assert feed(decoder, data, 3) == [frontend.Sync(), frontend.Flush()]
 
 
+@pytest.mark.parametrize(
+    ("waiting", "goes_on"),
+    [
+        (b"", False),
+        (raw.execute("a portal with a long name") + raw.FLUSH + raw.SYNC, False),
+        (raw.SYNC + raw.parse("the next pipeline's statement"), False),
+        (raw.execute()[:3], False),
+        (raw.bind()[:1], True),
+        (raw.execute() + raw.FLUSH + raw.parse("x") + raw.SYNC, True),
+    ],
+)
+def test_a_pipeline_goes_on_if_a_statement_comes_before_its_sync(waiting, goes_on):
+    decoder = ready()
+    decoder.feed(waiting)
+    assert decoder.pipeline_goes_on() == goes_on
+
+
 def test_a_message_over_the_limit_is_dropped_without_being_kept():
     decoder, big = ready(), raw.query("x" * 5000)
     with pytest.raises(SqlError, match="over the limit"):

@@ -28,6 +28,27 @@ LANGUAGE sql STABLE RETURN age(now(session)::date::timestamp, since);
 CREATE FUNCTION pg_catalog.age(session jsonb, since xid) RETURNS int
 LANGUAGE sql STABLE RETURN age(since);
 
+-- A temporary table keeps its expressions for later transactions, so these read the session's clock
+-- from a setting, which the proxy makes before each change to such a table.
+DO $$
+DECLARE
+    name text;
+BEGIN
+    FOREACH name IN ARRAY ARRAY['now', 'transaction_timestamp', 'statement_timestamp'] LOOP
+        EXECUTE format(
+            'ALTER FUNCTION pg_catalog.%1$s() RENAME TO pgmilvus_%1$s;
+            CREATE FUNCTION pg_catalog.%1$s() RETURNS timestamptz LANGUAGE sql STABLE RETURN coalesce(
+                %1$s(nullif(current_setting(''pgmilvus.clock'', true), '''')::jsonb), pgmilvus_%1$s())',
+            name);
+    END LOOP;
+END $$;
+
+CREATE OR REPLACE FUNCTION pg_catalog.age(timestamptz) RETURNS interval
+LANGUAGE sql STABLE RETURN age(now()::date::timestamptz, $1);
+
+CREATE OR REPLACE FUNCTION pg_catalog.age(timestamp) RETURNS interval
+LANGUAGE sql STABLE RETURN age(now()::date::timestamp, $1);
+
 CREATE FUNCTION pg_catalog.current_setting(session jsonb, name text, missing_ok bool = false)
 RETURNS text LANGUAGE sql STABLE STRICT
 RETURN coalesce(session -> 'settings' ->> lower(name), current_setting(name, missing_ok));
@@ -103,25 +124,4 @@ BEGIN
         answers := array_append(answers, item);
     END LOOP;
     RETURN to_json(answers);
-END $$;
-
--- Milvus does not tell what a collection takes on disk, and its empty mirror would mislead.
-DO $$
-DECLARE
-    name text;
-    types text;
-    given text;
-BEGIN
-    FOR name, types, given IN VALUES
-        ('pg_table_size', 'regclass', '$1'), ('pg_indexes_size', 'regclass', '$1'),
-        ('pg_total_relation_size', 'regclass', '$1'), ('pg_relation_size', 'regclass', '$1'),
-        ('pg_relation_size', 'regclass, text', '$1, $2')
-    LOOP
-        EXECUTE format(
-            'ALTER FUNCTION pg_catalog.%1$s(%2$s) RENAME TO pgmilvus_%1$s;
-            CREATE FUNCTION pg_catalog.%1$s(%2$s) RETURNS int8 LANGUAGE sql STRICT
-            RETURN (SELECT pgmilvus_%1$s(%3$s) FROM pg_class
-                WHERE oid = $1 AND (relkind = ''v'' OR relnamespace::regnamespace::text <> ''public''))',
-            name, types, given);
-    END LOOP;
 END $$;
