@@ -16,7 +16,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from decimal import ROUND_HALF_UP, Decimal
+from decimal import Decimal
 from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
@@ -45,6 +45,7 @@ from proxy.conditions.filters import (
 )
 from proxy.errors import NotNative, SqlError
 from proxy.expressions.coercion import INTEGERS
+from proxy.pgtypes.numbers import round_numeric
 
 Bounds = tuple[Filter, Filter]  # the rows that surely pass, and those in doubt
 
@@ -191,7 +192,7 @@ class JsonCasts(JsonNumbers):
         if not (self._of_text or type(value) is (bool if self._target is pg.BOOL else Decimal)):
             return _No.ANSWER
         if self._rounds and isinstance(value, Decimal):
-            value = value.to_integral_value(ROUND_HALF_UP)
+            value = round_numeric(value, 0)
         try:
             return None if value is None else self._target.input(_text(value), _STYLE)
         except SqlError:

@@ -59,6 +59,7 @@ async def drop_partition(context: Context, command: milvus.DropPartition) -> Non
             raise not_supported("the default partition cannot be dropped", written.position)
         if name in known:
             await admin.drop_partition(table.name, name)
+            context.services.coordinator.committed(context.database, table.name)
             return
     message = f'partition "{written.text}" of table "{table.name}" does not exist'
     hint = suggest(written.text, known)

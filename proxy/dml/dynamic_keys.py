@@ -8,7 +8,7 @@ In ON CONFLICT, the rows that the INSERT proposes count too.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import aclosing
-from decimal import ROUND_HALF_UP, Decimal
+from decimal import Decimal
 from functools import partial
 
 import msgspec
@@ -22,6 +22,7 @@ from proxy.errors import NotNative, SchemaChanged, SqlError, State, is_declined,
 from proxy.expressions.bindings import Argument
 from proxy.expressions.coercion import STRINGS
 from proxy.milvus.requests import Records, Scan, Source, members
+from proxy.pgtypes.numbers import round_numeric
 from proxy.relational.binding import Bound, bind
 from proxy.relational.names import Names
 from proxy.relational.text import covers
@@ -57,7 +58,7 @@ def _text(json: str | None, *, rounds: bool) -> str | None:
     if json is None or json[0] in 'n"':
         return json and msgspec.json.decode(json, type=str | None)
     if rounds and json[-1].isdigit():
-        return f"{Decimal(json).to_integral_value(ROUND_HALF_UP):f}"
+        return f"{round_numeric(Decimal(json), 0):f}"
     return json
 
 

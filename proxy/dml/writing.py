@@ -76,7 +76,11 @@ class Writing:
         return self._destination.fit(generated, rows) if generated else rows
 
     async def fetch(self, keys: Sequence[Any], fields: Sequence[Field]) -> Records:
-        return await self._view.fetch(self._writer, keys, fields)
+        table, reads = self._destination.collection, self.context.repeatable_reads
+        await reads.check(table)
+        rows = await self._view.fetch(self._writer, keys, fields)
+        await reads.check(table)
+        return rows
 
     async def commits(self) -> int:
         """The table's count of commits, once none is under way. Take it before reading rows."""

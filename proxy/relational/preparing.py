@@ -195,15 +195,21 @@ class _Preparation:
         numbers = {part: number for number, part in enumerate(values, len(oids) + 1)}
         value_oids = [(each.columns or ())[0].type_oid for each in values.values()]
         with bound.origin.map_error_positions():
-            plan = await self._plan(oids, value_oids, numbers)
+            plan, mistake = await self._plan(oids, value_oids, numbers)
             text = None if self.is_rewritten else without_text_matches(self._names(), plan.removed)
         if text:
             return await self._prepare_again(text.within(bound.origin), oids)
         with bound.origin.map_error_positions():
             recheckers, typed = await self._prepare_rechecks(plan, oids)
-            resolved, columns = await self._describe(plan, typed)
+            try:
+                resolved, columns = await self._describe(plan, typed)
+            except SqlError as error:
+                # It may stumble first over a key that its real mistake has left without a type.
+                if mistake and error.sqlstate == State.UNDEFINED_FUNCTION:
+                    raise mistake from None
+                raise
             if resolved != tuple(oids):  # conditions are to take parameters as PostgreSQL does
-                plan = await self._plan(resolved, value_oids, numbers)
+                plan, _ = await self._plan(resolved, value_oids, numbers)
         for each in recheckers.values():
             each.oids = resolved
         return Relational(
@@ -267,14 +273,15 @@ class _Preparation:
 
     async def _plan(
         self, oids: Sequence[int], value_oids: Sequence[int], numbers: Mapping[int, int]
-    ) -> Plan:
+    ) -> tuple[Plan, SqlError | None]:
+        """The plan, and the error that has kept its dynamic keys from getting types, if any."""
         supplied = self.bound.supplied
         names, excluded = self._names(), unsearchable(self.context, self.bound)
         plan = await run_in_thread_if_large(
             len(names.statement.text),
             lambda: Planner(names, [*oids, *value_oids], numbers, excluded).plan(supplied),
         )
-        spelling = Spelling(names, plan.removed, len(oids))
+        spelling, mistake = Spelling(names, plan.removed, len(oids)), None
         if spelling.open_keys:
             try:
                 found, _ = await self._describe(plan, oids, spelling.probe(), spelling.open_keys)
@@ -282,13 +289,8 @@ class _Preparation:
             except SqlError as error:  # the statement itself will show what is wrong with it
                 if not error.sqlstate.startswith(("42", "22")):
                     raise
-                try:
-                    await self._describe(plan, oids, spelling.edits())
-                except SqlError as other:
-                    # Unless it stumbles first over a key that this error has left without a type.
-                    if other.sqlstate == State.UNDEFINED_FUNCTION:
-                        raise error from None
-        return replace(plan, edits=(*plan.edits, *spelling.edits()))
+                mistake = error
+        return replace(plan, edits=(*plan.edits, *spelling.edits())), mistake
 
     async def _describe(
         self, plan: Plan, oids: Sequence[int], more: Sequence[Edit] = (), added: int = 0

@@ -197,7 +197,7 @@ class Dialogue:
         if isinstance(lifted := statement, Lifted):
             session.check_not_failed(lifted.template)
             session.note_start(lifted.text)
-            session.context.nuls.reset()
+            session.context.next_statement()
             if started := await router.try_native(
                 session.context, lifted.template, lifted.oids, lifted.arguments
             ):

@@ -242,7 +242,7 @@ async def _set(session: Session, command: sql.Set) -> str:
 def _assign(context: Context, name: str, text: str | None, *, local: bool = False) -> None:
     context.settings.set(name, text, local=local)
     if name.endswith("transaction_isolation") and context.settings[name] == "repeatable read":
-        context.warn("Milvus has no snapshots: each statement sees the latest data")
+        context.warn("REPEATABLE READ notices only changes that are made through this proxy")
 
 
 async def _reset_all(session: Session, command: sql.ResetAll) -> str:

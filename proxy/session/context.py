@@ -10,6 +10,7 @@ from proxy.errors import SqlError, State
 from proxy.milvus.requests import Batch, Read
 from proxy.pgtypes import NUL_SHOWN, has_nul
 from proxy.session.locks import Locks
+from proxy.session.repeatable_reads import RepeatableReads
 from proxy.session.state import SessionState
 from proxy.session.workspace import Temporaries, Workspace
 from proxy.session.write_buffer import WriteBuffer
@@ -72,6 +73,7 @@ class Context(SessionState):
     temporaries: Temporaries = field(init=False)
     workspace: Workspace = field(init=False)
     nuls: StoredNuls = field(init=False)
+    repeatable_reads: RepeatableReads = field(init=False)
     open_cursors: Callable[[], Sequence[dict[str, object]]] = list  # the rows of pg_cursors
     query: str = ""  # the text of the statement under way
     consulted: dict[str, Collection] = field(default_factory=dict)  # by the plan under way
@@ -80,6 +82,11 @@ class Context(SessionState):
         self.write_buffer, self.locks = WriteBuffer(self), Locks(self)
         self.temporaries, self.nuls = Temporaries(), StoredNuls(self.notice)
         self.workspace = Workspace(self, self.temporaries)
+        self.repeatable_reads = RepeatableReads(self)
+
+    def next_statement(self) -> None:
+        self.nuls.reset()
+        self.repeatable_reads.statement += 1
 
     async def collection(self, name: str) -> Collection | None:
         """A table as this session sees it, its uncommitted definitions included."""
@@ -98,7 +105,10 @@ class Context(SessionState):
     def read(self, request: Read) -> AsyncGenerator[Batch, None]:
         """Rows from Milvus, with this transaction's uncommitted changes laid over them."""
         buffer = self.write_buffer
-        return (buffer if buffer.pending or buffer.target else self.engine).read(request)
+        batches = (buffer if buffer.pending or buffer.target else self.engine).read(request)
+        if self.repeatable_reads.are_promised:
+            return self.repeatable_reads.checked(request.source.collection, batches)
+        return batches
 
 
 def refuse_in_block(context: Context, verb: str) -> None:

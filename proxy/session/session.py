@@ -204,7 +204,7 @@ class Session:
             self.note_start(parsed.statement.text)
         if portal.result is None:
             context, prepared = self.context, parsed.prepared
-            context.nuls.reset()
+            context.next_statement()
             if portal.cursor:
                 portal.result = await prepared.open_cursor(context, portal.arguments, portal.cursor)
             else:
