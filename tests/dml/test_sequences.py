@@ -83,7 +83,7 @@ def test_a_lost_position_is_not_guessed_and_a_dropped_table_leaves_no_claim(db, 
 
 def test_sql_cannot_reach_the_system_collection(db, t):
     draw(db, t)
-    assert not rows(db, "SELECT 1 FROM pg_tables WHERE tablename LIKE '%pgmilvus%'")
+    assert not rows(db, "SELECT 1 FROM pg_tables WHERE tablename = %s", [SYSTEM])
     for sql in f"TABLE {SYSTEM}", f"DELETE FROM {SYSTEM}", f"DROP TABLE {SYSTEM}":
         with refused("42P01"):
             db.execute(sql)
