@@ -70,6 +70,7 @@ class MilvusConfig(Section, frozen=True):
     cert_file: str | None = None
     key_file: str | None = None
     server_name: str | None = None
+    release: Annotated[str, Meta(pattern=r"^\d{1,3}\.\d{1,3}\.\d{1,3}$")] | None = None
     load_on_use: bool | None = None
     consistency: Literal["Strong", "Bounded", "Session", "Eventually"] | None = None
     window: Positive = 16_384

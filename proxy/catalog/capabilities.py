@@ -98,11 +98,15 @@ class StockLite(SqlError):
         )
 
 
-def capabilities_of(version: str) -> Capabilities:
+def capabilities_of(version: str, stated: str | None = None) -> Capabilities:
+    """`stated` is the operator's word. It counts only where the server's own leaves it open."""
     if version.startswith("milvus_lite"):
         raise StockLite
     name, _, tags = version.partition("+")
     oldest, newest = _possible_releases(name)
+    if stated and oldest != newest and oldest <= _release(stated) <= newest:
+        oldest = newest = _release(stated)
+        version = f"{version} (milvus.release {stated})"
     features = frozenset(
         each
         for each in Feature

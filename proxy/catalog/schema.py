@@ -115,6 +115,7 @@ class Collection:
     key_name: str = ""  # of the PRIMARY KEY constraint, if it was given one
     # Another has its name in lower case. Plans that took that name for this one are then stale.
     is_shadowed: bool = False
+    is_strong: bool = False  # by its own consistency level, a read sees every earlier write
     has_filler: bool = False  # a hidden vector field, which every write has to fill
 
     @property

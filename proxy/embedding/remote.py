@@ -24,8 +24,8 @@ _QUOTED_CHARACTERS = 300
 
 
 class _Item(msgspec.Struct):
-    index: int
     embedding: list[float]
+    index: int = 0  # Gemini leaves out a 0
 
 
 class _Reply(msgspec.Struct):

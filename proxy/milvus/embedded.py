@@ -111,7 +111,7 @@ async def _watch(process: Process, endpoint: Endpoint) -> None:
             failures += 1
             with suppress(MilvusError):
                 request = milvus_pb.CheckHealthRequest()
-                if (await transport.call("CheckHealth", request, "", PROBE_SECONDS)).isHealthy:
+                if (await transport.call_once("CheckHealth", request, "", PROBE_SECONDS)).isHealthy:
                     failures = 0
         log.warning("the embedded Milvus hangs, and is killed")
         processes.kill(process)

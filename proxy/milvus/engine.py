@@ -14,10 +14,10 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from proxy.catalog.capabilities import Capabilities, capabilities_of
-from proxy.catalog.schema import Collection, Index
+from proxy.catalog.schema import RESERVED_PREFIX, Collection, Index
 from proxy.conditions.filters import NEVER
 from proxy.errors import SchemaChanged, SqlError, State, suggest
-from proxy.milvus.protos import Message
+from proxy.milvus.protos import Message, common_pb
 from proxy.milvus.reads.hybrid import hybrid
 from proxy.milvus.reads.ranking import nearest
 from proxy.milvus.reads.reader import CollectionReader, Policy
@@ -28,6 +28,7 @@ from proxy.milvus.translate.schemas import collection_of, indexes_of
 from proxy.milvus.transport import Fault, MilvusError, Tolerating, Transport
 
 LIFETIME_SECONDS = 1.0
+VERSION_SECONDS = 10.0  # behind a gateway, a server can be replaced while the connection stays
 _MISSING = (Fault.NO_COLLECTION, Fault.NO_DATABASE, Fault.INVALID)  # INVALID: an impossible name
 
 _Key = tuple[str, str]
@@ -58,9 +59,10 @@ class Catalog:
         return list((await self.transport.look_up("ListDatabases")).db_names)
 
     async def collection_names(self, database: str) -> list[str]:
-        """The names of a database's collections and aliases."""
+        """The names of a database's collections and aliases, without the proxy's own."""
         collections = await self.transport.look_up("ShowCollections", database)
-        return sorted([*collections.collection_names, *await self.aliases(database)])
+        names = [*collections.collection_names, *await self.aliases(database)]
+        return sorted(name for name in names if not name.startswith(RESERVED_PREFIX))
 
     async def aliases(self, database: str, collection: str = "") -> list[str]:
         with Tolerating(Fault.FORBIDDEN):  # a privilege of its own, which readers may lack
@@ -143,7 +145,11 @@ class Catalog:
         with Tolerating(*_MISSING):
             reply = await self._ask("DescribeCollection", database, name)
             collection = collection_of(database, name, reply, await self._indexes(database, name))
-            return replace(collection, is_shadowed=await self._is_shadowed(database, name))
+            return replace(
+                collection,
+                is_shadowed=await self._is_shadowed(database, name),
+                is_strong=reply.consistency_level == common_pb.Strong,
+            )
         return None
 
     async def _is_shadowed(self, database: str, name: str) -> bool:
@@ -169,7 +175,13 @@ _READS: dict[type, Callable[[CollectionReader, Any], AsyncGenerator[Batch, None]
     Scan: scan,
     Count: count,
 }
-_OUT_OF_REACH = (Fault.UNAVAILABLE, Fault.TIMED_OUT, Fault.BAD_LOGIN, Fault.OVERLOADED)
+_OUT_OF_REACH = (
+    Fault.UNAVAILABLE,
+    Fault.TIMED_OUT,
+    Fault.BAD_LOGIN,
+    Fault.RATE_LIMITED,
+    Fault.OVERLOADED,
+)
 
 
 class Engine(Catalog):
@@ -184,17 +196,26 @@ class Engine(Catalog):
     ) -> None:
         self._policy = Policy(load_on_use, consistency, window)
         super().__init__(Transport(endpoint))
+        self._release = endpoint.release
         self._capabilities: Capabilities | None = None
+        self._learnt_on: object = None  # the connection
+        self._learnt_at = 0.0
 
     async def capabilities(self) -> Capabilities:
-        if self._capabilities is None:
-            reply = await self.transport.look_up("GetVersion")
-            self._capabilities = capabilities_of(reply.version)
+        """What the server can do now. It is the same object until the server's release changes."""
+        known, channel = self._capabilities, self.transport.channel
+        is_recent = time.monotonic() - self._learnt_at < VERSION_SECONDS
+        if known and is_recent and self._learnt_on and self._learnt_on is channel.current:
+            return known
+        version = (await self.transport.look_up("GetVersion")).version
+        found = capabilities_of(version, self._release)
+        self._capabilities = known if known and known == found else found
+        self._learnt_on, self._learnt_at = channel.current, time.monotonic()
         return self._capabilities
 
     async def read(self, request: Read) -> AsyncGenerator[Batch, None]:
         """The rows, in batches that are never empty. SchemaChanged comes before any, or never."""
-        capabilities = self._capabilities or await self.capabilities()
+        capabilities = await self.capabilities()
         collection = request.source.collection
         reader = CollectionReader(self.transport, capabilities, self._policy, request.source)
         batches, started = _READS[type(request)](reader, request), False
@@ -230,7 +251,11 @@ class Engine(Catalog):
             raise
 
     async def _verify_partitions(self, source: Source) -> None:
-        known = await self.partitions(source.collection) if source.partitions else []
+        if not source.partitions:
+            return
+        known = list(source.partitions)
+        with Tolerating(Fault.FORBIDDEN):  # a reader may lack ShowPartitions
+            known = await self.partitions(source.collection)
         for name in source.partitions:
             if name not in known:
                 raise SqlError(

@@ -48,7 +48,7 @@ class Transaction:
     _participants: list[Participant] = field(default_factory=list)
     _received: float = field(default_factory=time.time)
     _started: float | None = None
-    _cancelled: bool = False  # a cancellation has been put off
+    is_cancelled: bool = False  # but that has been put off
 
     @property
     def in_block(self) -> bool:
@@ -97,12 +97,12 @@ class Transaction:
         task.result()
 
     def put_off_cancellation(self) -> None:
-        self._cancelled = True
+        self.is_cancelled = True
 
     def resume_cancellation(self) -> None:
         """Deliver a cancellation that was put off, unless the statement ends in a moment."""
-        if self._cancelled and (task := asyncio.current_task()):
-            self._cancelled = False
+        if self.is_cancelled and (task := asyncio.current_task()):
+            self.is_cancelled = False
             task.get_loop().call_later(_ANSWER_SECONDS, _cancel_again, task)
 
     async def roll_back(self) -> None:

@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from proxy.catalog.schema import Collection, Field
@@ -30,8 +31,9 @@ from proxy.milvus.requests import (
     joined,
     stored_fields,
 )
+from proxy.milvus.transport import giving_up
 from proxy.milvus.writes import sequences
-from proxy.milvus.writes.writer import Writer
+from proxy.milvus.writes.writer import WRITE_SECONDS, Writer
 from proxy.session.state import SessionState
 from proxy.session.transaction import Participant
 from proxy.session.write_log import Entry, Kind, TableCommit, Version, WriteLog, serialization_error
@@ -324,13 +326,14 @@ class WriteBuffer(Participant):
             await change.check()
         try:
             for change in self.pending:
-                await change.apply()
+                with giving_up(partial(self._may_stop, change)):
+                    await change.apply()
                 for name in change.restarts:
                     await self._restart(name, self._drawn[change, name])
         except SqlError as error:
             raise self._partial(error) from None
         except asyncio.CancelledError:
-            if not self._applied():
+            if not any(each.has_written for each in self._writers()):
                 raise
             self._state.transaction.put_off_cancellation()
             raise self._partial(SqlError(State.QUERY_CANCELED, "canceling COMMIT")) from None
@@ -408,6 +411,16 @@ class WriteBuffer(Participant):
             error.message += f" (rows applied before this, which stay: {self._applied()})"
         return error
 
+    def _may_stop(self, change: PendingChange, waited: float) -> bool:
+        """Whether a cancellation ends a wait for Milvus. A commit that has begun holds out."""
+        if not self._state.transaction.is_cancelled:
+            return False
+        so_far = self.pending[: self.pending.index(change) + 1]
+        has_begun = any(not isinstance(e, _Writes) or e.writer.has_written for e in so_far)
+        return not has_begun or waited >= WRITE_SECONDS
+
+    def _writers(self) -> set[Writer]:
+        return {change.writer for change in self.pending if isinstance(change, _Writes)}
+
     def _applied(self) -> int:
-        writers = {change.writer for change in self.pending if isinstance(change, _Writes)}
-        return sum(each.applied for each in writers)
+        return sum(each.applied for each in self._writers())

@@ -2,5 +2,6 @@
 
 grpc.aio hands each call to other threads and back, which cost more than the rest of a search.
 `frames` is the vocabulary, `connection` is one socket, and `channel` replaces
-connections as they end. Nothing here ever sends a request twice.
+connections as they end. Nothing here ever sends a request twice, but a failure says whether
+the request surely went unprocessed.
 """

@@ -27,7 +27,9 @@ class Endpoint:
         cert_file: _File = None,
         key_file: _File = None,
         server_name: str | None = None,
+        release: str | None = None,
     ) -> None:
+        self.release = release  # by the operator's word, for a server that does not give it
         self.address: str | tuple[str, int]  # a socket's path, or a host and port
         if uri.startswith("unix:"):
             self.uri, self.target, login = uri, uri, None
@@ -107,11 +109,20 @@ class Channel:
         headers = self._headers(path, metadata, timeout)
         if timeout is None:
             return await (await self._connection()).call(headers, request)
+        connection = None
         try:
             async with asyncio.timeout(timeout):
-                return await (await self._connection()).call(headers, request)
+                connection = await self._connection()
+                return await connection.call(headers, request)
         except TimeoutError:
-            raise RpcError(Code.DEADLINE_EXCEEDED, f"no reply in {timeout:g} s") from None
+            late = f"no reply in {timeout:g} s"
+            raise RpcError(Code.DEADLINE_EXCEEDED, late, unprocessed=not connection) from None
+
+    @property
+    def current(self) -> Connection | None:
+        """The connection that takes new calls. A server that restarts has ended it."""
+        newest = self._connections[-1] if self._connections else None
+        return None if newest is None or newest.ended or newest.is_closed else newest
 
     async def close(self) -> None:
         if self._connecting:
@@ -122,11 +133,10 @@ class Channel:
     async def _connection(self) -> Connection:
         """A connection that can take a call at once."""
         while True:
-            newest = self._connections[-1] if self._connections else None
-            if newest is None or newest.ended or newest.is_closed:
+            if (newest := self.current) is None:
                 self._connecting = self._connecting or asyncio.create_task(self._connect())
                 if failure := await asyncio.shield(self._connecting):
-                    raise RpcError(Code.UNAVAILABLE, failure)
+                    raise RpcError(Code.UNAVAILABLE, failure, unprocessed=True)
             elif newest.is_full:
                 await newest.vacancy()
             else:

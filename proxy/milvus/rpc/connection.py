@@ -114,9 +114,11 @@ class Connection(asyncio.Protocol):
     def abort(self, why: str) -> None:
         self._transport.abort()
         self._watchdog.cancel()
+        if self.ended and self.ended != why:  # a GOAWAY says more than the hang-up that follows it
+            why = f"{self.ended}, and {why}"
         self._retire(why)
-        for stream in list(self._calls):
-            self._finish(stream, RpcError(Code.UNAVAILABLE, why))
+        for stream, call in list(self._calls.items()):
+            self._finish(stream, RpcError(Code.UNAVAILABLE, why, unprocessed=bool(call.unsent)))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -287,10 +289,10 @@ class Connection(asyncio.Protocol):
             self._probe = self._loop.create_task(self._send_probe())
 
     def _on_goaway(self, flags: int, stream: int, payload: memoryview) -> None:
-        last, why = NUMBER.unpack_from(payload)[0] & MAX_NUMBER, "the server is going away"
+        last, why = frames.goaway(payload)
         self._retire(why)
         for refused in [each for each in self._calls if each > last]:
-            self._finish(refused, RpcError(Code.UNAVAILABLE, why))
+            self._finish(refused, RpcError(Code.UNAVAILABLE, why, unprocessed=True))
 
     def _on_window_update(self, flags: int, stream: int, payload: memoryview) -> None:
         more = NUMBER.unpack(payload)[0] & MAX_NUMBER

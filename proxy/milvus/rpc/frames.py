@@ -24,6 +24,7 @@ HEAD = Struct("!IBI")  # length and type, flags, stream
 HEAD_BYTES = HEAD.size
 SETTING = Struct("!HI")
 NUMBER = Struct("!I")
+_GOAWAY = Struct("!II")
 
 
 class ProtocolError(Exception):
@@ -99,9 +100,12 @@ class Code(IntEnum):
 
 
 class RpcError(Exception):
-    def __init__(self, code: int, details: str) -> None:
+    """A failed call. If it is `unprocessed`, no handler on the server has seen the request."""
+
+    def __init__(self, code: int, details: str, *, unprocessed: bool = False) -> None:
         super().__init__(details)
         self.code = code
+        self.unprocessed = unprocessed
 
 
 _HTTP_CODES = {
@@ -109,10 +113,12 @@ _HTTP_CODES = {
     "401": Code.UNAUTHENTICATED,
     "403": Code.PERMISSION_DENIED,
     "404": Code.UNIMPLEMENTED,
-    **dict.fromkeys(("429", "502", "503", "504"), Code.UNAVAILABLE),
+    **dict.fromkeys(("502", "503", "504"), Code.UNAVAILABLE),
 }
+# A gateway's refusals, in the words that a gRPC server or Milvus has for the same.
+_HTTP_LIMITS = {"413": "received message larger than max", "429": "rate limit exceeded"}
+_REFUSED_STREAM = 7
 _RESET_CODES = {
-    7: Code.UNAVAILABLE,  # REFUSED_STREAM
     8: Code.CANCELLED,
     11: Code.RESOURCE_EXHAUSTED,  # ENHANCE_YOUR_CALM
     12: Code.PERMISSION_DENIED,  # INADEQUATE_SECURITY
@@ -120,7 +126,17 @@ _RESET_CODES = {
 
 
 def reset_error(reason: int) -> RpcError:
-    return RpcError(_RESET_CODES.get(reason, Code.INTERNAL), f"the call was reset (code {reason})")
+    code = _RESET_CODES.get(reason, Code.UNAVAILABLE)
+    details = f"the call was reset (code {reason})"
+    return RpcError(code, details, unprocessed=reason == _REFUSED_STREAM)
+
+
+def goaway(payload: memoryview) -> tuple[int, str]:
+    """The last stream that the server may process, and why it takes no more."""
+    last, code = _GOAWAY.unpack_from(payload)
+    said = ascii(str(payload[_GOAWAY.size :][:200], "utf-8", "replace"))[1:-1]
+    reason = ", ".join(filter(None, [f"code {code}" if code else "", said]))
+    return last & MAX_NUMBER, "the server is going away" + (f" ({reason})" if reason else "")
 
 
 def outcome(headers: Mapping[str, str], body: bytes) -> memoryview | RpcError:
@@ -128,6 +144,8 @@ def outcome(headers: Mapping[str, str], body: bytes) -> memoryview | RpcError:
     status = headers.get("grpc-status")
     if status is None:
         http = headers.get(":status", "none")
+        if limit := _HTTP_LIMITS.get(http):
+            return RpcError(Code.RESOURCE_EXHAUSTED, f"{limit} (HTTP status {http})")
         return RpcError(
             _HTTP_CODES.get(http, Code.UNKNOWN), f"the answer is not gRPC (HTTP status {http})"
         )

@@ -118,7 +118,8 @@ class Messages:
     def __init__(self, source: Source, capabilities: Capabilities, consistency: str | None) -> None:
         self._collection = collection = source.collection
         self._capabilities, self._key = capabilities, collection.key
-        self._written = 0 if consistency == "Strong" else freshness.guarantee(collection)
+        is_strong = consistency == "Strong" if consistency else collection.is_strong
+        self._written = 0 if is_strong else freshness.guarantee(collection)
         # Session is the one level at which a server goes by the client's timestamp.
         level = "Session" if self._written else consistency
         self._scope = _Scope(collection.name, source.partitions, level is None, level)

@@ -1,4 +1,4 @@
-"""The calls that change what a Milvus database holds. None is ever sent twice."""
+"""The calls that change what a Milvus database holds. None that may have happened is sent again."""
 
 import asyncio
 from contextlib import suppress
@@ -7,16 +7,15 @@ from typing import Any
 from proxy.catalog import layout, views
 from proxy.catalog.capabilities import Feature
 from proxy.catalog.schema import Collection, Index, Storage
-from proxy.errors import SqlError, State
+from proxy.errors import SqlError
 from proxy.milvus.engine import Engine
 from proxy.milvus.protos import Message, as_dict, common_pb, milvus_pb, new_request
 from proxy.milvus.translate import schemas
 from proxy.milvus.translate.expressions import write_literal, write_name
-from proxy.milvus.transport import Fault, MilvusError, Tolerating
+from proxy.milvus.transport import Fault, MilvusError, Tolerating, outcome_unknown
 
 _POLL_SECONDS = 0.1
 _RELEASES = 10
-_REPLY_LOST = (Fault.UNAVAILABLE, Fault.TIMED_OUT)
 
 
 class Admin:
@@ -55,7 +54,12 @@ class Admin:
             return
         column, pivot = write_name(key), write_literal("" if key.storage is Storage.VARCHAR else 0)
         every = f"{column} >= {pivot} or {column} < {pivot}"
-        await self._do("Delete", collection_name=name, expr=every, consistency_level="Strong")
+        try:
+            await self._do("Delete", collection_name=name, expr=every, consistency_level="Strong")
+        except MilvusError as error:
+            # Milvus deletes page by page as it finds the rows, and checks its quotas for each.
+            is_partial = error.fault in (Fault.RATE_LIMITED, Fault.OVERLOADED)
+            raise outcome_unknown(error, "TRUNCATE") if is_partial else error from None
 
     async def alter(self, old: Collection, new: Collection) -> None:
         name, before = old.real_name, {each.name: each.index for each in old.fields}
@@ -203,14 +207,7 @@ class Admin:
         try:
             return await self._engine.transport.call(method, request, database)
         except MilvusError as error:
-            if error.fault not in _REPLY_LOST:
-                raise
-            raise SqlError(
-                State.STATEMENT_COMPLETION_UNKNOWN,
-                f"Milvus did not confirm {method}, which may or may not have happened",
-                detail=error.message,
-                hint="Look at what is there before you run the statement again.",
-            ) from None
+            raise outcome_unknown(error, method) if error.in_doubt else error from None
 
 
 def _built(index: Index | None) -> object:

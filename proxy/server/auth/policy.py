@@ -161,9 +161,8 @@ def load_policy(config: Config, secret: bytes | None = None) -> Policy:
 
 def milvus_endpoint(milvus: MilvusConfig, uri: str, token: str | None = None) -> Endpoint:
     token = token or read_secret("milvus.token", milvus.token, milvus.token_file)
-    return Endpoint(
-        uri, token, milvus.ca_file, milvus.cert_file, milvus.key_file, milvus.server_name
-    )
+    tls = milvus.ca_file, milvus.cert_file, milvus.key_file, milvus.server_name
+    return Endpoint(uri, token, *tls, milvus.release)
 
 
 def read_secret(name: str, value: str | None, file: str | None) -> str | None:
