@@ -147,7 +147,7 @@ _REASONS = {
     Fault.NOT_LOADED: re.compile(r"collection not loaded"),
     Fault.INVALID: re.compile(
         r"not exist in collection schema|len\(columns\) mismatch|field \S+ is not loaded"
-),
+    ),
 }
 _TOO_LARGE = re.compile(r"larger than max|results exceed the (limit size|maxOutputSize)")
 

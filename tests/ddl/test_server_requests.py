@@ -101,7 +101,7 @@ def test_a_server_before_2_6_11_truncates_by_deleting(server, relay, witness):
 
 def test_a_definition_is_not_sent_again_after_a_lost_reply(server, relay):
     relay.fail("CreateCollection", grpc.StatusCode.UNAVAILABLE)
-    with refused("40003", "may or may not"):
+    with refused("40003", "is unknown"):
         server.execute(ITEMS)
     assert len(relay.sent("CreateCollection")) == 1
 

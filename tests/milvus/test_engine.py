@@ -86,7 +86,7 @@ def test_loading_on_use(on_engine, sdk, create, loads):
 @pytest.mark.parametrize(
     ("code", "sqlstate"),
     [
-        (8, "53000"),
+        (9, "53000"),
         (700, "55000"),
         (1100, "22023"),
         (1401, "42501"),
@@ -100,8 +100,9 @@ def test_failures_get_their_sqlstate(on_relay, relay, points, monkeypatch, code,
     monkeypatch.setattr(transport, "RETRY_SECONDS", 0.05)
     table = on_relay(points)
     relay.fail("Query", code)
-    with pytest.raises(SqlError, match="injected") as caught:
+    with pytest.raises(SqlError) as caught:
         table.count()
+    assert "injected" in f"{caught.value} {caught.value.detail}"
     assert caught.value.sqlstate == sqlstate
 
 

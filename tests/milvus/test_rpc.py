@@ -238,14 +238,28 @@ def test_goaway_lets_accepted_calls_finish_and_repeats_none(script):
     async def _(first, peer, call, accept):
         refused = call(b"a write")
         await peer.expect(h2.DATA)
-        peer.send(h2.GOAWAY, 0, 0, h2.NUMBER.pack(1) + bytes(4))
-        assert (await failure(refused))[0] == Code.UNAVAILABLE
+        peer.send(h2.GOAWAY, 0, 0, h2.NUMBER.pack(1) + h2.NUMBER.pack(11) + b"too_many_pings")
+        with pytest.raises(RpcError, match=r"going away \(code 11, too_many_pings\)") as caught:
+            await refused
+        assert (caught.value.code, caught.value.unprocessed) == (Code.UNAVAILABLE, True)
         later, successor = call(b"later"), await accept()
         assert (await successor.expect(h2.DATA))[2].endswith(b"later")
         successor.answer(1, b"new")
         peer.answer(1, b"old")
         assert await asyncio.gather(first, later) == [b"old", b"new"]
         assert await peer.reader.read() == b""
+
+
+def test_only_a_request_that_never_arrived_whole_is_unprocessed(script):
+    @script
+    async def _(first, peer, call, accept):
+        refused = call()
+        peer.send(h2.RST_STREAM, 0, (await peer.expect(h2.DATA))[1], h2.NUMBER.pack(7))
+        cut_short = call(bytes(2 * h2.FIRST_WINDOW))
+        await peer.expect(h2.DATA)
+        peer.writer.close()
+        errors = await asyncio.gather(first, refused, cut_short, return_exceptions=True)
+        assert [each.unprocessed for each in errors] == [False, True, True]
 
 
 ENDINGS = {

@@ -48,6 +48,7 @@ class Endpoint(ThreadingHTTPServer):
             {"index": index, "embedding": vector_of(text, request["model"])}
             for index, text in enumerate(texts)
         ]
+        del data[0]["index"]  # as Gemini does
         return 200, {"data": data[::-1]}, {}
 
 
