@@ -53,7 +53,7 @@ def test_a_lost_reply_is_never_answered_by_sending_again(remote, relay, t):
 
 
 def test_a_failure_midway_tells_how_many_rows_were_applied(remote, relay, t):
-    relay.fail("Insert", 8, "rate limit exceeded", after=1)
+    relay.fail("Insert", 9, "quota exceeded", after=1)
     with refused("53000", "which stay: 4096"):
         copy_in(remote, f"COPY {t} (v) FROM STDIN", TWO_CALLS)
     assert count(remote, t) == 4096

@@ -140,7 +140,7 @@ def test_credentials_are_sent_over_tls_and_never_shown(run, milvus_uri, tmp_path
     ]
     subprocess.run([*command, "-keyout", key, "-out", cert], check=True, capture_output=True)
     pair = key.read_bytes(), cert.read_bytes()
-    relay = Relay(milvus_uri, grpc.ssl_server_credentials([pair], pair[1], True))
+    relay = Relay(milvus_uri, credentials=grpc.ssl_server_credentials([pair], pair[1], True))
     uri = relay.uri.replace("//", "//ann:s%40cret@")
     endpoint = Endpoint(uri, None, cert, cert, key, "milvus.test")
     engine = Engine(endpoint)

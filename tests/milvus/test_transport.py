@@ -19,6 +19,7 @@ from proxy.milvus.transport import Fault, MilvusError, Transport
 from tests.support.proxy import refused
 
 _NUMBERS = count()
+NEAREST = "SELECT id FROM {t} ORDER BY v <=> '[1,1]' LIMIT 1"
 RATE = "request is rejected by grpc RateLimiter middleware: rate limit exceeded[rate=0.1]"
 
 
@@ -141,11 +142,11 @@ def test_without_a_connection_nothing_is_in_doubt(run, tmp_path, monkeypatch):
         ({"error_code": 4, "reason": "can't find collection[collection=c]"}, Fault.NO_COLLECTION),
         ({"error_code": 1, "reason": "can't find collection: c"}, Fault.NO_COLLECTION),
         ({"error_code": "RateLimit"}, Fault.RATE_LIMITED),
-        ({"code": 65535, "reason": "query results exceed the maxOutputSize Limit 9"}, Fault.TOO_LARGE),
+        ({"code": 65535, "reason": "results exceed the maxOutputSize Limit"}, Fault.TOO_LARGE),
         ({"code": 65535, "reason": "partition name p not found"}, Fault.NO_PARTITION),
         ({"code": 65535, "extra_info": {"is_input_error": "true"}}, Fault.INVALID),
     ],
-)  # fmt: skip
+)
 def test_statuses_without_a_code_of_their_own(status, fault):
     assert transport._status_fault("Query", common_pb.Status(**status)) == (fault, False)
 
@@ -154,10 +155,10 @@ def test_statuses_without_a_code_of_their_own(status, fault):
     ("method", "statement", "missing"),
     [
         ("Upsert", "UPDATE {t} SET n = 2", 'Upsert on collection "{t}"'),
-        ("Search", "SELECT id FROM {t} ORDER BY v <=> '[1,1]' LIMIT 1", 'Search on collection "{t}"'),
+        ("Search", NEAREST, 'Search on collection "{t}"'),
         ("AlterCollection", "COMMENT ON TABLE {t} IS 'x'", "CreateCollection on Global"),
     ],
-)  # fmt: skip
+)
 def test_a_denial_names_the_privilege_and_its_object(db, relay, t, method, statement, missing):
     relay.fail(method, StatusCode.PERMISSION_DENIED)
     with refused("42501", f'missing privilege {missing.format(t=t)} in database "default"'):
