@@ -1,6 +1,8 @@
 # pgmilvus in front of a Milvus server. See docs/deployment.md.
 #
 #     PGMILVUS_PASSWORD=... docker compose up --wait
+#
+# MILVUS_TAG chooses another release of Milvus, such as v2.6.26.
 
 services:
   pgmilvus:
@@ -24,7 +26,7 @@ services:
         condition: service_healthy
 
   milvus:
-    image: milvusdb/milvus:v3.0.0
+    image: milvusdb/milvus:${MILVUS_TAG:-v3.0.5}
     restart: unless-stopped
     command: [milvus, run, standalone]
     user: root # the image's own user may not write to a new volume (milvus-io/milvus#51221)
@@ -67,7 +69,8 @@ services:
       start_period: 30s
 
   minio:
-    image: minio/minio:RELEASE.2024-05-28T17-19-04Z
+    # MinIO has withdrawn its own images. This copy is the one in Milvus's compose file.
+    image: milvusdb/minio:RELEASE.2024-12-18T13-15-44Z
     restart: unless-stopped
     command: [minio, server, /data]
     volumes:

@@ -6,7 +6,7 @@ services:
     init: true
     profiles: [tests]
     environment:
-      # CI stays unset, or the tests of Milvus Lite's habits would fail for being skipped.
+      # CI stays unset, or the tests of the embedded engine would fail for being skipped.
       PGMILVUS_TEST_URI: http://milvus:19530
       PYTEST_ADDOPTS: -rs
     volumes:

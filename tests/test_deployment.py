@@ -60,6 +60,14 @@ def test_compose_publishes_only_the_proxy():
     assert "network_mode" not in COMPOSE
 
 
+def test_the_workflow_tries_each_supported_line_and_the_release_of_compose():
+    workflow = (ROOT / ".github/workflows/test.yml").read_text()
+    [default] = re.findall(r"milvusdb/milvus:\$\{MILVUS_TAG:-(.*)\}", COMPOSE)
+    tags = re.findall(r"milvus: \[(.*)\]", workflow)[0].split(", ")
+    assert [tag.rpartition(".")[0] for tag in tags] == ["v2.5", "v2.6", "v3.0"]
+    assert default in tags
+
+
 IN_THE_IMAGE = PROJECT["dependencies"] + PROJECT["optional-dependencies"]["embed"]
 
 
