@@ -5,7 +5,7 @@ DURATION ?= 600
 STATEMENTS ?= 200000
 BIN := .venv/bin
 
-.PHONY: demo demo-embed test lint bench differential fuzz pins system-packages
+.PHONY: demo demo-embed test test-server lint bench differential fuzz pins system-packages
 
 demo: .venv/installed
 	@scripts/install-system-packages demo
@@ -17,6 +17,10 @@ demo-embed: .venv/installed-embed
 
 test: .venv/installed-dev system-packages lint
 	$(BIN)/pytest -n $(TEST_PROCESSES) --dist loadfile
+
+test-server: .venv/installed-dev
+	@scripts/install-system-packages server
+	scripts/test-server
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -1,0 +1,48 @@
+"""Tests against a real Milvus server, run by `make test-server`.
+
+All share one server, which checks logins and privileges. The common fixtures (`sdk`, `proxy`,
+`db`) reach it as root. A start is slow, so the tests that restart it run last.
+"""
+
+import os
+
+import pytest
+from pymilvus import MilvusClient, MilvusException
+
+from tests.support.engine import EXTERNAL_URI, TOKEN
+from tests.support.milvus_server import MilvusServer
+from tests.support.operator import eventually
+
+if "PGMILVUS_TEST_SERVER_HOME" not in os.environ:  # as under `make test`
+    collect_ignore_glob = ["*"]
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.match("real_server/test_restarts.py"))
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    server = MilvusServer(tmp_path_factory.mktemp("milvus"))
+    try:
+        server.start()
+        eventually(_takes_calls, 60)
+        yield server
+    finally:
+        server.kill()
+
+
+def _takes_calls():
+    """It reports its health a moment before that."""
+    try:
+        client = MilvusClient(EXTERNAL_URI, token=TOKEN, timeout=5)
+        client.list_collections()
+    except MilvusException:
+        return False
+    client.close()
+    return True
+
+
+@pytest.fixture(scope="session")
+def milvus_uri(server):
+    return EXTERNAL_URI
