@@ -44,7 +44,20 @@ class Feature(Enum):
     JSON_MISMATCH = _Row("false for a JSON value of another type", ("2",), "3.0")
 
     # Searches
+    SNAPSHOTS = _Row("way to read one state in several calls", ("2.5",))
+    SHORT_REPLIES = _Row("way to tell that a short reply lacks nothing", ("2.5",))
+    EXACT_SEARCH = _Row("searches that never use an index", tag="exact-search")
+    RANGE_SEARCH = _Row("range search", ("2.3",))
+    HYBRID = _Row("hybrid search", ("2.4",))
+    GROUPING = _Row("groups in a hybrid search", ("2.5",))
+    GROUPED_RANGES = _Row("radius in a grouped search", tag="grouped-ranges")
+    WEIGHTED = _Row("weighted reranker that is known to normalise scores", ("2.5",))
+    RAW_SCORES = _Row("norm_score = false", ("2.5.9",))
+    RAW_DISTANCES = _Row("norm_score = false with a distance among the metrics", ("2.6.3",))
     RERANK_FUNCTIONS = _Row("rerankers besides rrf and weighted", ("2.6",))
+    DECAY_MODES = _Row("norm_score or score_mode in a decay", ("2.6.3",))
+    TIME_DECAY = _Row("decay by a timestamptz", ("2.6.6",), "3.0")
+    NULL_RERANK_INPUT = _Row("reranking by a nullable column", ("3.0",), tag="null-inputs")
 
     # Definitions
     NULLS = _Row("NULLs", ("2.5",))
@@ -80,6 +93,8 @@ class Capabilities:
         if feature not in self.features:
             row = feature.value
             upgrade = f"Milvus {row.since[0]} is the first that has." if row.since else ""
+            if upgrade and row.until != f"{_LAST}":
+                upgrade = f"Milvus has one from {row.since[0]}, and before {row.until}."
             hint = f"{upgrade} {otherwise}".strip() or None
             raise not_supported(f"Milvus {self.version} has no {row.what}", position, hint)
 

@@ -81,6 +81,8 @@ def query(found: Collection, request: Message) -> Message:
         found.scans.end(version)
     elif read.is_paged and not version:
         version = found.scans.begin(snapshot) if len(addresses) else NOTHING_FOUND
+        if 0 < len(addresses) < limit:  # the proxy asks for no second page
+            found.scans.end(version)
     reply.session_ts = version
     return reply
 

@@ -220,6 +220,11 @@ class _Fusion:
             self._chain = lite.fusion_chain(function, window, metrics)
         except (KeyError, TypeError) as error:
             raise Refusal(f"invalid parameters of the reranker: {error}") from None
+        # A server's linear decay stays level beyond one scale, where Lite's falls on to 0.
+        self._slope: tuple[float, float] | None = None
+        if params.get("function") == "linear":
+            reach = params.get("offset", 0) + params["scale"]
+            self._slope = params["origin"] - reach, params["origin"] + reach
 
     def fuse(self, branches: list[Hits]) -> Hits:
         frames = [lite.DataFrame([self._rows(hits)]) for hits in branches]
@@ -239,7 +244,11 @@ class _Fusion:
         for name in self._inputs:
             column = snapshot.take(addresses, [name])[name]
             is_time = pa.types.is_timestamp(column.type)  # which decays by the microsecond
-            further[name] = (column.view(pa.int64()) if is_time else column).tolist()
+            values = (column.view(pa.int64()) if is_time else column).tolist()
+            if self._slope:
+                low, high = self._slope
+                values = [None if each is None else min(max(each, low), high) for each in values]
+            further[name] = values
         for name, values in further.items():
             for row, value in zip(rows, values, strict=True):
                 row[name] = value
@@ -319,6 +328,7 @@ def _reply(read: Read, results: list[Hits]) -> Message:
     data = reply.results
     data.num_queries, data.top_k, data.primary_field_name = len(sizes), max(sizes), schema.key.name
     data.topks.extend(sizes)
+    data.all_search_count = snapshot.size
     data.scores.extend((values if decimals < 0 else values.astype(float).round(decimals)).tolist())
     data.output_fields.extend(outputs.names)
     fill_keys(data.ids, schema.key, snapshot.keys_at(addresses).tolist())

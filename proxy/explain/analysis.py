@@ -145,14 +145,14 @@ class Inquiry:
         if (score := ranked.get(self._key)) is None:
             alone = replace(plain, filter=self._only, limit=1)
             rows = await self._rows(Nearest(self._source, alone, 0, raw))
-            if not rows or rows[0][1] is None:
+            if not rows:
                 sparse = branch.field.storage is Storage.SPARSE_FLOAT_VECTOR
-                return "shares no term with the query" if sparse and not rows else "has no vector"
+                return "shares no term with the query" if sparse and raw else "has no vector"
             score = rows[0][1]
         if ring.too_far(score) or ring.too_near(score):
             bound = "radius" if ring.too_far(score) else "range_filter"
             return f"outside the {bound} {branch.options[bound]}, with score {short(score)}"
-        inside = [key for key, each in ranked.items() if each is None or not ring.too_near(each)]
+        inside = [key for key, each in ranked.items() if not ring.too_near(each)]
         taken = inside[offset:][: branch.limit]
         if not grouped and any(ranked[key] == score for key in taken if key != self._key):
             return f"cut off among tied rows: others were taken with its score {short(score)}"

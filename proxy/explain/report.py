@@ -1,7 +1,7 @@
 """EXPLAIN's report: the options that shape it, a node for each read, and its text and JSON."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from proxy.catalog.schema import Field
 from proxy.conditions.filters import NEVER, Filter, doubted, sure
 from proxy.errors import SqlError, State, suggest
 from proxy.milvus.reads.hybrid import check_hybrid
+from proxy.milvus.reads.ranking import as_sent, check_branch
 from proxy.milvus.requests import Branch, Count, Hybrid, Nearest, QueryValue, Read, Scan
 from proxy.milvus.rerankers import FunctionReranker
 from proxy.milvus.translate.expressions import render
@@ -106,7 +107,8 @@ def outline(request: Read, capabilities: Capabilities, window: int) -> Node:
             check_hybrid(request, capabilities, window)
             node |= _hybrid(request, capabilities)
         case Nearest():
-            node |= _search(request.branch, capabilities, key)
+            check_branch(request.branch, capabilities)
+            node |= _search(request.branch, capabilities, key, request.offset)
             node["Offset"] = request.offset or None
         case Scan():
             node |= _filter(request.filter, capabilities, key)
@@ -141,8 +143,9 @@ def _hybrid(request: Hybrid, capabilities: Capabilities) -> Node:
     }
 
 
-def _search(branch: Branch, capabilities: Capabilities, key: Field) -> Node:
+def _search(branch: Branch, capabilities: Capabilities, key: Field, offset: int = 0) -> Node:
     index = branch.field.index
+    sent = as_sent(replace(branch, limit=branch.limit and branch.limit + offset))
     return {
         "Column": branch.field.name,
         "Metric": str(branch.metric),
@@ -150,7 +153,7 @@ def _search(branch: Branch, capabilities: Capabilities, key: Field) -> Node:
         "Query": _abbreviated(branch.query),
         **_filter(branch.filter, capabilities, key),
         "Time Zone": branch.timezone,
-        "Options": dict(branch.options),
+        "Options": dict(sent.options),
         "Limit": branch.limit,
     }
 

@@ -197,7 +197,7 @@ class Arguments:
     types: Mapping[int, PgType]  # by number, of the parameters that are to be decoded
     style: Style
     now: datetime
-    index_defaults: Mapping[str, int] = field(default_factory=dict)  # ef and nprobe, if SET
+    index_defaults: Mapping[str, int] = field(default_factory=dict)  # the session's ef and nprobe
     lookups: Lookups | None = None
     failures: Mapping[int, SqlError] | None = None  # of the subqueries that were to give values
 

@@ -5,6 +5,7 @@ So `Engine` checks a failed read against a fresh description before it blames th
 """
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
@@ -51,6 +52,7 @@ class Catalog:
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
         self._entries: dict[_Key, _Entry] = {}
+        self._flushed_rows: dict[_Key, float] = {}  # as of each description
         self._locks: WeakValueDictionary[_Key, _Turns] = WeakValueDictionary()
         self._refreshes: set[asyncio.Task[None]] = set()
         self._forgotten = 0
@@ -132,6 +134,7 @@ class Catalog:
         collection = await self._describe(database, name)
         previous = self._entries.pop((database, name), None)
         if collection is None:
+            self._flushed_rows.pop((database, name), None)
             return None
         if previous and previous.collection == collection:
             collection = previous.collection
@@ -160,10 +163,17 @@ class Catalog:
         return False
 
     async def _indexes(self, database: str, name: str) -> dict[str, Index]:
-        # Without the right to see the indexes, it is Milvus that checks the metric.
-        with Tolerating(Fault.NO_INDEX, Fault.FORBIDDEN):
-            return indexes_of(await self._ask("DescribeIndex", database, name))
-        return {}
+        try:
+            reply = await self._ask("DescribeIndex", database, name)
+        except MilvusError as error:
+            # Without the right to see the indexes, it is Milvus that checks the metric.
+            if error.fault not in (Fault.NO_INDEX, Fault.FORBIDDEN):
+                raise
+            self._flushed_rows[database, name] = 0 if error.fault is Fault.NO_INDEX else math.inf
+            return {}
+        totals = (each.total_rows for each in reply.index_descriptions)
+        self._flushed_rows[database, name] = max(totals, default=0)
+        return indexes_of(reply)
 
     async def _ask(self, method: str, database: str, name: str) -> Message:
         return await self.transport.look_up(method, database, collection_name=name)
@@ -217,7 +227,10 @@ class Engine(Catalog):
         """The rows, in batches that are never empty. SchemaChanged comes before any, or never."""
         capabilities = await self.capabilities()
         collection = request.source.collection
-        reader = CollectionReader(self.transport, capabilities, self._policy, request.source)
+        flushed = self._flushed_rows.get((collection.database, collection.name), math.inf)
+        reader = CollectionReader(
+            self.transport, capabilities, self._policy, request.source, flushed
+        )
         batches, started = _READS[type(request)](reader, request), False
         if isinstance(request, Hybrid) and request.grouping:
             batches = _as_one(batches)

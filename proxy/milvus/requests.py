@@ -103,7 +103,7 @@ class Batch:
 
     size: int
     columns: Sequence[Sequence[Any]]  # one for each output; numbers may be in a memoryview
-    scores: Sequence[float | None] = ()  # with Milvus's meaning; None for a NULL vector
+    scores: Sequence[float] = ()  # with Milvus's meaning
     explanation: Explanation | None = None
 
 

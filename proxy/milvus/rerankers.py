@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, ClassVar
 
+from proxy.catalog.capabilities import Capabilities, Feature
 from proxy.catalog.metrics import Metric
 from proxy.catalog.schema import Collection, Field, Storage
 from proxy.catalog.scope import match_name
@@ -83,8 +84,8 @@ class Reranker:
         """Its parameters, as Milvus spells them."""
         return {name: getattr(self, name) for name in self.options if name != "field"}
 
-    def check(self, metrics: Sequence[Metric]) -> None:
-        """Refuse branches that it would fuse wrongly."""
+    def check(self, metrics: Sequence[Metric], can: Capabilities) -> None:
+        """Refuse what a release would fuse wrongly. It skips unknown parameters without a word."""
 
     def shares(self, metrics: Sequence[Metric], places: Sequence[Place], value: Any) -> list[float]:
         """Each branch's part of a row's score. `value` is the row's in a function's column."""
@@ -96,6 +97,12 @@ class FunctionReranker(Reranker):
     """A reranker that reads a column. Milvus takes these as functions, and cannot group them."""
 
     field: Field
+
+    def check(self, metrics: Sequence[Metric], can: Capabilities) -> None:
+        can.require(Feature.RERANK_FUNCTIONS)
+        if self.field.nullable:
+            instead = f'Rerank by a column that is NOT NULL, which "{self.field.name}" is not.'
+            can.require(Feature.NULL_RERANK_INPUT, otherwise=instead)
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,13 +137,20 @@ class Weighted(Reranker):
             )
         return cls(tuple(weights), given.values.get("norm_score", True))
 
-    def check(self, metrics: Sequence[Metric]) -> None:
-        if not self.norm_score and all(each.is_distance for each in metrics):
+    def check(self, metrics: Sequence[Metric], can: Capabilities) -> None:
+        can.require(Feature.WEIGHTED, otherwise="Use the rrf reranker.")
+        if self.norm_score:
+            return
+        instead = "Leave norm_score on, or use the rrf reranker."
+        if all(each.is_distance for each in metrics):
             raise not_supported(
                 "norm_score = false cannot fuse distances: Milvus would count a row that a branch "
                 "did not find as a perfect match there",
-                hint="Leave norm_score on, or use the rrf reranker.",
+                hint=instead,
             )
+        can.require(Feature.RAW_SCORES, otherwise=instead)
+        if any(each.is_distance for each in metrics):
+            can.require(Feature.RAW_DISTANCES, otherwise=instead)
 
     def shares(self, metrics: Sequence[Metric], places: Sequence[Place], value: Any) -> list[float]:
         merits = _merits(metrics, places, normalised=self.norm_score)
@@ -147,7 +161,7 @@ class Weighted(Reranker):
 _CURVES: dict[str, Callable[[float, float], float]] = {
     "gauss": lambda distance, decay: decay ** (distance * distance),
     "exp": lambda distance, decay: decay**distance,
-    "linear": lambda distance, decay: max(0.0, 1 - (1 - decay) * distance),
+    "linear": lambda distance, decay: max(decay, 1 - (1 - decay) * distance),
 }
 
 
@@ -199,6 +213,14 @@ class Decay(FunctionReranker):
             values.get("score_mode", "max").lower(),
             values.get("norm_score", True),
         )
+
+    def check(self, metrics: Sequence[Metric], can: Capabilities) -> None:
+        FunctionReranker.check(self, metrics, can)
+        if self.field.type is TIMESTAMPTZ:
+            can.require(Feature.TIME_DECAY, otherwise="Decay by a bigint column of seconds.")
+        if self.norm_score or self.score_mode != "max":
+            instead = "Write norm_score = false, and leave score_mode at 'max'."
+            can.require(Feature.DECAY_MODES, otherwise=instead)
 
     def shares(self, metrics: Sequence[Metric], places: Sequence[Place], value: Any) -> list[float]:
         merits = _merits(metrics, places, normalised=self.norm_score)

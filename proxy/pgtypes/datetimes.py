@@ -29,9 +29,14 @@ def _offset_of(sign: str, hours: str, minutes: str | None, seconds: str | None) 
     return -offset if sign == "-" else offset
 
 
+def iana_name(name: str) -> str | None:
+    """A zone's name as IANA spells it, or None for a fixed offset."""
+    return _NAMES.get(name.lower())
+
+
 def parse_timezone(name: str) -> tzinfo:
     """A value of TimeZone. Bare hours count east of Greenwich; POSIX forms (GMT-02:00) west."""
-    if known := _NAMES.get(name.lower()):
+    if known := iana_name(name):
         return UTC if known == "UTC" else ZoneInfo(known)
     offset = None
     if _HOURS.fullmatch(name):

@@ -14,7 +14,7 @@ from proxy.pgtypes import FLOAT4, FLOAT8, HALFVEC, INT8, VECTOR
 from proxy.relational.names import Names, stars
 from proxy.relational.plan import Input, InputColumn, Plan
 from proxy.relational.pushdown import Pushdown
-from proxy.relational.searches import Search, is_search, plan_search
+from proxy.relational.searches import Search, is_search, plan_search, ranked_column
 from proxy.relational.text import Edit, alias_sql, numbering, stand_in, type_name
 from proxy.relational.values import Numbers, with_values
 from proxy.search.distance import plan_distance
@@ -180,7 +180,11 @@ class Planner:
 
     def _scan(self, item: Item) -> ScanPlan:
         enough = self._pushdown.enough(item.block)
-        return ScanPlan(self._pushdown.condition(item), lambda bound: Window(enough(bound), 0))
+        return ScanPlan(
+            self._pushdown.condition(item),
+            lambda bound: Window(enough(bound), 0),
+            ranked_by=ranked_column(item.block, self._names),
+        )
 
     def _with_shortcuts(self, planned: Input, item: Item, distances: Mapping[int, Output]) -> Input:
         """The input of a scan, with what may spare it rows: others' keys, or a nearest few."""

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from proxy.catalog.metrics import METRICS, Metric
-from proxy.catalog.schema import identifier
+from proxy.catalog.schema import Field, identifier
 from proxy.catalog.scope import Scope
 from proxy.conditions.filters import TEXT_MATCHES, can_be_named
 from proxy.errors import NotNative, SqlError, State, is_declined
@@ -86,7 +86,8 @@ def plan_search(
             calls = list(_calls(block, select, names.statement)) if select.hybrid else []
             if isinstance(rows, NearestPlan):
                 rows = replace(rows, takes_null=may_be_scanned)
-            if _needs_only_hits(block, rows, scope, names):
+            metric = rows.branch.distance.metric if isinstance(rows, NearestPlan) else None
+            if _needs_only_hits(block, metric, scope, names):
                 return Search(rows, calls)
             if may_be_scanned:
                 raise NotNative("the select list needs more rows than the search finds")
@@ -95,6 +96,27 @@ def plan_search(
         if not is_declined(error) or not may_be_scanned:
             raise
         return None
+
+
+def ranked_column(block: Block, names: Names) -> Field | None:
+    """The nullable vector column of a search that PostgreSQL answers by sorting the table.
+
+    Its NULLs are left out, so that the rows are the same whoever ranks them.
+    """
+    if not (is_search(block) and block.items and (stored := names.stored.get(block.items[0]))):
+        return None
+    assert block.select
+    first, *others = block.select.order
+    key = named_target(first.expression, block)
+    if others or first.descending or first.nulls_first or not is_distance(key):
+        return None
+    own = [each for each in parts(key, Column) if names.locate(each, block.items)]
+    if len(own) != 1 or own[0] not in (key.left, key.right):
+        return None
+    origin, scope = names.origin(own[0], block.items), Scope(stored.collection, block.select.table)
+    if not (origin and origin.field.nullable and origin.field.storage.is_vector):
+        return None
+    return origin.field if _needs_only_hits(block, METRICS[key.operator], scope, names) else None
 
 
 def _may_be_scanned(block: Block, scope: Scope) -> bool:
@@ -238,27 +260,28 @@ def _is_key(key: SortKey, block: Block, names: Names) -> bool:
     return bool(is_own and is_primary and not block.items[0].column_aliases)
 
 
-def _needs_only_hits(
-    block: Block, rows: HybridPlan | NearestPlan, scope: Scope, names: Names
-) -> bool:
-    """Whether the select list gives the same over the best rows as over all rows."""
+def _needs_only_hits(block: Block, metric: Metric | None, scope: Scope, names: Names) -> bool:
+    """Whether the select list gives the same over the best rows as over all rows.
+
+    `metric` is that of a plain search. A HYBRID has none.
+    """
     if names.calls_set_function(block):
         return False
     return all(
         window.function in _RANKS
         and block.offset is None
-        and isinstance(rows, NearestPlan)
-        and _is_best_first(window.order or (), block, rows, scope)
+        and metric is not None
+        and _is_best_first(window.order or (), block, metric, scope)
         for window in block.windows
     )
 
 
-def _is_best_first(order: Sequence[SortKey], block: Block, rows: NearestPlan, scope: Scope) -> bool:
+def _is_best_first(order: Sequence[SortKey], block: Block, metric: Metric, scope: Scope) -> bool:
     assert block.select
     if len(order) != 1 or order[0].nulls_first:
         return False
     key, descending = order[0].expression, order[0].descending
-    if rows.branch.distance.metric is Metric.BM25:
+    if metric is Metric.BM25:
         return descending and isinstance(key, Column) and is_score(key, scope)
     return not descending and shape(key) == shape(distance_key(block.select))
 

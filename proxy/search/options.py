@@ -1,11 +1,12 @@
 """The options of a search: a branch's own, and the reranker, grouping and rounding of a HYBRID."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import tzinfo
+from functools import cache
 from typing import Any
 
-from proxy.catalog.schema import Collection, Index, Storage
+from proxy.catalog.schema import Collection, Storage
 from proxy.conditions.filters import all_of
 from proxy.conditions.planning import Condition
 from proxy.errors import SqlError, State, not_supported
@@ -40,7 +41,8 @@ BRANCH_OPTIONS = {
     "search_list": integer(1),
     "reorder_k": integer(1),
     "refine_k": number("number of at least 1", lambda value: value >= 1),
-    "rbq_query_bits": integer(0, 8),
+    "rbq_bits_query": integer(0, 8),
+    "rbq_query_bits": integer(0, 8),  # a misspelling of it in Milvus's manual
     "max_empty_result_buckets": integer(1, 65_536),
     "level": integer(1, 10),
     "drop_ratio_search": number("number from 0 to below 1", lambda value: 0 <= value < 1),
@@ -73,14 +75,13 @@ class BranchPlan:
         arguments: Arguments,
         bindings: Bindings,
         limit: int | None,
-        offset: int = 0,
         sibling: Branch | None = None,
     ) -> Branch:
         """`sibling` is a branch of the same search, which has bound the shared condition."""
         distance, tuning = self.distance, self.tuning(bindings)
         search = tuning.search
-        if arguments.index_defaults and (index := distance.field.index):
-            search = _defaults_for(index, arguments.index_defaults, (limit or 0) + offset) | search
+        if (index := distance.field.index) and (setting := _setting_of(index.method)):
+            search = {setting: arguments.index_defaults[setting], **search}
         zoned = arguments.bindings(tuning.timezone) if tuning.timezone else bindings
         shared, *local = self.conditions
         in_one_zone = sibling and sibling.timezone == tuning.timezone_name
@@ -110,12 +111,10 @@ def plan_branch(
     return BranchPlan(distance, conditions, tuning)
 
 
-def _defaults_for(index: Index, defaults: Mapping[str, int], depth: int) -> dict[str, Any]:
-    if "ef" in defaults and index.method.startswith("HNSW"):
-        return {"ef": max(defaults["ef"], depth)}  # Milvus refuses an ef below the limit
-    if "nprobe" in defaults and "IVF" in index.method:
-        return {"nprobe": defaults["nprobe"]}
-    return {}
+@cache
+def _setting_of(method: str) -> str | None:
+    """The search parameter of a type of index that the session has a value for."""
+    return "ef" if "HNSW" in method else "nprobe" if "IVF" in method or method == "SCANN" else None
 
 
 def _tune(distance: Distance, options: Options, bindings: Bindings) -> Tuning:
@@ -128,6 +127,8 @@ def _tune(distance: Distance, options: Options, bindings: Bindings) -> Tuning:
         )
     if "range_filter" in values:
         _check_ring(distance, values, options["range_filter"].position)
+    if "rbq_query_bits" in values:
+        values.setdefault("rbq_bits_query", values.pop("rbq_query_bits"))
     name = values.pop("timezone", "") or None
     try:
         return Tuning(values, parse_timezone(name) if name else None, name)

@@ -7,6 +7,7 @@ of Milvus's reply.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,7 @@ class HybridPlan:
         fusion, window = self.fusion(bindings), self.window(bindings)
         branch, bound = None, []
         for plan, candidates in self.branches:
-            bound.append(branch := plan.bind(arguments, bindings, candidates(bindings), 0, branch))
+            bound.append(branch := plan.bind(arguments, bindings, candidates(bindings), branch))
         branches = tuple(bound)
         if fusion.grouping:
             limit, offset, cut = fusion.group_limit, fusion.group_offset, _cut(window)
@@ -81,7 +82,7 @@ class NearestPlan:
         if self.takes_null and self.branch.distance.operand(bindings) is None:
             scan = ScanPlan(self.branch.conditions[0], self.window)
             return scan.bind(source, arguments, bindings)
-        branch = self.branch.bind(arguments, bindings, window.limit, window.offset)
+        branch = self.branch.bind(arguments, bindings, window.limit)
         return None if window.limit == 0 else requests.Nearest(source, branch, window.offset), None
 
 
@@ -90,6 +91,7 @@ class ScanPlan:
     condition: Condition
     window: Late[Window]
     counts: bool = False
+    ranked_by: Field | None = None  # it stands in for a search, which skips this column's NULLs
 
     def bind(self, source: Source, arguments: Arguments, bindings: Bindings) -> Bound:
         window, rows = self.window(bindings), self.condition.bind(bindings)
@@ -276,7 +278,10 @@ class SelectPlan:
                     request = replace(request, source=reading(request.source, source.field))
             elif isinstance(source, BranchPart) and isinstance(request, requests.Hybrid):
                 request = _explaining(request, source)
-        return BoundSelect(request, cut, self.outputs, bindings)
+        ranked_by = self.rows.ranked_by if isinstance(self.rows, ScanPlan) else None
+        if request and ranked_by:
+            request = replace(request, source=reading(request.source, ranked_by))
+        return BoundSelect(request, cut, self.outputs, bindings, ranked_by)
 
 
 @dataclass(frozen=True, slots=True)
@@ -285,11 +290,15 @@ class BoundSelect:
     cut: slice | None  # of the one batch that a grouped search or a count gives
     outputs: tuple[Output, ...]
     bindings: Bindings
+    ranked_by: Field | None  # the rows in which it is NULL are left out
 
     def project(self, request: Read, batch: Batch) -> list[Sequence[Any]]:
         names = [each.name for each in request.source.outputs]
         stored = dict(zip(names, batch.columns, strict=False))
         columns = [self._column(each, request, batch, stored) for each in self.outputs]
+        if self.ranked_by:
+            kept = [vector is not None for vector in stored[self.ranked_by.name]]
+            return [list(compress(each, kept)) for each in columns]
         for output, distances in zip(self.outputs, columns, strict=True):
             if _is_sorted_by(request, output.source, self.bindings):
                 # Milvus's scores are less precise, and may have put close hits the other way round.

@@ -155,7 +155,7 @@ _PARAMETERS = (
     Parameter("default_transaction_isolation", "read committed", _isolation),
     Parameter("extra_float_digits", "1", _integer(-15, 3)),
     Parameter("hnsw.ef_search", "40", _integer(1, 32_768)),
-    Parameter("ivfflat.probes", "1", _integer(1, 32_768)),
+    Parameter("ivfflat.probes", "8", _integer(1, 32_768)),  # Milvus's default, not pgvector's
     Parameter("idle_in_transaction_session_timeout", "0", _duration),
     Parameter("search_path", '"$user", public', _text),
     Parameter("statement_timeout", "0", _duration),
@@ -309,9 +309,7 @@ class Settings(Participant):
         zone, digits = parse_timezone(self["timezone"]), int(self["extra_float_digits"])
         self.style = Style(zone, digits, self["datestyle"].removeprefix("ISO, "))
         self.statement_timeout = milliseconds(self["statement_timeout"]) / 1000
-        self.index_defaults = {
-            option: int(changed[key]) for key, option in _INDEX_OPTIONS.items() if key in changed
-        }
+        self.index_defaults = {option: int(self[key]) for key, option in _INDEX_OPTIONS.items()}
 
     def _lookup(self, values: Values, key: str) -> str:
         if key in values:

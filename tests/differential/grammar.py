@@ -44,6 +44,7 @@ _SEARCHED = [
     for key in KEYS
     for pad in [" x" * key]
 ]
+_SEARCHED[4] = (5, "NULL", "NULL", _SEARCHED[4][3])  # a search skips this row
 IDENTITIES = ["{}, {}, {}, {}".format(*each) for each in _SEARCHED]
 
 _TEXTS = [
@@ -124,9 +125,15 @@ def _number_key(operator):
     )
 
 
+def _nearest(form):
+    """A search, whose WHERE ends at the {}. PostgreSQL has to be told to skip NULL vectors."""
+    return form.format(""), form.format("AND v IS NOT NULL")
+
+
 def _hybrid(outputs, limit):
     near = "SELECT id FROM items WHERE (@filter) AND (@cond{}) ORDER BY {} LIMIT @a_count{}"
-    by_v, by_w = near.format("", "v <-> @a_query", ""), near.format(2, "w <=> @a_query2", 2)
+    by_v = near.format(") AND (v IS NOT NULL", "v <-> @a_query", "")
+    by_w = near.format("2) AND (w IS NOT NULL", "w <=> @a_query2", 2)
     by_words = near.format("2) AND (strpos(body, @a_word) > 0", "id", 2)
     return [
         (
@@ -266,7 +273,7 @@ RULES = {
         "(SELECT id, n, s, flag FROM items WHERE @cond ORDER BY id @limit)",
         "(SELECT n AS id, id AS n, s, flag FROM items)",
         "(SELECT DISTINCT ON (n) id, n, s, flag FROM items ORDER BY n, id)",
-        "(SELECT id, n, s, flag FROM items WHERE @cond ORDER BY @distance LIMIT @a_count)",
+        _nearest("(SELECT id, n, s, flag FROM items WHERE (@cond) {} ORDER BY @distance @limit)"),
     ],
     "side": ["a", "b"],
     "pair_test": ["@side.n @op @an_int", "@side.s IS @not NULL", "@not @side.flag", "1 = 0",
@@ -290,7 +297,7 @@ RULES = {
     ],
     "sorted": [
         "SELECT @outputs FROM items WHERE @filter ORDER BY @group @direction, items.id @limit",
-        *["SELECT @outputs FROM items WHERE @filter ORDER BY @distance @limit"] * 4,
+        *[_nearest("SELECT @outputs FROM items WHERE @filter {} ORDER BY @distance @limit")] * 4,
         "SELECT id, @window FROM items WHERE @filter ORDER BY @distance @limit",
     ],
     # Each text has the word once, so the shortest, which has the lowest key, scores best.

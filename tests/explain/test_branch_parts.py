@@ -30,10 +30,10 @@ def calls(function, count):
 
 
 @pytest.mark.parametrize("reranker", RERANKERS)
-def test_shares_add_up_and_change_nothing(either, reranker):
+def test_shares_add_up_and_change_nothing(db, papers, reranker):
     search = f"FROM papers ORDER BY HYBRID ({FOUR}) LIMIT 50 OFFSET 3 WITH ({reranker})"
-    rows = either.execute(f"SELECT id, score, {calls('branch_share', 4)} {search}").fetchall()
-    assert [row[:2] for row in rows] == either.execute(f"SELECT id, score {search}").fetchall()
+    rows = db.execute(f"SELECT id, score, {calls('branch_share', 4)} {search}").fetchall()
+    assert [row[:2] for row in rows] == db.execute(f"SELECT id, score {search}").fetchall()
     assert len(rows) == 50
     assert [sum(row[2:]) for row in rows] == pytest.approx([row[1] for row in rows], abs=1e-6)
 

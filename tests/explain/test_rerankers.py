@@ -4,14 +4,9 @@ import pytest
 from pymilvus import Function, FunctionType
 from pymilvus.client.prepare import Prepare
 
-from proxy.catalog.capabilities import capabilities_of
-from proxy.errors import SqlError
-from proxy.milvus.reads.hybrid import check_hybrid
-from proxy.milvus.requests import Hybrid
-from proxy.milvus.rerankers import Model
 from tests.support.engine import embedded_only
 from tests.support.papers import QUERY, branch, sdk_hits
-from tests.support.proxy import refused, start_proxy
+from tests.support.proxy import proxy_on, refused, start_proxy
 from tests.support.relay import pairs
 
 SEARCH = (
@@ -24,12 +19,20 @@ MODEL = "reranker = 'model', field = 'body', provider = 'cohere', model_name = '
 DAY = 86_400e6
 
 
+@pytest.fixture(scope="module")
+def lenient(milvus_uri, papers):
+    """A connection, and its relay, to a server that takes all rerankers. No one release does."""
+    with proxy_on("v2.6.26+null-inputs", milvus_uri, ()) as (proxy, relay), proxy.connect() as db:
+        yield db, relay
+
+
 def function(field, **params):
     return Function(params["reranker"], FunctionType.RERANK, [field], params=params)
 
 
-def sent_function(relayed, relay, options, arguments=None):
+def sent_function(lenient, options, arguments=None):
     """The call is stopped at the relay: the embedded engine behind it has no model."""
+    relayed, relay = lenient
     relay.fail("HybridSearch", 65535, "stopped here")
     with pytest.raises(Exception, match="stopped here"):
         relayed.execute(SEARCH.format(options), arguments)
@@ -46,9 +49,9 @@ def sent_function(relayed, relay, options, arguments=None):
         {"function": "linear", "origin": 2010, "scale": 9, "decay": 0.2, "norm_score": False},
     ],
 )
-def test_decay_ranks_as_the_sdk_does(either, sdk, params):
+def test_decay_ranks_as_the_sdk_does(db, papers, sdk, params):
     options = ", ".join(f"{name} = %({name})s" for name in params)
-    rows = either.execute(SEARCH.format(f"reranker = 'decay', field = year, {options}"), params)
+    rows = db.execute(SEARCH.format(f"reranker = 'decay', field = year, {options}"), params)
     norm_score = str(params.get("norm_score", True)).lower()
     ranker = function("year", reranker="decay", **params | {"norm_score": norm_score})
     branches = [branch("dense", QUERY, 30), branch("sparse", "vitamin", 30)]
@@ -66,21 +69,21 @@ def test_decay_ranks_as_the_sdk_does(either, sdk, params):
         ),
     ],
 )
-def test_times_and_durations_become_microseconds(relayed, relay, options, arguments):
-    relayed.execute("SET TIME ZONE 'Asia/Tokyo'")
-    sent = pairs(sent_function(relayed, relay, f"{SEEN}, {options}", arguments).params)
+def test_times_and_durations_become_microseconds(lenient, options, arguments):
+    lenient[0].execute("SET TIME ZONE 'Asia/Tokyo'")
+    sent = pairs(sent_function(lenient, f"{SEEN}, {options}", arguments).params)
     spans = [float(sent[name]) for name in ("origin", "scale", "offset")]
     assert spans == [1_704_153_600e6, 7 * DAY, 1.5 * DAY]
 
 
-def test_now_is_the_time_of_each_run(relayed, relay):
+def test_now_is_the_time_of_each_run(lenient):
     options = f"{SEEN}, origin = now(), scale = '1 day'"
-    first, second = (pairs(sent_function(relayed, relay, options).params) for _ in "ab")
+    first, second = (pairs(sent_function(lenient, options).params) for _ in "ab")
     assert float(first["origin"]) < float(second["origin"])
 
 
-def test_a_model_is_asked_for_as_the_sdk_does(relayed, relay):
-    sent = sent_function(relayed, relay, f"{MODEL}, max_client_batch_size = 8")
+def test_a_model_is_asked_for_as_the_sdk_does(lenient):
+    sent = sent_function(lenient, f"{MODEL}, max_client_batch_size = 8")
     options = {"provider": "cohere", "queries": ['e "'], "model_name": "m"}
     ranker = function("body", reranker="model", **options, max_client_batch_size=8)
     assert sent == Prepare.ranker_to_function_score(ranker).functions[0]
@@ -156,10 +159,3 @@ def test_the_embedded_engine_decays_by_time_as_by_seconds(tmp_path):
 def test_the_epoch_is_the_companions(db, moment):
     sql = f"SELECT extract(epoch from timestamptz '{moment}')::text"
     assert db.execute(sql).fetchall() == db.execute(f"{sql} FROM (SELECT 1) s").fetchall()
-
-
-def test_an_old_server_is_not_left_to_skip_the_function():
-    request = Hybrid(None, (), Model(None, "cohere", "query", {}), 1, 0, -1, None)
-    check_hybrid(request, capabilities_of("v2.6.0"), 16384)
-    with pytest.raises(SqlError, match="only the rerankers"):
-        check_hybrid(request, capabilities_of("v2.5.9"), 16384)

@@ -14,7 +14,8 @@ from proxy.errors import SqlError
 from proxy.milvus import transport
 from proxy.milvus.reads import scans
 from proxy.milvus.requests import Scan
-from tests.support.relay import pairs, template_values
+from tests.support.relay import FAULTS, pairs, template_values
+from tests.support.releases.calls import Fault
 
 SHUFFLED = np.random.default_rng(1).permutation(300).tolist()
 
@@ -83,6 +84,57 @@ def test_a_server_is_paged_at_one_snapshot(on_relay, relay, numbers):
     assert (first, len(later), len(set(later) - {0})) == (0, 3, 1)
     assert [[*template_values(page).values()] for page in pages] == [[], [127], [255], [299]]
     assert not any(page.use_default_consistency for page in pages)
+
+
+@pytest.fixture
+def play(relay, monkeypatch):
+    """Has the relay play one more fault."""
+
+    def add(methods, function):
+        monkeypatch.setitem(FAULTS, "added", Fault(function, methods, "", "0", "99"))
+        monkeypatch.setattr(relay, "faults", relay.faults | {"added"})
+
+    return add
+
+
+def test_a_time_that_was_sent_is_the_snapshot(on_relay, relay, numbers, play, monkeypatch):
+    def gives_no_time_back(call):
+        yield
+        call.reply.session_ts = 0
+
+    written = 1_700_000_000_000 << 18
+    play(("Search",), gives_no_time_back)
+    monkeypatch.setattr("proxy.milvus.freshness.guarantee", lambda _: written)
+    table = on_relay(numbers, window=128, consistency="Bounded")
+    assert len(table.nearest(table.branch([0, 0], 130), outputs=["v"])) == 130
+    fetches = {
+        (e.guarantee_timestamp, pairs(e.query_params)["iterator"]) for e in relay.sent("Query")
+    }
+    assert fetches == {(written, "True")}
+
+
+@pytest.mark.parametrize(("limit", "offset"), [(None, 0), (20, 0), (20, 30)])
+def test_keys_that_are_stored_twice_lose_no_rows(on_relay, numbers, play, limit, offset):
+    def holds_each_key_twice(call):
+        for each in getattr(call.request, "query_params", ()):
+            if each.key == "limit":
+                each.value = str((int(each.value) + 1) // 2)
+        yield
+        for each in getattr(call.reply, "index_descriptions", ()):
+            each.total_rows = 600
+
+    play(("Query", "DescribeIndex"), holds_each_key_twice)
+    table = on_relay(numbers, window=400)
+    assert column(table.scan(limit=limit, offset=offset)) == list(range(300))[offset:][:limit]
+
+
+def test_a_reply_past_the_servers_size_is_asked_for_in_parts(on_relay, relay, numbers, monkeypatch):
+    monkeypatch.setattr(relay, "faults", relay.faults | {"large_reply_is_refused"})
+    table = on_relay(numbers)
+    relay.max_output = 1000
+    assert [key for key, _ in table.scan(outputs=["id", "v"])] == list(range(300))
+    listed = one_of(table["id"], range(200))
+    assert len(table.scan(listed, outputs=["id", "v"])) == 200
 
 
 def test_a_limit_reads_no_more_than_it_needs(on_relay, relay, numbers):

@@ -129,6 +129,17 @@ def test_rows_that_an_index_overlooks_are_ranked_without_it(on_relay, relay, clo
     assert keys(found) == by_distance(i for i in range(3000) if i % 500 < 5)[:limit]
 
 
+@embedded_only
+@pytest.mark.parametrize("reach", [None, 4])
+def test_null_vectors_are_no_reason_to_scan(on_relay, relay, create, reach):
+    nullable = {"datatype": DataType.FLOAT_VECTOR, "dim": 2, "nullable": True}
+    rows = [{"id": i, "v": [i, 1] if i < 10 else None} for i in range(1500)]
+    table = on_relay(create(rows, index="HNSW", v=nullable))
+    relay.reach = reach
+    assert keys(table.nearest(table.branch(ORIGIN, 20))) == list(range(10))
+    assert all(template_values(each) == {"v0": [*range(10)]} for each in relay.sent("Query"))
+
+
 def test_a_search_of_many_calls_sees_one_state(on_engine, run, create, sdk, monkeypatch):
     monkeypatch.setattr("proxy.milvus.reads.scans.BATCH_ROWS", 10)
     name = create([{"id": i, "v": [i, 0], "n": 0} for i in range(40)], n=DataType.INT64)
@@ -296,5 +307,5 @@ def test_null_vectors_are_never_passed_off_as_zeros(on_engine, create, flushed):
     )
     near = table.branch(ORIGIN, 2)
     assert table.scan(outputs=["v"]) == [(np.ones(2, "<f4").tobytes(),), (None,)]
-    assert table.nearest(near) == [(1, 2), (2, None)]
+    assert table.nearest(near) == [(1, 2)]
     assert keys(table.hybrid(near, near)) == [1]

@@ -93,15 +93,40 @@ def test_every_route_ranks_as_pgvector(db, table, kind, operator, query):
 
     search = f"SELECT id, {distance} AS d FROM {name} ORDER BY d"
     assert db.execute(f"EXPLAIN {search}").fetchone()[0].startswith("Search")
-    check(search, ranked)
+    indexed = [each for each in ranked if each is not None]  # as pgvector's indexes skip NULL
+    check(search, indexed)
     for limit in range(1, len(ranked) + 2):
-        check(f"{search} LIMIT {limit}", ranked[:limit])
-    for offset in range(len(ranked)):
-        check(f"{search} LIMIT 2 OFFSET {offset}", ranked[offset : offset + 2])
+        check(f"{search} LIMIT {limit}", indexed[:limit])
+    for offset in range(len(indexed)):
+        check(f"{search} LIMIT 2 OFFSET {offset}", indexed[offset : offset + 2])
     check(f"{search}, id", ranked)
     check(f"{search}, id LIMIT {len(ranked) - 1}", ranked[:-1])
     in_sql = f"SELECT id, v {operator} q FROM {name}, CAST('{query}' AS {kind}) q ORDER BY 2"
     check(in_sql, ranked)
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "SELECT id FROM {0} ORDER BY v <-> '[1,2]' LIMIT 20",
+        "SELECT id FROM {0} ORDER BY v <=> '[1,2]' LIMIT 20",  # not the index's metric
+        "SELECT id + 0 FROM {0} t ORDER BY '[1,2]' <-> t.v",
+        "SELECT id, rank() OVER (ORDER BY v <-> '[1,2]') FROM {0} ORDER BY v <-> '[1,2]' LIMIT 20",
+        "SELECT id FROM {0} ORDER BY v <-> (SELECT v FROM {0} WHERE id = 1) LIMIT 20",
+        "SELECT b.id FROM {0} a, LATERAL (SELECT id FROM {0} ORDER BY v <-> a.v LIMIT 20) b"
+        " WHERE a.id = 1",
+    ],
+)
+def test_a_search_skips_null_vectors_whoever_ranks(db, table, sql):
+    name = table("vector", "<->")
+
+    def found():
+        return sorted(row[0] for row in db.execute(sql.format(name)))
+
+    assert found() == [0, 1, 2, 3, 4, 5, 6, 7, 9, 10]
+    with db.transaction(force_rollback=True):
+        db.execute(f"INSERT INTO {name} VALUES (11, NULL), (12, '[5,5]')")
+        assert found() == [0, 1, 2, 3, 4, 5, 6, 7, 9, 10, 12]
 
 
 def test_a_null_query_is_at_no_distance(db, table):

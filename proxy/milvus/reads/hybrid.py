@@ -18,28 +18,27 @@ from typing import Any
 import numpy as np
 
 from proxy.catalog.capabilities import Capabilities, Feature
-from proxy.catalog.schema import Storage
 from proxy.conditions.filters import all_of, one_of
 from proxy.errors import SqlError, State, not_supported
 from proxy.milvus import requests
-from proxy.milvus.reads.ranking import MAX_RANKED_ROWS, with_radius
+from proxy.milvus.reads.ranking import MAX_RANKED_ROWS, as_sent, check_branch, has_bounds
 from proxy.milvus.reads.reader import CollectionReader, Rows
 from proxy.milvus.reads.scans import paced
 from proxy.milvus.requests import Batch, Branch, Candidates, Explanation, Grouping, Hybrid, Part
 from proxy.milvus.rerankers import FunctionReranker, Place
 from proxy.milvus.translate.messages import add_grouping
+from proxy.milvus.transport import MilvusError
 
 Probe = Callable[[int, list[Any]], Awaitable[Candidates]]  # a branch's scores for these keys
 
 _MAX_TRIALS = 200_000
 _STEPS_PER_TURN = 2000  # of the event loop
 MAX_BRANCHES = 1024
-_UNGROUPABLE = (Storage.FLOAT, Storage.DOUBLE, Storage.ARRAY, Storage.JSON, Storage.UNKNOWN)
 
 
 async def hybrid(reader: CollectionReader, request: Hybrid) -> AsyncGenerator[Batch, None]:
     check_hybrid(request, reader.capabilities, reader.window)
-    branches = tuple(map(with_radius, request.branches))
+    branches = tuple(map(as_sent, request.branches))
     if branches != request.branches:
         request = replace(request, branches=branches)
     if request.explained:
@@ -52,7 +51,13 @@ async def hybrid(reader: CollectionReader, request: Hybrid) -> AsyncGenerator[Ba
 
 async def _fuse(reader: CollectionReader, request: Hybrid) -> Rows:
     message = reader.messages.hybrid(request)
-    return reader.hits(await reader.call("HybridSearch", message), request.source.outputs)
+    try:
+        return reader.hits(await reader.call("HybridSearch", message), request.source.outputs)
+    except MilvusError as error:
+        if "exceeds configured max group size" in error.message:
+            error.sqlstate = State.PROGRAM_LIMIT_EXCEEDED
+            error.hint = "Lower group_size, or raise Milvus's quotaAndLimits.limits.maxGroupSize."
+        raise
 
 
 def _rounded(rows: Rows, decimals: int) -> Rows:
@@ -79,7 +84,7 @@ async def _explained(reader: CollectionReader, request: Hybrid) -> AsyncGenerato
     async def probe(number: int, keys: list[Any]) -> Candidates:
         branch, among = request.branches[number], one_of(reader.collection.key, keys)
         narrow = replace(branch, filter=all_of(branch.filter, among), limit=len(keys))
-        return await _alone(reader, narrow, None)
+        return await _alone(reader, as_sent(narrow), None)
 
     values = rows.columns[source.outputs.index(read[0])][:] if read else [None] * len(rows)
     parts = await Breakdown(request, candidates).of(_scored(rows), values, probe)
@@ -105,7 +110,8 @@ def _scored(rows: Rows) -> Candidates:
     return dict(zip(rows.keys, rows.scores, strict=True))
 
 
-def check_hybrid(request: Hybrid, capabilities: Capabilities, window: int) -> None:
+def check_hybrid(request: Hybrid, can: Capabilities, window: int) -> None:
+    can.require(Feature.HYBRID, otherwise="Search one column, with ORDER BY column operator query.")
     branches = request.branches
     deepest = max([request.limit + request.offset, *(each.limit or 0 for each in branches)])
     if deepest > window:
@@ -119,26 +125,26 @@ def check_hybrid(request: Hybrid, capabilities: Capabilities, window: int) -> No
         raise SqlError(
             State.PROGRAM_LIMIT_EXCEEDED, f"a hybrid search has at most {MAX_BRANCHES} branches"
         )
-    if isinstance(request.reranker, FunctionReranker) and not capabilities.has(
-        Feature.RERANK_FUNCTIONS
-    ):
-        raise SqlError(  # it would skip the function, and use rrf
-            State.FEATURE_NOT_SUPPORTED,
-            f"Milvus {capabilities.version} has only the rerankers rrf and weighted",
-            hint="Use Milvus 2.6 or later.",
-        )
-    request.reranker.check([each.metric for each in branches])
+    for branch in branches:
+        check_branch(branch, can)
+    request.reranker.check([each.metric for each in branches], can)
     if request.grouping:
-        _check_grouping(request.grouping, deepest)
+        _check_grouping(request.grouping, branches, deepest, can)
 
 
-def _check_grouping(grouping: Grouping, groups: int) -> None:
+def _check_grouping(
+    grouping: Grouping, branches: Sequence[Branch], groups: int, can: Capabilities
+) -> None:
     field = grouping.field
-    if not field.dynamic and (field.storage in _UNGROUPABLE or field.storage.is_vector):
+    if not field.storage.row.is_discrete:
         raise not_supported(
             f'Milvus cannot group by column "{field.name}" ({field.type.label})',
             hint="Group by a text, integer or boolean column.",
         )
+    instead = "Put the search in a subquery, and use DISTINCT ON around it."
+    can.require(Feature.GROUPING, otherwise=instead)
+    if any(map(has_bounds, branches)):
+        can.require(Feature.GROUPED_RANGES, otherwise=instead)
     if groups * (grouping.size or 1) > MAX_RANKED_ROWS:
         raise SqlError(
             State.PROGRAM_LIMIT_EXCEEDED,

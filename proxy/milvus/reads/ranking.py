@@ -2,14 +2,18 @@
 
 Usually that is one Search call. But Milvus's answer is not always what sorting the table gives:
 
-- It leaves out NULL vectors, sparse rows that share no term with the query, scores that overflow,
-  and whatever an approximate index overlooks.
+- It leaves out sparse rows that share no term with the query, scores that overflow, and whatever
+  an approximate index overlooks.
 - It gives a vector of zeros the cosine 0, which is the middle of the ranking. In pgvector its
-  distance is NaN, which comes after all numbers and before NULL.
+  distance is NaN, which comes after all numbers.
 
 Either shows in the answer itself: it is short, or it reaches down to a score of 0. Only then is
 Milvus asked more, first to confirm the doubt, and then for the vectors of the rows that it has not
 ranked well. Those are ranked here.
+
+Rows whose vector is NULL are left out, as by pgvector's indexes. No filter can count them, so a
+count cannot confirm that a short answer from a nullable column lacks rows. There the search itself
+goes on, until it finds no more.
 """
 
 import math
@@ -20,6 +24,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from proxy.catalog.capabilities import Capabilities, Feature
 from proxy.catalog.metrics import Metric
 from proxy.catalog.schema import Field
 from proxy.conditions.filters import all_of, one_of
@@ -31,33 +36,40 @@ from proxy.milvus.transport import Fault, MilvusError
 from proxy.pgtypes import Sparse
 
 MAX_RANKED_ROWS = 1_000_000
+# A server refuses a search that asks for more rows than one of these.
+_CANDIDATE_COUNTS = ("ef", "search_list", "reorder_k", "itopk_size")
+_ALL_LISTS = 65_536  # the most that an IVF index has
 _ZERO = 1e-18  # a vector too short to have a length in float32 scores less than this
 
 Rank = tuple[int, float]  # as PostgreSQL sorts distances
 _NAN: Rank = 1, 0.0
-_NULL: Rank = 2, 0.0
 
 
 class Hit(NamedTuple):
     key: Any
-    score: float | None
+    score: float
 
 
 async def nearest(reader: CollectionReader, request: Nearest) -> AsyncGenerator[Batch, None]:
     branch, outputs, offset = request.branch, request.source.outputs, request.offset
+    check_branch(branch, reader.capabilities)
     depth = None if branch.limit is None else branch.limit + offset
-    branch = replace(with_radius(branch), limit=depth)
+    branch = replace(branch, limit=depth)
     if _has_negative_weight(branch) and not (request.raw or has_bounds(branch)):
         rows: Rows | None = Rows((), ())  # Milvus would refuse it, so all rows are measured
     else:
         rows = await _in_one_call(reader, branch, outputs)
-    found = await _in_pages(reader, branch) if rows is None else rows
-    if not request.raw and await _is_misranked(reader, branch, found):
+    found = await _in_pages(reader, branch, Rows((), ())) if rows is None else rows
+    may_lack = not request.raw and _may_lack(reader, branch, found)
+    if may_lack and branch.field.nullable and not _skips_vectors(branch):
+        found, may_lack = await _search_on(reader, branch, found), False
+    lacks = may_lack and await count_of(reader, branch.filter) > len(found)
+    if lacks or (not request.raw and await _is_misranked(reader, branch, found)):
         hits = await _measure(reader, branch, found)
-    elif rows is None:
+    elif found is not rows:
         hits = list(map(Hit, found.keys, found.scores))
     else:
-        async for batch in paced(rows, offset):
+        async for batch in paced(found, offset):
             yield batch
         return
     keys, scores = [hit.key for hit in hits[offset:]], [hit.score for hit in hits[offset:]]
@@ -69,39 +81,66 @@ async def _in_one_call(
     reader: CollectionReader, branch: Branch, outputs: Sequence[Field]
 ) -> Rows | None:
     """The hits with their columns, or None if they do not fit one reply."""
-    if branch.limit is None or branch.limit > min(reader.window, rows_per_call(outputs)):
-        return None
+    page = min(reader.window, rows_per_call(outputs))
+    first = branch if branch.limit and branch.limit <= page else replace(branch, limit=page)
     try:
-        return await reader.search(branch, outputs)
+        rows = await reader.search(as_sent(first), outputs)
     except MilvusError as error:
         if error.fault is not Fault.TOO_LARGE:
             raise
         return None
+    return rows if first is branch or len(rows) < page else None
 
 
-async def _in_pages(reader: CollectionReader, branch: Branch) -> Rows:
-    """The keys and scores of the hits."""
+async def _in_pages(reader: CollectionReader, branch: Branch, known: Rows) -> Rows:
+    """The keys and scores of the hits, which go on from those that are known."""
     depth = min(branch.limit or MAX_RANKED_ROWS + 1, MAX_RANKED_ROWS + 1)
-    hits: list[tuple[Any, float]] = []
+    hits, searched = list(map(Hit, known.keys, known.scores)), known.searched
     while len(hits) < depth:
         # Leaving out what was seen, rather than going on from a score, loses no ties.
         unseen = one_of(reader.collection.key, [key for key, _ in hits], negated=True)
         asked = min(reader.window, depth - len(hits))
         step = replace(branch, filter=all_of(branch.filter, unseen), limit=asked)
-        request = reader.messages.search(step, ())
+        request = reader.messages.search(as_sent(step), ())
         reply = await reader.call_in_snapshot("Search", request, request.search_params)
         rows = reader.hits(reply, ())
-        hits += zip(rows.keys, rows.scores, strict=True)
+        hits += map(Hit, rows.keys, rows.scores)
+        searched = max(searched, rows.searched)
         if len(rows) < asked:
             break
     _check_size(len(hits))
-    if len(hits) > reader.window:  # an approximate index may turn up a better row on a later page
-        hits.sort(key=lambda hit: _rank(branch.metric, hit[1]))
-    return Rows([key for key, _ in hits], (), [score for _, score in hits])
+    # An approximate index may turn up a better row on a later page.
+    hits.sort(key=lambda hit: _rank(branch.metric, hit.score))
+    return Rows([key for key, _ in hits], (), [score for _, score in hits], searched)
 
 
-def _rank(metric: Metric, score: float | None) -> Rank:
-    return _NULL if score is None else _NAN if math.isnan(score) else (0, metric.sign * score)
+async def _search_on(reader: CollectionReader, branch: Branch, found: Rows) -> Rows:
+    """The hits, with those that the index overlooked. If there are none, the same object."""
+    if "nprobe" in branch.options:
+        branch = replace(branch, options={**branch.options, "nprobe": _ALL_LISTS})
+    while len(more := await _in_pages(reader, branch, found)) > len(found):
+        found = more
+    return found
+
+
+def _rank(metric: Metric, score: float) -> Rank:
+    return _NAN if math.isnan(score) else (0, metric.sign * score)
+
+
+def _may_lack(reader: CollectionReader, branch: Branch, found: Rows) -> bool:
+    """Whether a short answer may have left out rows that pass the filter and have a vector."""
+    if len(found) == branch.limit or 0 < found.searched == len(found):
+        return False
+    if branch.metric is Metric.BM25 or has_bounds(branch):
+        return False  # these ask for the rows that match, and no others
+    return _skips_vectors(branch) or not reader.was_exhaustive(found)
+
+
+def _skips_vectors(branch: Branch) -> bool:
+    """Whether no search finds some rows: those without a term in common, or too far to measure."""
+    if isinstance(query := branch.query, bytes):
+        return bool(np.square(np.frombuffer(query, "<f4"), dtype=float).sum() > _LARGEST)
+    return isinstance(query, Sparse)
 
 
 def _doubtful(branch: Branch, found: Rows) -> dict[Any, float]:
@@ -115,16 +154,14 @@ def _doubtful(branch: Branch, found: Rows) -> dict[Any, float]:
 
 
 async def _is_misranked(reader: CollectionReader, branch: Branch, found: Rows) -> bool:
-    """Whether sorting the table would give other rows than the search, or another order."""
-    query, metric, is_full = branch.query, branch.metric, len(found) == branch.limit
-    if metric is Metric.BM25 or (isinstance(query, Sparse) and has_bounds(branch)):
-        return False  # these ask for the rows that match, and no others
-    if not (is_full or has_bounds(branch)) and await count_of(reader, branch.filter) > len(found):
-        return True
+    """Whether sorting the table would put some of the hits elsewhere."""
+    query, metric = branch.query, branch.metric
+    if isinstance(query, Sparse) and has_bounds(branch):
+        return False
     if isinstance(query, str) or not (doubtful := _doubtful(branch, found)):
         return False
     if isinstance(query, Sparse):
-        return is_full
+        return len(found) == branch.limit
     async with aclosing(fetch(reader, [branch.field], list(doubtful))) as batches:
         async for batch in batches:
             exact = metric.scores(query, batch.columns[0])
@@ -150,8 +187,12 @@ async def _measure(reader: CollectionReader, branch: Branch, found: Rows) -> lis
     async with aclosing(scan(reader, Scan(source, branch.filter, None, 0))) as batches:
         async for batch in batches:
             keys, vectors = batch.columns
-            scores = (each and float(np.float32(each)) for each in metric.scores(query, vectors))
-            new = [hit for hit in map(Hit, keys, scores) if hit.key not in sound]
+            scored = zip(keys, metric.scores(query, vectors), strict=True)
+            new = [
+                Hit(key, float(np.float32(score)))
+                for key, score in scored
+                if score is not None and key not in sound
+            ]
             hits += [hit for hit in new if ring.holds(hit.score)] if has_bounds(branch) else new
             if limit and len(hits) > 2 * limit:
                 hits = sorted(hits, key=lambda hit: _rank(metric, hit.score))[:limit]
@@ -175,6 +216,16 @@ def _has_negative_weight(branch: Branch) -> bool:
     return isinstance(branch.query, Sparse) and min(branch.query.values, default=0) < 0
 
 
+def check_branch(branch: Branch, can: Capabilities) -> None:
+    """Refuse a kind of search that the release lacks."""
+    if branch.metric is Metric.BM25:
+        can.require(Feature.FULL_TEXT)
+    elif isinstance(branch.query, Sparse):
+        can.require(Feature.SPARSE_VECTORS)
+    if has_bounds(branch):
+        can.require(Feature.RANGE_SEARCH)
+
+
 def _check_size(rows: int) -> None:
     if rows > MAX_RANKED_ROWS:
         raise SqlError(
@@ -195,8 +246,8 @@ class Ring:
     near: float
     far: float
 
-    def holds(self, score: float | None) -> bool:
-        return score is not None and self.near <= self.sign * score < self.far
+    def holds(self, score: float) -> bool:
+        return self.near <= self.sign * score < self.far
 
     def too_near(self, score: float) -> bool:
         return self.sign * score < self.near
@@ -229,8 +280,15 @@ def ring_of(branch: Branch) -> Ring:
     return ring
 
 
-def with_radius(branch: Branch) -> Branch:
-    """Check the bounds, and complete them: a server ignores or refuses a lone range_filter."""
-    if not has_bounds(branch):
+def as_sent(branch: Branch) -> Branch:
+    """The branch of one call, with its options completed as a server needs them."""
+    options, limit = branch.options, branch.limit or 0
+    if not options:
         return branch
-    return replace(branch, options={"radius": ring_of(branch).sign * _LARGEST, **branch.options})
+    changed: dict[str, float] = {
+        name: limit for name in _CANDIDATE_COUNTS if int(options.get(name, limit)) < limit
+    }
+    ring = ring_of(branch) if has_bounds(branch) else None
+    if ring and "radius" not in options:  # a server ignores or refuses a lone range_filter
+        changed["radius"] = ring.sign * _LARGEST
+    return replace(branch, options={**options, **changed}) if changed else branch

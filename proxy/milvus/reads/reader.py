@@ -1,12 +1,13 @@
 """The single calls that reads are made of."""
 
 import asyncio
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
-from proxy.catalog.capabilities import Capabilities
+from proxy.catalog.capabilities import Capabilities, Feature
 from proxy.catalog.schema import Field, Storage
 from proxy.errors import SchemaChanged, SqlError, State
 from proxy.milvus.protos import Message, add_pairs, common_pb, milvus_pb
@@ -16,6 +17,7 @@ from proxy.milvus.translate.messages import Messages
 from proxy.milvus.transport import Fault, MilvusError, Transport
 
 BATCH_ROWS = 2048
+_FEWEST_INDEXED_ROWS = 1024  # a server builds no index for a smaller segment
 
 
 @dataclass(slots=True)
@@ -25,6 +27,7 @@ class Rows:
     keys: Sequence[Any]
     columns: Sequence[ReplyColumn | Sequence[Any]]
     scores: Sequence[float] = ()
+    searched: int = 0  # the rows of the segments that a search went through, if Milvus says
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -46,8 +49,15 @@ class CollectionReader:
     """One read's access to its collection."""
 
     def __init__(
-        self, transport: Transport, capabilities: Capabilities, policy: Policy, source: Source
+        self,
+        transport: Transport,
+        capabilities: Capabilities,
+        policy: Policy,
+        source: Source,
+        flushed_rows: float = math.inf,
     ) -> None:
+        """`flushed_rows` are those in the collection's flushed segments, dead ones included."""
+        self._flushed_rows = flushed_rows
         self._transport = transport
         self._load_on_use = policy.load_on_use
         self.capabilities = capabilities
@@ -59,6 +69,20 @@ class CollectionReader:
     @property
     def reply_bytes(self) -> int:
         return self._transport.reply_bytes
+
+    def fills(self, limit: int) -> bool:
+        """Whether a query with this limit surely gives the first rows, and fewer only at the end.
+
+        A flushed segment that holds a key twice counts both against the limit, and one is sent.
+        """
+        is_safe = self.collection.key.auto_id or self._flushed_rows < limit
+        return is_safe and self.capabilities.has(Feature.SHORT_REPLIES)
+
+    def was_exhaustive(self, found: Rows) -> bool:
+        """Whether a search compared the query with every row, rather than ask an index."""
+        can = self.capabilities
+        is_small = (found.searched or self._flushed_rows) < _FEWEST_INDEXED_ROWS
+        return can.has(Feature.EXACT_SEARCH) or (is_small and can.has(Feature.SHORT_REPLIES))
 
     async def call(self, method: str, request: Message) -> Message:
         try:
@@ -74,21 +98,25 @@ class CollectionReader:
 
     async def call_in_snapshot(self, method: str, request: Message, options: Message) -> Message:
         """Make a call of an iterator, all of which see one state. `options` are the request's."""
+        if not self.capabilities.has(Feature.SNAPSHOTS):
+            return await self.call(method, request)
         add_pairs(options, iterator=True)
         request.guarantee_timestamp = self.snapshot or request.guarantee_timestamp
         reply = await self.call(method, request)
-        self.snapshot = self.snapshot or reply.session_ts
+        # An iterator that names a time reads at that time, and is told no other.
+        self.snapshot = self.snapshot or reply.session_ts or request.guarantee_timestamp
         return reply
 
     def hits(self, reply: Message, outputs: Sequence[Field]) -> Rows:
         results = reply.results
         if not (scores := results.scores):
-            return Rows((), [() for _ in outputs])
+            return Rows((), [() for _ in outputs], (), results.all_search_count)
         textual = self.collection.key.storage is Storage.VARCHAR
         keys = results.ids.str_id.data if textual else numbers(results.ids.int_id.data)
         if len(keys) != len(scores):
             raise SchemaChanged(self.collection.name)
-        return Rows(keys, self._columns(results.fields_data, outputs, keys), numbers(scores))
+        columns = self._columns(results.fields_data, outputs, keys)
+        return Rows(keys, columns, numbers(scores), results.all_search_count)
 
     def rows(self, reply: Message, outputs: Sequence[Field]) -> Rows:
         data = reply.fields_data

@@ -1,4 +1,10 @@
-"""Reads without a vector: scans in key order, rows by key, and counts."""
+"""Reads without a vector: scans in key order, rows by key, and counts.
+
+A server lets clients store a key twice. A page may then be short, though more rows follow, and a
+plain query with a limit may skip some. So a read that fits one page is one call where that cannot
+happen, as `CollectionReader.fills` tells, or where it lists its keys. Elsewhere it is an iterator,
+which skips nothing, and ends with its limit or with an empty page.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
@@ -65,8 +71,10 @@ class Cursor:
                 size.shrink(error, asked)
         rows = reader.rows(reply, outputs)
         size.learn(reader.reply_bytes, len(rows))
+        # A longer scan reads its empty page, at which the embedded engine lets its snapshot go.
+        is_all = self._after is ALWAYS and len(rows) < asked and reader.fills(asked)
+        self.exhausted = is_all or not rows
         rows.keys = rows.keys[:limit]  # a server may send more than it was asked for
-        self.exhausted = not rows  # a page may be short where a server holds keys twice
         if rows.keys:
             self._after = filters.compare(reader.collection.key, ">", rows.keys[-1])
         return rows
@@ -85,17 +93,20 @@ async def scan(reader: CollectionReader, request: Scan) -> AsyncGenerator[Batch,
         async for batch in paced(whole, request.offset):
             yield batch
         return
-    cursor = Cursor(reader, request.filter)
-    await cursor.skip(request.offset)
-    size = _PageSize(rows_per_call(outputs))
+    cursor, size = Cursor(reader, request.filter), _PageSize(rows_per_call(outputs))
+    unwanted = request.offset if request.offset < size.rows else 0  # these cost less than a call
+    await cursor.skip(request.offset - unwanted)
+    left = None if left is None else left + unwanted
     rows = None if cursor.exhausted else await cursor.next(outputs, size, left)
     while rows:
         left = None if left is None else left - len(rows)
         # Milvus finds the next page while this one is sent.
-        ahead = None if left == 0 else asyncio.create_task(cursor.next(outputs, size, left))
+        is_last = left == 0 or cursor.exhausted
+        ahead = None if is_last else asyncio.create_task(cursor.next(outputs, size, left))
         try:
-            async for batch in paced(rows):
+            async for batch in paced(rows, unwanted):
                 yield batch
+            unwanted = max(0, unwanted - len(rows))
             rows = await ahead if ahead else None
         finally:
             _abandon(ahead)
@@ -109,12 +120,12 @@ async def _in_one_call(reader: CollectionReader, request: Scan) -> Rows | None:
     limit: int | None
     if listed and listed <= page:
         limit = None
-    elif end and end <= page:
+    elif end and end <= page and reader.fills(end):
         limit = end
     elif filters.can_be_named(reader.collection.key.name):
         return None
-    else:
-        limit = reader.window  # no filter could say where a second page starts
+    else:  # no filter could say where a second page starts
+        limit = min(end or reader.window, reader.window)
     try:
         reply = await reader.call("Query", reader.messages.query(request.filter, outputs, limit))
     except MilvusError as error:
@@ -122,9 +133,8 @@ async def _in_one_call(reader: CollectionReader, request: Scan) -> Rows | None:
             raise
         return None
     rows = reader.rows(reply, outputs)
-    # A server that holds a key twice counts both against the limit, and sends one.
-    may_lack = limit is not None and len(rows) > 0 and len(rows) != end
-    if may_lack and await count_of(reader, request.filter) > len(rows):
+    is_all = limit is None or len(rows) in (0, end) or (len(rows) < limit and reader.fills(limit))
+    if not is_all and await count_of(reader, request.filter) > len(rows):
         return None
     rows.keys = rows.keys[:end]
     return rows
@@ -145,6 +155,9 @@ def _named_keys(where: Filter) -> int | None:
             return 1
         case filters.AllOf(parts):
             return next(filter(None, map(_named_keys, parts)), None)
+        case filters.AnyOf(parts):
+            counts = list(map(_named_keys, parts))
+            return sum(filter(None, counts)) if all(counts) else None
     return None
 
 
@@ -160,7 +173,7 @@ async def fetch(
     reader: CollectionReader,
     outputs: Sequence[Field],
     keys: Sequence[Any],
-    scores: Sequence[float | None] = (),
+    scores: Sequence[float] = (),
 ) -> AsyncGenerator[Batch, None]:
     """The rows of those keys that exist, in the order of `keys`."""
     size = _PageSize(rows_per_call(outputs))
@@ -184,7 +197,7 @@ async def fetch(
         start += len(wanted)
 
 
-def _in_order(rows: Rows, keys: Sequence[Any], scores: Sequence[float | None]) -> Batch:
+def _in_order(rows: Rows, keys: Sequence[Any], scores: Sequence[float]) -> Batch:
     places = {key: place for place, key in enumerate(rows.keys)}
     order = [places[key] for key in keys if key in places]
     columns = [column[:] for column in rows.columns]

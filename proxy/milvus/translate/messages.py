@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from proxy.catalog.capabilities import Capabilities
+from proxy.catalog.capabilities import Capabilities, Feature
 from proxy.catalog.schema import Field
 from proxy.conditions.filters import Filter
 from proxy.errors import SqlError, State
@@ -23,6 +23,7 @@ from proxy.milvus.translate.columns import sparse_bytes, stored_name
 from proxy.milvus.translate.expressions import render
 from proxy.milvus.translate.schemas import DATA_TYPES
 from proxy.pgtypes import Bits, Sparse
+from proxy.pgtypes.datetimes import iana_name
 
 _BLANKS_KEPT = 256
 # Where a template value goes: alone, and as an element of a list.
@@ -76,7 +77,8 @@ def _blank_search(scope: _Scope, tuning: _Tuning) -> bytes:
         topk=limit,
         metric_type=metric,
         anns_field=field,
-        timezone=timezone,
+        # A server refuses any but IANA's names. The filter's times are in UTC, whatever the zone.
+        timezone=timezone and iana_name(timezone),
         params=options.decode(),
     )
     return bytes(request.SerializeToString())
@@ -151,11 +153,9 @@ class Messages:
     def page(self, where: Filter, outputs: Sequence[Field], limit: int) -> Message:
         """An iterator's next rows. A server may send fewer or more."""
         request = self.query(where, outputs, limit)
-        add_pairs(
-            request.query_params,
-            reduce_stop_for_best=True,
-            collection_id=self._collection.identity or None,
-        )
+        add_pairs(request.query_params, reduce_stop_for_best=True)
+        if self._capabilities.has(Feature.SNAPSHOTS):
+            add_pairs(request.query_params, collection_id=self._collection.identity or None)
         return request
 
     def query(self, where: Filter, outputs: Sequence[Field], limit: int | None = None) -> Message:
