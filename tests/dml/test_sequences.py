@@ -97,7 +97,7 @@ def test_two_proxies_never_draw_the_same_value(proxy, relayed_proxy, relay, t):
         with each.connect() as own, own.transaction(force_rollback=True):
             return [key for _ in range(6) for (key,) in rows(own, sql)]
 
-    relay.delay("Upsert", 0.2)  # so that the other claims the same range meanwhile
+    relay.delay("Upsert", 0.2, system=True)  # so that the other claims the same range meanwhile
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(draw_many, relayed_proxy)
         assert relay.held.wait(10)

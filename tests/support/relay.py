@@ -26,7 +26,8 @@ _UNLIMITED = [("grpc.max_send_message_length", -1), ("grpc.max_receive_message_l
 class Relay:
     """`requests` holds (method, message) pairs. `clear()` empties it and removes the hooks.
 
-    `faults` names those to play, in the place of the release's own.
+    `faults` names those to play, in the place of the release's own. The calls that a proxy makes
+    for its own records go to `system_requests`, and meet only the hooks that say `system`.
     """
 
     def __init__(self, upstream, release="v2.6.0", faults=None, credentials=None):
@@ -40,7 +41,7 @@ class Relay:
         else:
             self._channel = grpc.insecure_channel(address.netloc or upstream, _UNLIMITED)
         self._stub = milvus_pb2_grpc.MilvusServiceStub(self._channel)
-        self.requests = []
+        self.requests, self.system_requests = [], []
         self.clear()
         self._server = grpc.server(ThreadPoolExecutor(32), options=_UNLIMITED)
         handlers = {method.name: self._handler(method) for method in _SERVICE.methods}
@@ -57,6 +58,7 @@ class Relay:
 
     def clear(self):
         self.requests.clear()
+        self.system_requests.clear()
         self.metadata = {}  # of the latest call
         self.window = 16384
         self.max_output = 100 << 20  # bytes in the reply to a Query
@@ -69,16 +71,16 @@ class Relay:
     def sent(self, method):
         return [message for name, message in self.requests if name == method]
 
-    def delay(self, method, seconds):
-        self._delays[method] = seconds
+    def delay(self, method, seconds, *, system=False):
+        self._delays[_hook(method, system)] = seconds
 
-    def fail(self, method, code, reason="injected", times=1_000_000, after=0):
+    def fail(self, method, code, reason="injected", times=1_000_000, after=0, *, system=False):
         """Let `after` calls pass, then answer with a Milvus error code or a grpc.StatusCode."""
-        self._failures[method] = (code, reason, iter(range(-after, times)))
+        self._failures[_hook(method, system)] = (code, reason, iter(range(-after, times)))
 
-    def lose_reply(self, method):
+    def lose_reply(self, method, *, system=False):
         """Carry such calls out, but break the connection before the answer."""
-        self._lost.add(method)
+        self._lost.add(_hook(method, system))
 
     def close(self):
         self._server.stop(0).wait()
@@ -95,12 +97,16 @@ class Relay:
 
         def handle(raw, context):
             parse = getattr(milvus_pb2, method.input_type.name).FromString
-            self.requests.append((method.name, parse(raw)))
-            self.metadata = dict(context.invocation_metadata())
+            request = parse(raw)
+            name = getattr(request, "collection_name", "")
+            is_system = name == "_pgmilvus_system" or method.name == "AllocTimestamp"
+            (self.system_requests if is_system else self.requests).append((method.name, request))
+            if not is_system:
+                self.metadata = dict(context.invocation_metadata())
             try:
-                self._run_hooks(method.name, context)
+                self._run_hooks(hook := _hook(method.name, is_system), context)
                 reply = self._answer(method.name, parse(raw), context)
-                if method.name in self._lost:
+                if hook in self._lost:
                     context.abort(grpc.StatusCode.UNAVAILABLE, "connection reset")
                 return reply
             except Refusal as refusal:
@@ -148,13 +154,27 @@ class Relay:
         return Call(self, method, request, send).play(played)
 
 
+def _hook(method, system):
+    return f"system {method}" if system else method
+
+
 def _options_of(request):
     for each in request, *getattr(request, "requests", ()):
         for name in "search_params", "rank_params", "query_params":
             yield pairs(getattr(each, name, ()))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--release", help="put a relay that plays this release before every proxy")
+
+
 @pytest.fixture(scope="session")
-def relay(milvus_uri):
-    with Relay(milvus_uri, faults=()) as server:
+def release(pytestconfig):
+    """Unless one is asked for, a release that has both timestamptz and the faults of early 2.6."""
+    return pytestconfig.getoption("release") or "v2.6.8"
+
+
+@pytest.fixture(scope="session")
+def relay(milvus_uri, release, pytestconfig):
+    with Relay(milvus_uri, release, None if pytestconfig.getoption("release") else ()) as server:
         yield server

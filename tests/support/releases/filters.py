@@ -4,6 +4,7 @@ import json
 import re
 from functools import wraps
 
+import numpy as np
 from pymilvus.grpc_gen import schema_pb2 as types
 
 from tests.support.releases.calls import UNEXPECTED, Refusal, fault, invalid, is_on, pairs, tripwire
@@ -133,6 +134,13 @@ def no_iso_literals(call, test):
         raise _Malformed(f"extraneous input '{test.operands[1]}'")
 
 
+@fault(FILTERED, "parser/planparserv2/parser_visitor.go, int64OverflowError", before="2.6")
+@each_test
+def no_literal_for_the_least_integer(call, test):
+    if str(-(2**63)) in test.operands:
+        raise _Malformed(f'strconv.ParseInt: parsing "{2**63}": value out of range')
+
+
 def _refuse_names(test, names):
     for name in test.name, *test.operands:
         if name in names or (name.isupper() and name.lower() in names):
@@ -146,7 +154,7 @@ def keywords_of_2_6(call, test):
     _refuse_names(test, {"minimum_should_match", "text_match_fuzzy", *shapes})
 
 
-@fault(FILTERED, "parser/planparserv2/Plan.g4", since="3.0")
+@fault(FILTERED, "parser/planparserv2/Plan.g4, #54770", since="3.0", before="3.0.5")
 @each_test
 def keywords_of_3_0(call, test):
     matches = (f"match_{each}" for each in ("all", "any", "least", "most", "exact"))
@@ -181,8 +189,11 @@ def rare_han_loses_its_high_bits(call, test):
             raise _Malformed("invalid syntax")
         return literal(chr(low))[1:-1]
 
-    for tokens in test.keys, test.operands:
-        tokens[:] = [_RARE_HAN.sub(shortened, each) for each in tokens]
+    # It leaves a filter alone that has an escape which it does not know.
+    escapes = re.findall(r"\\(.)", test.where.text) if _RARE_HAN.search(str(test)) else ()
+    if all(each in "\\ntrf\"'" for each in escapes):
+        for tokens in test.keys, test.operands:
+            tokens[:] = [_RARE_HAN.sub(shortened, each) for each in tokens]
 
 
 @fault(FILTERED, "parser/planparserv2/parser_visitor.go, getColumnInfoFromJSONIdentifier")
@@ -304,6 +315,16 @@ def json_numbers_of_two_types_lose_rows(call):
             raise tripwire("a JSON path that equals an integer or a float")
 
 
+@fault(FILTERED, "#51568, #51627", since="2.6.7", before="2.6.21")
+def json_values_of_two_types_are_merged(call):
+    for group in (group for where in filters_of(call) for group in where.groups):
+        merged = ("==", "in") if group.word == "or" else ("!=", "not in")
+        tests = [e for e in group.operands if isinstance(e, Test) and e.operator in merged]
+        kinds = {(e.subject, type(v)) for e in tests if _path(call, e)[1] for v in e.values}
+        if len(kinds) > len(dict(kinds)):
+            raise tripwire("values of two types for one JSON path, which it makes one list")
+
+
 # What the planner and the query nodes get wrong
 
 
@@ -347,12 +368,15 @@ def two_timestamps_cannot_be_compared(call, test):
         raise Refusal(UNEXPECTED, "unsupported left datatype:TIMESTAMPTZ of compare expr")
 
 
-@fault(FILTERED, "#51130", before="2.6.20")
+@fault(FILTERED, "#51069, #51130", before="2.6.20")
 @each_test
-def float_arrays_miss_their_elements(call, test):
-    seeks_float = "_contains" in test.operator and float in map(type, test.values)
-    if seeks_float and call.field(test.name).data_type == types.Array:
-        raise tripwire("a float in an array")
+def float_arrays_are_compared_as_doubles(call, test):
+    if "_contains" in test.operator and call.field(test.name).element_type == types.Float:
+        held = [each for each in test.values if float(np.float32(each)) == each]
+        if len(held) < len(test.values) and (not held or test.operator.endswith("_all")):
+            test.also("and", f"array_length({test.name}) < 0")
+        elif len(held) < len(test.values):
+            test.operands = [",", literal(held), ")"]
 
 
 @fault(FILTERED, "#53897", before="2.6.26")

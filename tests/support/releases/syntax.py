@@ -1,12 +1,13 @@
 """A filter as AND, OR and NOT over tests, each of which a fault can replace with other text."""
 
 import ast
+import json
 import re
 from dataclasses import dataclass
 
 _TOKEN = re.compile(
-    r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|\{\s*\w+\s*\}|-?\d[\d.]*(?:[eE][-+]?\d+)?"""
-    r"|[$\w]+|[<>=!]=|&&|\|\||\S",
+    r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|\{\s*\w+\s*\}"""
+    r"|-\d+ - \d+|-?\d[\d.]*(?:[eE][-+]?\d+)?|[$\w]+|[<>=!]=|&&|\|\||\S",
     re.DOTALL,
 )
 _WORDS = {"&&": "and", "||": "or", "!": "not"}
@@ -71,8 +72,8 @@ class Test:
     A function is the operator of its first argument. `nots` counts the NOTs above the test.
     """
 
-    def __init__(self, tokens, nots, templates):
-        self.nots, self._templates, self._around = nots, templates, ("", "")
+    def __init__(self, where, tokens, nots):
+        self.where, self.nots, self._around = where, nots, ("", "")
         self.function = tokens[0].lower() if tokens[1:2] == ["("] else None
         self.name, *rest = tokens[2:] if self.function else tokens
         self.keys, words = [], []
@@ -89,7 +90,7 @@ class Test:
 
     @property
     def templates(self):
-        return [self._templates.get(e.strip("{ }")) for e in self.operands if is_template(e)]
+        return [self.where.templates.get(e.strip("{ }")) for e in self.operands if is_template(e)]
 
     @property
     def values(self):
@@ -101,7 +102,8 @@ class Test:
             elif token.lower() in ("true", "false"):
                 found.append(token.lower() == "true")
             elif token.lstrip("-")[:1].isdigit():
-                found.append(int(token) if token.lstrip("-").isdigit() else float(token))
+                first, *less = map(json.loads, token.split(" - "))
+                found.append(first - sum(less))
         return found
 
     def also(self, word, condition):
@@ -120,7 +122,7 @@ class Filter:
     def __init__(self, request):
         self._request, self._slot = request, "dsl" if hasattr(request, "dsl") else "expr"
         self.text, self.tests, self.groups = getattr(request, self._slot), [], []
-        self._templates, self._tokens = template_values(request), _TOKEN.findall(self.text)[::-1]
+        self.templates, self._tokens = template_values(request), _TOKEN.findall(self.text)[::-1]
         try:
             self.tree = self._joined("or", 0)
         except (ValueError, IndexError, RecursionError):
@@ -158,5 +160,5 @@ class Filter:
         while depth or self._next() not in _ENDS:
             tokens.append(self._tokens.pop())
             depth += _BRACKETS.get(tokens[-1], 0)
-        self.tests.append(Test(tokens, nots, self._templates))
+        self.tests.append(Test(self, tokens, nots))
         return self.tests[-1]
