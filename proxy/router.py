@@ -81,6 +81,8 @@ class Routed(Prepared):
     ) -> Result:
         plan, replans, watcher = self._plan, 0, WATCHER.get()
         while True:
+            if context.account.rights.apply:
+                await dml.require_privileges(context, self._statement)
             if watcher:
                 watcher.follow(plan)
             try:

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from itertools import islice, takewhile
 from typing import Any, TypeVar
 
-from sqlparse_ext import parse_ddl, parse_dml, parse_session
+from sqlparse_ext import parse_ddl, parse_dml, parse_roles, parse_session
 from sqlparse_ext import statements as st
 from sqlparse_ext.dml import Change
 from sqlparse_ext.errors import INVALID_CURSOR_DEFINITION, SYNTAX_ERROR, ParseError, too_deep
 from sqlparse_ext.parse_expressions import read_type
 from sqlparse_ext.parse_query import read_blocks
 from sqlparse_ext.reader import Node, Reader, scalar_text, unwrap
+from sqlparse_ext.roles import WITH_PASSWORDS, hide_password, without_strings
 
 _T = TypeVar("_T")
 
@@ -39,6 +40,14 @@ def parse(sql: str, *, any_depth: bool = False) -> tuple[st.Statement, ...]:
     With `any_depth`, for text that PostgreSQL will run, the end of a long chain of operators reads
     as Opaque, as it does in every query that is more than a `Select`.
     """
+    try:
+        return _statements(sql, any_depth)
+    except ParseError as error:
+        hide_password(error, sql)
+        raise
+
+
+def _statements(sql: str, any_depth: bool) -> tuple[st.Statement, ...]:
     reader, statements = Reader(sql), []
     for raw in reader.source.statements:
         statements.append(_statement(reader, raw["stmt"], _statement_span(reader, raw)))
@@ -72,9 +81,12 @@ def _statement(reader: Reader, node: Node, span: st.Span) -> st.Statement:
         command = _command(reader, kind, fields)
     # EXECUTE binds the parameters of a PREPARE.
     parameters = [] if kind == "PrepareStmt" else _within(reader.extensions.parameters, span)
+    is_secret = kind in WITH_PASSWORDS
     return st.Statement(
         command=command,
-        text=reader.sql[span.start : span.end],
+        text=without_strings(reader.tokens, span)
+        if is_secret
+        else reader.sql[span.start : span.end],
         position=span.start,
         parameter_count=max((number for _, number in parameters), default=0),
         kind=kind,
@@ -181,6 +193,7 @@ _WRAPPERS: dict[str, Callable[[Reader, Node, st.Statement], st.Command]] = {
 _READERS: dict[str, Callable[[Reader, Node], st.Command]] = {
     **parse_dml.READERS,
     **parse_ddl.READERS,
+    **parse_roles.READERS,
     **parse_session.READERS,
     "SelectStmt": lambda reader, node: st.Query(
         None if "withClause" in node else reader.block.select

@@ -1,10 +1,10 @@
-"""Statements that define tables, indexes, views, databases, partitions and aliases."""
+"""Statements that define tables, indexes, views, databases, partitions, aliases and roles."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from proxy.ddl import immediate, tables, views
+from proxy.ddl import grants, immediate, roles, tables, views
 from proxy.errors import SqlError, State, not_supported
 from proxy.expressions.bindings import Argument
 from proxy.pgtypes import TEXT
@@ -14,6 +14,7 @@ from proxy.session.tables import restart_sequence
 from proxy.wire.backend import ResultColumn
 from sqlparse_ext import ddl
 from sqlparse_ext import milvus_commands as milvus
+from sqlparse_ext.roles import AlterRole, CreateRole, DropRole, GrantOnTables, GrantRole
 from sqlparse_ext.statements import Command, Statement
 
 # The command tag of each statement that changes something, and the function that runs it.
@@ -38,6 +39,11 @@ _DEFINITIONS: dict[type[Command], tuple[str, Callable[[Context, Any], Awaitable[
     milvus.CreateAlias: ("CREATE ALIAS", immediate.create_alias),
     milvus.DropAlias: ("DROP ALIAS", immediate.drop_alias),
     milvus.Maintain: ("{0.verb} TABLE", immediate.maintain),
+    CreateRole: ("CREATE ROLE", roles.create_role),
+    AlterRole: ("ALTER ROLE", roles.alter_role),
+    DropRole: ("DROP ROLE", roles.drop_role),
+    GrantRole: ("{0.verb} ROLE", roles.grant_role),
+    GrantOnTables: ("{0.verb}", grants.grant_on_tables),
 }
 
 

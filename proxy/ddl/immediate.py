@@ -128,6 +128,7 @@ async def drop_database(context: Context, command: DropDatabase) -> None:
     await _clear_sessions(context, name, command.force)
     async with administering(context, database=name) as admin:
         await admin.drop_database()
+        await steps.move_grants(context, name)
 
 
 async def _clear_sessions(context: Context, database: str, force: bool) -> None:

@@ -14,7 +14,9 @@ from secrets import token_hex
 from proxy.catalog.schema import Collection
 from proxy.catalog.scope import SCHEMA
 from proxy.errors import SqlError, State
+from proxy.milvus.transport import Fault, Tolerating
 from proxy.milvus.writes import sequences
+from proxy.milvus.writes.access import Access
 from proxy.milvus.writes.admin import Admin
 from proxy.session.context import Context
 from proxy.session.tables import as_table, is_on_path
@@ -57,6 +59,21 @@ async def _report(context: Context, admin: Admin) -> None:
         waited += pause
         context.notice(f"{admin.progress} ({waited:.0f} s)")
         await context.client.flush()
+
+
+async def move_grants(
+    context: Context, database: str, table: str | None = None, new_name: str | None = None
+) -> None:
+    """After a rename or a drop. Milvus keeps grants by name, so the next of that name gets them."""
+    if not context.account.rights.endpoint.token:
+        return
+    try:
+        with Tolerating(Fault.UNSUPPORTED):
+            access = Access(context.engine.transport, context.database)
+            await access.move_grants(database, table, new_name)
+    except SqlError as error:  # the statement itself has been carried out
+        message = f'any grants on "{table or database}" stay under that name'
+        context.report(SqlError(State.WARNING, message, detail=error.message))
 
 
 def duplicate_table(name: str, position: int | None = None) -> SqlError:
@@ -210,6 +227,7 @@ class Drop(Definition):
         table = await stored(self._context, self._name)
         if table and table.real_name == self._name:  # or the name has become an alias
             await admin.drop(self._name)
+            await move_grants(self._context, self._context.database, self._name)
             await sequences.remove(self._context.engine, table, sequences.counted_columns(table))
 
 
@@ -240,6 +258,7 @@ class Rename(Definition):
 
     async def _apply(self, admin: Admin) -> None:
         await admin.rename(self.old, self.new)
+        await move_grants(self._context, self._context.database, self.old, self.new)
 
 
 class Alter(Definition):

@@ -26,6 +26,7 @@ from proxy.session.context import Context
 from proxy.session.tables import require_partitioned
 from proxy.session.write_buffer import TableView
 from proxy.session.write_log import CALL_ROWS, Entry, Kind, digests, duplicate_key
+from sqlparse_ext.roles import Privilege
 from sqlparse_ext.statements import Table
 
 # A block learns of a duplicate key at the statement, unless that would cost a call for each row.
@@ -106,6 +107,10 @@ class Writing:
         entry = Entry(Kind.INSERT, self._keys(rows), partitions, (), (), lines, conditional)
         if not conditional:
             await self._refuse_duplicates(entry)
+        if self.context.account.rights.apply and self._view.versions(entry.keys):
+            await self._require(
+                "UPDATE", "A key that is deleted and inserted again is overwritten."
+            )
         self._view.has_unnamed_rows |= self._destination.has_milvus_keys
         await self._buffer(entry, rows)
         self.count += rows.size
@@ -118,6 +123,8 @@ class Writing:
         entry = self._change(Kind.UPDATE, old.take(same), [homes[place] for place in same])
         await self._buffer(entry, new.take(same))
         if moved:
+            for privilege in "INSERT", "DELETE":
+                await self._require(privilege, "A row gets another key by being stored anew.")
             rows, homes = new.take(moved), [homes[place] for place in moved]
             await self._buffer(self._change(Kind.DELETE, old.take(moved), homes))
             entry = Entry(Kind.INSERT, self._keys(rows), homes)
@@ -128,6 +135,11 @@ class Writing:
     async def delete(self, old: Records) -> None:
         await self._buffer(self._change(Kind.DELETE, old))
         self.count += old.size
+
+    async def _require(self, privilege: Privilege, why: str) -> None:
+        """Ask now for what COMMIT will need beyond the statement's own privilege."""
+        table = self._destination.collection
+        await self.context.account.rights.require(privilege, table.database, table.real_name, why)
 
     async def _fitted(self, given: Given, before: Records) -> Records:
         filled = {

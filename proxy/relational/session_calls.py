@@ -19,6 +19,7 @@ from proxy.pgtypes import VECTOR, Style
 from proxy.pgtypes.datetimes import CLOCK_WORD, pin_clock
 from proxy.pgtypes.strings import decode_text
 from proxy.relational.plan import Plan
+from proxy.relational.roles import ROLE_VIEWS, listed_roles, shown_privileges
 from proxy.relational.text import Edit, alias_sql, covers
 from proxy.search.running import with_lookups
 from proxy.session.context import Context
@@ -104,6 +105,7 @@ async def session_edits(
     context: Context, statement: Statement, times: Sequence[StringLiteral]
 ) -> list[Edit]:
     edits = await _session_views(context, statement)
+    edits += await shown_privileges(context, statement)
     edits += [(each.span, literal(_pinned(context, each.text))) for each in times]
     for call in statement.calls:
         if call.name == "age" and len(call.arguments) != 1:
@@ -188,6 +190,8 @@ async def _view_call(context: Context, view: str) -> str | None:
         names = {key: each.name for key, each in PARAMETERS.items() if not is_forwarded(key)}
         own = {name: context.settings[key] for key, name in names.items()}
         return f"pgmilvus_settings({_json(own)})"
+    if view in ROLE_VIEWS and context.has_own_login:
+        return f"{ROLE_VIEWS[view]}({_json(await listed_roles(context))})"
     if view == "pg_cursors":
         rows = context.open_cursors()
     elif view in ("pg_stat_activity", "pg_stat_ssl"):

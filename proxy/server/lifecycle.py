@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 
 from msgspec.structs import asdict, replace
@@ -19,8 +18,9 @@ from proxy.errors import SqlError, StartupError
 from proxy.milvus.embedded import EmbeddedMilvus
 from proxy.milvus.engine import Engine
 from proxy.milvus.rpc.channel import Endpoint
-from proxy.server.auth.accounts import list_databases
-from proxy.server.auth.gate import CHECKS_NO_PASSWORD, accepts_anyone
+from proxy.milvus.writes.access import accepts_anyone
+from proxy.server.auth.accounts import answered_within, list_databases
+from proxy.server.auth.gate import CHECKS_NO_PASSWORD
 from proxy.server.auth.policy import Policy, load_policy, milvus_endpoint
 from proxy.server.listener import listen, raise_descriptor_limit
 from proxy.server.monitoring import Endpoints, is_expected_refusal
@@ -108,8 +108,9 @@ async def _refuse_stock_lite(config: Config) -> None:
 async def refuse_unchecked_passwords(config: Config) -> None:
     if config.login == "milvus":
         with suppress(SqlError):  # Milvus is down. Each login tries the same again.
-            if await accepts_anyone(partial(milvus_endpoint, config.milvus, config.milvus.uri)):
-                raise StartupError(CHECKS_NO_PASSWORD)
+            async with answered_within():
+                if await accepts_anyone(milvus_endpoint(config.milvus, config.milvus.uri)):
+                    raise StartupError(CHECKS_NO_PASSWORD)
 
 
 def stop_requests() -> asyncio.Event:

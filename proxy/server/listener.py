@@ -268,6 +268,7 @@ class Listener:
             privileges = await gate.authenticate(stream, user)
             stream.send(backend.AUTHENTICATION_OK)
             context = await self._context(stream, greeting.parameters, privileges, cleanup)
+            context.has_own_login = gate.is_own_login(privileges)
         except SqlError as error:
             self._meter.login_refused(user, stream.peer[0], error)
             raise

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Sequence
-from dataclasses import dataclass, field
+from contextlib import aclosing
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from proxy.catalog.schema import RESERVED_PREFIX, Collection, Field, Storage
@@ -104,6 +105,23 @@ class Context(SessionState):
 
     def read(self, request: Read) -> AsyncGenerator[Batch, None]:
         """Rows from Milvus, with this transaction's uncommitted changes laid over them."""
+        return self._read_by_right(request) if self.account.rights.apply else self._read(request)
+
+    async def _read_by_right(self, request: Read) -> AsyncGenerator[Batch, None]:
+        rights, table = self.account.rights, request.source.collection
+        if table.name != table.real_name and not await rights.has(
+            "SELECT", table.database, table.name
+        ):
+            # Most releases would look for grants under the alias.
+            table = replace(table, name=table.real_name)
+            request = replace(request, source=replace(request.source, collection=table))
+        if table.real_name != self.write_buffer.target:  # `dml.privileges` has judged that
+            await rights.require("SELECT", table.database, table.name)
+        async with aclosing(self._read(request)) as batches:
+            async for batch in batches:
+                yield batch
+
+    def _read(self, request: Read) -> AsyncGenerator[Batch, None]:
         buffer = self.write_buffer
         batches = (buffer if buffer.pending or buffer.target else self.engine).read(request)
         if self.repeatable_reads.are_promised:

@@ -15,7 +15,9 @@ from proxy.config import Config
 from proxy.embedding import Models
 from proxy.errors import SqlError, State
 from proxy.milvus.engine import Engine
+from proxy.milvus.transport import Fault, Tolerating
 from proxy.milvus.writes.sequences import Sequences
+from proxy.session.rights import Rights
 from proxy.session.settings import MESSAGE_LEVELS, Settings
 from proxy.session.shared_memory import Coordinator
 from proxy.session.transaction import Transaction
@@ -74,9 +76,11 @@ class Account:
 
     name: str
     engine: Engine
+    rights: Rights
     plans: Cache[Any, Any]
     databases: frozenset[str] | None = None  # the only ones that it may know of
     known_databases: KnownDatabases = field(default_factory=KnownDatabases)
+    unlisted_databases: set[str] = field(default_factory=set)  # that its sessions have entered
     mirrors: dict[str, MirroredDatabase] = field(
         default_factory=lambda: defaultdict(MirroredDatabase)
     )
@@ -87,8 +91,12 @@ class Account:
     builtin_columns: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     async def visible_databases(self) -> list[str]:
-        existing = await self.engine.databases()
-        return [name for name in existing if self.databases is None or name in self.databases]
+        existing = set(self.unlisted_databases)
+        with Tolerating(Fault.FORBIDDEN):
+            existing.update(await self.engine.databases())
+        return [
+            name for name in sorted(existing) if self.databases is None or name in self.databases
+        ]
 
 
 class Client(Protocol):
@@ -117,6 +125,7 @@ class SessionState:
     transaction: Transaction
     settings: Settings
     read_only: bool = False  # the user may change nothing
+    has_own_login: bool = False  # to Milvus, which no other user of the proxy has
 
     @property
     def config(self) -> Config:

@@ -20,12 +20,14 @@ class GuardedRelay(Relay):
     def clear(self):
         super().clear()
         self.tokens = {"alice:a", "bob:b", "carol:c", "dave:d:e"}
+        self.denied = ()
 
     def _run_hooks(self, method, context):
         token = b64decode(dict(context.invocation_metadata()).get("authorization", "")).decode()
         if self.tokens and token not in self.tokens:
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "auth check failure")
-        if token != "alice:a" and method not in ("ListDatabases", "GetVersion"):
+        is_public = method in ("ListDatabases", "GetVersion") and method not in self.denied
+        if token != "alice:a" and not is_public:
             raise Refusal(1401, "permission deny")
 
 
@@ -66,10 +68,15 @@ def test_a_wrong_login_is_refused(connect, login):
         connect(*login)
 
 
+def test_a_denial_proves_the_password(connect, milvus):
+    milvus.denied = ("ListDatabases", "GetVersion")
+    connect("carol", "c").close()
+
+
 def test_no_password_is_asked_for_without_tls(connect, milvus):
     with pytest.raises(psycopg.OperationalError, match="TLS"):
         connect("alice", "a", "disable")
-    assert milvus.sent("ListDatabases") == []
+    assert milvus.requests == []
 
 
 def test_each_login_is_checked_anew(connect, milvus):

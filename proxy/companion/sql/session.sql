@@ -71,6 +71,39 @@ LANGUAGE sql STABLE AS $$
     ORDER BY lower(coalesce(name, key))
 $$;
 
+-- Milvus's roles beside the companion's own. One that is only Milvus's has an OID made of its name.
+CREATE FUNCTION pg_catalog.pgmilvus_role_oid(name text) RETURNS oid LANGUAGE sql STABLE
+RETURN coalesce(to_regrole(quote_ident(name))::oid, (hashtext(name) | x'40000000'::int)::oid);
+
+CREATE FUNCTION pg_catalog.pgmilvus_roles(listed jsonb) RETURNS SETOF pg_roles
+LANGUAGE sql STABLE AS $$
+    SELECT * FROM pg_catalog.pg_roles
+    WHERE NOT listed @> jsonb_build_array(jsonb_build_object('rolname', rolname))
+    UNION ALL
+    SELECT made.* FROM jsonb_array_elements(listed) role,
+    jsonb_populate_record(NULL::pg_catalog.pg_roles, role || jsonb_build_object(
+        'oid', pgmilvus_role_oid(role ->> 'rolname'), 'rolinherit', true, 'rolcreaterole', false,
+        'rolcreatedb', false, 'rolreplication', false, 'rolbypassrls', false, 'rolconnlimit', -1,
+        'rolpassword', '********')) made
+$$;
+
+CREATE FUNCTION pg_catalog.pgmilvus_members(listed jsonb) RETURNS SETOF pg_auth_members
+LANGUAGE sql STABLE AS $$
+    SELECT * FROM pg_catalog.pg_auth_members
+    UNION ALL
+    SELECT made.* FROM jsonb_array_elements(listed) role,
+    jsonb_array_elements_text(role -> 'member_of') parent,
+    jsonb_populate_record(NULL::pg_catalog.pg_auth_members, jsonb_build_object(
+        'roleid', pgmilvus_role_oid(parent), 'member', pgmilvus_role_oid(role ->> 'rolname'),
+        'grantor', 10, 'admin_option', false, 'inherit_option', true, 'set_option', false)) made
+$$;
+
+CREATE FUNCTION pg_catalog.pgmilvus_acl(relation oid, lists jsonb) RETURNS text[]
+LANGUAGE sql STABLE RETURN (
+    SELECT CASE WHEN relnamespace::regnamespace::text <> 'public' THEN relacl::text[]
+        ELSE (SELECT array_agg(item) FROM jsonb_array_elements_text(lists -> relname::text) item) END
+    FROM pg_class WHERE oid = relation);
+
 CREATE FUNCTION pg_catalog.set_config(session jsonb, name text, value text, is_local bool)
 RETURNS text LANGUAGE plpgsql AS $$
 BEGIN

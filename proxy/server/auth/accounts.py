@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +12,10 @@ from proxy.catalog.schema import Collection
 from proxy.errors import FatalError, SqlError, State
 from proxy.milvus.engine import Engine
 from proxy.milvus.rpc.channel import Endpoint
+from proxy.milvus.transport import Fault, Tolerating
 from proxy.server.auth.policy import Privileges, milvus_endpoint
 from proxy.server.auth.scram import sign
+from proxy.session.rights import Rights
 from proxy.session.shared_memory import Coordinator
 from proxy.session.state import Account, KnownDatabases, Services
 
@@ -45,11 +49,12 @@ async def choose_database(account: Account, definitions: int, user: str, wanted:
     names, listed_under, expires = account.known_databases
     is_current = definitions == listed_under and time.monotonic() < expires
     if not is_current or not any(each in names for each in choices):
-        # Milvus lists only those where a user has a grant.
         existing = {_DEFAULT_DATABASE, *await list_databases(account.engine)}
         names = sorted(existing if account.databases is None else existing & account.databases)
         expires = time.monotonic() + _TRUST_LIST_SECONDS
         account.known_databases = KnownDatabases(names, definitions, expires)
+    if wanted not in names and await _exists_unlisted(account, wanted):
+        return wanted
     for name in choices:
         if name in names:
             return name
@@ -58,6 +63,17 @@ async def choose_database(account: Account, definitions: int, user: str, wanted:
         f'database "{wanted}" does not exist',
         hint=f"The databases are: {', '.join(names)}." if names else None,
     )
+
+
+async def _exists_unlisted(account: Account, name: str) -> bool:
+    """Milvus lists only the databases where a user's own roles have a grant, or denies the list."""
+    if account.rights.apply and (account.databases is None or name in account.databases):
+        with Tolerating(Fault.NO_DATABASE, Fault.INVALID, Fault.FORBIDDEN):
+            await account.engine.transport.look_up("ShowCollections", name)
+            account.unlisted_databases.add(name)
+            return True
+    account.unlisted_databases.discard(name)
+    return False
 
 
 @dataclass(slots=True)
@@ -112,9 +128,11 @@ class Accounts:
             self._close(self._unused())
         milvus, coordinator = config.milvus, self._services.coordinator
         options = milvus.loads_on_use, milvus.consistency, milvus.window
-        engine = _CoordinatedEngine(coordinator, self.endpoint(privileges.token), *options)
+        endpoint = self.endpoint(privileges.token)
+        engine = _CoordinatedEngine(coordinator, endpoint, *options)
+        rights = Rights(endpoint, engine.transport, coordinator)
         plans: Cache[Any, Any] = Cache(config.limits.cached_statements)
-        use = self._uses[name] = _Use(Account(name, engine, plans, privileges.databases))
+        use = self._uses[name] = _Use(Account(name, engine, rights, plans, privileges.databases))
         return use
 
     def _unused(self) -> str:
@@ -147,9 +165,17 @@ class Accounts:
 
 
 async def list_databases(engine: Engine, seconds: float = _ANSWER_SECONDS) -> list[str]:
-    """The databases. It is the cheapest call that shows that Milvus is up and takes the login."""
+    """The databases, if the user may list them. It shows that Milvus is up and takes the login."""
+    async with answered_within(seconds):
+        with Tolerating(Fault.FORBIDDEN):
+            return await engine.databases()
+    return []
+
+
+@asynccontextmanager
+async def answered_within(seconds: float = _ANSWER_SECONDS) -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(seconds):
-            return await engine.databases()
+            yield
     except TimeoutError:
         raise SqlError(State.SYSTEM_ERROR, f"Milvus did not answer in {seconds} s") from None

@@ -3,16 +3,14 @@
 import asyncio
 import ipaddress
 import logging
-import secrets
 import shlex
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from weakref import WeakValueDictionary
 
 from proxy.errors import FatalError, SqlError, State
-from proxy.milvus.engine import Engine
-from proxy.milvus.rpc.channel import Endpoint
-from proxy.server.auth.accounts import Accounts, list_databases
+from proxy.milvus.writes.access import accepts, accepts_anyone
+from proxy.server.auth.accounts import Accounts, answered_within
 from proxy.server.auth.policy import Policy, Privileges
 from proxy.server.auth.scram import Exchange
 from proxy.server.stream import Stream
@@ -166,6 +164,13 @@ class Gate:
             State.INVALID_PASSWORD, f'password authentication failed for user "{user}"'
         )
 
+    def is_own_login(self, privileges: Privileges) -> bool:
+        """Whether a user's Milvus credentials are neither the proxy's nor another user's."""
+        tokens = [each.privileges.token for each in self._policy.users.values()]
+        tokens.append(self._accounts.endpoint(None).token)
+        is_alone = privileges.token is not None and tokens.count(privileges.token) == 1
+        return self._policy.pass_through or is_alone
+
     async def _scram(self, stream: Stream, name: str, throttle: Throttle) -> Privileges | None:
         user = self._policy.user(name)
         exchange = Exchange(user.verifier, self._binding if stream.tls else None)
@@ -182,15 +187,15 @@ class Gate:
 
     async def _ask_milvus(self, stream: Stream, user: str, throttle: Throttle) -> Privileges | None:
         password = (await _ask(stream, backend.AUTHENTICATION_CLEARTEXT)).string()
-        token, endpoint_for = f"{user}:{password}", self._accounts.endpoint
+        token, endpoint = f"{user}:{password}", self._accounts.endpoint(None)
         await throttle.wait()  # first, so that Milvus is spared too
         try:
-            async with self._checks:
+            async with self._checks, answered_within():
                 # Milvus cuts a token at its first colon, and would then judge another user.
-                if not password or ":" in user or not await accepts(endpoint_for(token)):
+                if not password or ":" in user or not await accepts(endpoint, token):
                     throttle.failed()
                     return None
-                is_unguarded = await accepts_anyone(endpoint_for, user)
+                is_unguarded = await accepts_anyone(endpoint, user)
         except SqlError as error:  # a stranger is not told where Milvus is
             _log.warning("Milvus cannot check a password: %s", error.message)
             raise FatalError(State.SYSTEM_ERROR, "Milvus cannot check the password now") from None
@@ -205,20 +210,3 @@ async def _ask(stream: Stream, request: bytes) -> BodyReader:
     if not isinstance(answer, frontend.PasswordMessage):
         raise ConnectionAbortedError
     return BodyReader("password", answer.data)
-
-
-async def accepts(endpoint: Endpoint) -> bool:
-    engine = Engine(endpoint)
-    try:
-        await list_databases(engine)
-    except SqlError as error:
-        if error.sqlstate != State.INVALID_AUTHORIZATION_SPECIFICATION:
-            raise
-        return False
-    finally:
-        await engine.close()
-    return True
-
-
-async def accepts_anyone(endpoint_for: Callable[[str], Endpoint], user: str = "pgmilvus") -> bool:
-    return await accepts(endpoint_for(f"{user}:{secrets.token_hex(16)}"))

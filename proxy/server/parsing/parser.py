@@ -19,6 +19,7 @@ from proxy.expressions.bindings import Argument
 from proxy.pgtypes import INT4, INT8, NUMERIC, UNKNOWN, VECTOR
 from proxy.processes import kill, spawn
 from sqlparse_ext.lexer import NUMBER
+from sqlparse_ext.roles import WITH_PASSWORDS
 from sqlparse_ext.shapes import Cut, Shape, cut, liftable
 from sqlparse_ext.statements import Query, Select, Statement
 
@@ -80,7 +81,7 @@ class Parser:
             raise SqlError(
                 error.sqlstate, error.message, position=error.position, hint=error.hint
             ) from None
-        if is_cached:
+        if is_cached and not any(each.kind in WITH_PASSWORDS for each in statements):
             self._cache.put(sql, statements)
         return statements
 

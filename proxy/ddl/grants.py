@@ -1,0 +1,135 @@
+"""GRANT and REVOKE on tables and views. `catalog.privileges` has what each privilege stands for.
+
+A statement reads each grantee's grants, and sends only the difference. So one that failed half way
+can be repeated. Whoever may write to a table of a database also gets its system collection.
+"""
+
+from collections.abc import Iterable, Set
+
+from proxy.catalog.privileges import (
+    ALL,
+    ON_COLLECTION,
+    PUBLIC,
+    QUERY,
+    WRITES,
+    Grant,
+    Holdings,
+    held,
+    needs,
+)
+from proxy.catalog.schema import Collection
+from proxy.catalog.views import is_view, view_of
+from proxy.ddl.roles import managing, read_roles
+from proxy.ddl.steps import find_relation, stored
+from proxy.ddl.tables import require_table
+from proxy.errors import SqlError, State
+from proxy.milvus import system
+from proxy.milvus.writes.access import system_grants, without_unneeded
+from proxy.session.context import Context
+from sqlparse_ext.roles import GrantOnTables, Privilege
+
+
+async def grant_on_tables(context: Context, command: GrantOnTables) -> None:
+    async with managing(context, command.verb) as access:
+        roles, database = await read_roles(context, access), context.database
+        names = [roles.require(each, public=True) for each in command.grantees]
+        tables = await _relations(context, command)
+        if _grants_writes(command, tables):
+            await system.SystemCollection(context.engine, database).ensure()
+        for name in names:
+            if command.verb == "GRANT" and tables:
+                await roles.give_own_role(name)
+            before = set(await access.grants({name} & roles.members.keys(), database))
+            after = _changed(context, command, name, before, tables)
+            await access.change(before, after)
+            inherited = await access.grants({PUBLIC, *roles.memberships(name)} - {name}, database)
+            holdings = Holdings([*after, *inherited], database)
+            for table in tables:
+                await _warn_if_ineffective(context, command, name, table, holdings)
+
+
+async def _relations(context: Context, command: GrantOnTables) -> list[Collection]:
+    if command.tables is None:
+        found = [await stored(context, name) for name in await context.collection_names()]
+        return [each for each in found if each and each.name == each.real_name]
+    tables = []
+    for written in command.tables:
+        table = await find_relation(context, written)
+        if not (table and table.name == table.real_name):
+            table = await require_table(context, written)  # which says what is wrong
+        if is_view(table) and command.verb == "GRANT" and WRITES & (command.privileges or set()):
+            message = f'"{table.name}" is a view, and can only be read'
+            raise SqlError(State.WRONG_OBJECT_TYPE, message, position=written.position)
+        tables.append(table)
+    return tables
+
+
+def _asked(command: GrantOnTables, table: Collection) -> Set[Privilege]:
+    return (command.privileges or ALL) - (WRITES if is_view(table) else set())
+
+
+def _grants_writes(command: GrantOnTables, tables: list[Collection]) -> bool:
+    return command.verb == "GRANT" and any(_asked(command, each) & WRITES for each in tables)
+
+
+def _changed(
+    context: Context,
+    command: GrantOnTables,
+    role: str,
+    before: set[Grant],
+    tables: list[Collection],
+) -> set[Grant]:
+    """A role's grants as the statement leaves them."""
+    database, after, loads = context.database, set(before), context.config.milvus.loads_on_use
+    holdings = Holdings(before, database)
+
+    def on(table: str, names: Iterable[str]) -> set[Grant]:
+        return {Grant(role, database, ON_COLLECTION, table, name) for name in names}
+
+    for table in tables:
+        own = holdings.own(table.name)
+        had, asked = held(own), _asked(command, table)
+        if command.verb == "GRANT":
+            wanted = needs(had | asked, loads=loads)
+            after |= on(table.name, {QUERY} if is_view(table) else wanted)
+        elif command.privileges is None:
+            after -= own
+        elif had & asked:
+            unneeded = needs(asked, loads=True) - needs(had - asked, loads=True)
+            after -= on(table.name, unneeded)
+    if _grants_writes(command, tables):
+        return after | system_grants(role, database)
+    return without_unneeded(before, after, role, database)
+
+
+async def _warn_if_ineffective(
+    context: Context, command: GrantOnTables, role: str, table: Collection, holdings: Holdings
+) -> None:
+    asked, name = _asked(command, table), table.name
+    own = [each for each in holdings.covering(name) if each.role == role]
+    if is_view(table) and asked:
+        # A view runs with its reader's rights, so it is its tables that decide.
+        lacking = [e for e in await _tables_in(context, table) if "SELECT" not in holdings.on(e)]
+        if command.verb == "GRANT" and lacking:
+            message = f'to read view "{name}", "{role}" also needs SELECT on {", ".join(lacking)}'
+            context.warn(message, State.PRIVILEGE_NOT_GRANTED)
+        elif command.verb == "REVOKE" and not lacking:
+            message = f'"{role}" can read view "{name}" as long as it can read the tables in it'
+            context.warn(message, State.PRIVILEGE_NOT_REVOKED)
+    elif command.verb == "REVOKE" and (kept := asked & held(own)):
+        context.warn(
+            f'"{role}" keeps {", ".join(sorted(kept))} on "{name}", '
+            "through a wider grant that only the SDK can revoke",
+            State.PRIVILEGE_NOT_REVOKED,
+        )
+
+
+async def _tables_in(context: Context, view: Collection) -> list[str]:
+    """The tables that a view reads, also through aliases and other views."""
+    names, tables = list(view_of(view).reads), set()
+    for name in names:
+        if (found := await context.collection(name)) and is_view(found):
+            names += view_of(found).reads.keys() - names
+        elif found:
+            tables.add(found.real_name)
+    return sorted(tables)
