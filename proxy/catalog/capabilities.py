@@ -71,7 +71,16 @@ class Feature(Enum):
     TIMESTAMPTZ = _Row("timestamptz", ("2.6.6",))
     SEVERAL_VECTORS = _Row("tables with several vector columns", ("2.4",))
     FULL_TEXT = _Row("BM25 or text_match", ("2.5",))
-    ICU = _Row("icu tokenizer", ("2.5.11",))
+    ICU = _Row("icu, lindera, language_identifier, regex or removepunct in analyzers", ("2.5.11",))
+    STOP_LISTS = _Row("lists of stop words besides _english_", ("2.5.11",))
+    ANY_JSON = _Row("JSON values besides objects", ("2.5",))
+    INVERTED = _Row("INVERTED indexes", ("2.4",))
+    BITMAP = _Row("BITMAP indexes", ("2.5",))
+    SORTED_TEXT = _Row("STL_SORT indexes on text", ("2.6.6",))
+    HNSW_SQ = _Row("HNSW_SQ indexes", ("2.5",))
+    IVF_RABITQ = _Row("IVF_RABITQ indexes", ("2.6",))
+    SPARSE_ALGORITHMS = _Row("index option inverted_index_algo", ("2.5.4",))
+    DROP_RATIO_BUILD = _Row("index option drop_ratio_build", ("2.4",), "2.5.4")
     ADD_FIELD = _Row("way to add a column", ("2.6",))
 
     # Writes

@@ -263,10 +263,11 @@ async def create_index(context: Context, command: ddl.CreateIndex) -> None:
     stem = f"{table.name}_{plan.table_column(table, command.column).name}_idx"
     names = (f"{stem}{number or ''}" for number in count())
     name = command.name or next(each for each in names if each not in taken)
+    can = await context.engine.capabilities()
 
     def change(old: Collection) -> Collection:
         column = plan.table_column(old, command.column)
-        return old.having(replace(column, index=plan_index(command, name, column)))
+        return old.having(replace(column, index=plan_index(command, name, column, can)))
 
     context.write_buffer.add(steps.Alter(context, table, change))
     index = plan.table_column(steps.with_pending_ddl(context, table), command.column).index

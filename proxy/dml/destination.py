@@ -143,6 +143,8 @@ def _scalar_checks(field: Field, storage: Storage, can: Capabilities) -> Iterato
         yield _tiny
     elif storage is Storage.JSON:
         yield _json
+        if not can.has(Feature.ANY_JSON):
+            yield partial(_json_object, can)
     elif storage in (Storage.FLOAT, Storage.DOUBLE) and not can.has(Feature.NONFINITE):
         yield partial(_finite, field)
 
@@ -175,6 +177,12 @@ def _json(text: str) -> str:
     if 4 * len(text) > MAX_JSON_BYTES and len(text.encode()) > MAX_JSON_BYTES:
         message = f"JSON value too long: Milvus has room for {MAX_JSON_BYTES} bytes"
         raise SqlError(State.PROGRAM_LIMIT_EXCEEDED, message)
+    return text
+
+
+def _json_object(can: Capabilities, text: str) -> str:
+    if not text.startswith("{"):
+        can.require(Feature.ANY_JSON, otherwise="Put the value under a key.")
     return text
 
 

@@ -31,7 +31,8 @@ CREATE TABLE papers (
     words sparsevec GENERATED ALWAYS AS (bm25(body, '{"type":"standard"}')) STORED
 ) PARTITION BY HASH (lab) WITH (enable_dynamic_field = true, enable_match = 'body');
 CREATE INDEX by_order ON papers USING inverted ("order");
-CREATE INDEX near ON papers USING hnsw (dense) WITH (metric_type = 'L2', M = 8, efConstruction = 64);
+CREATE INDEX near ON papers USING hnsw (dense) \
+WITH (metric_type = 'L2', M = 8, efConstruction = 64);
 COMMENT ON TABLE papers IS 'What we''ve read';
 COMMENT ON COLUMN papers.body IS 'In full';"""
 

@@ -1,8 +1,9 @@
 """Indexes, in pgvector's words or in Milvus's."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from proxy.catalog.capabilities import Capabilities, Feature
 from proxy.catalog.metrics import Metric, metrics_for
 from proxy.catalog.schema import Collection, Field, Index, Storage
 from proxy.errors import SqlError, State, not_supported, suggest
@@ -50,6 +51,12 @@ _PGVECTOR_OPTIONS = {"efConstruction": "ef_construction", "nlist": "lists"}
 # Milvus's own defaults differ between releases, and the older have none. These are pgvector's,
 # where it has the option.
 _DEFAULTS = {"M": 16, "efConstruction": 64, "nlist": 100, "nbits": 8, "sq_type": "SQ8"}
+_NEEDS = {  # of index types and options. Milvus ignores an option that it does not know.
+    "HNSW_SQ": Feature.HNSW_SQ,
+    "IVF_RABITQ": Feature.IVF_RABITQ,
+    "inverted_index_algo": Feature.SPARSE_ALGORITHMS,
+    "drop_ratio_build": Feature.DROP_RATIO_BUILD,
+}
 
 _DENSE_METHODS = _own(
     *("AUTOINDEX", "FLAT", "HNSW", "HNSW_SQ", "DISKANN", "SCANN"),
@@ -64,15 +71,17 @@ _BITS = Family(
 )
 _WEIGHTS = Family("sparsevec", metrics_for("sparse"), _SPARSE_METHODS)
 _WORDS = Family("BM25", metrics_for("text"), _SPARSE_METHODS)
+_POSTGRES_METHODS = ("btree", "hash", "gin", "brin")
 _SCALARS = Family(
     "scalar",
     (),
     {
         **_own("AUTOINDEX", "INVERTED", "BITMAP", "STL_SORT", "TRIE"),
-        **dict.fromkeys(("btree", "hash", "gin", "brin"), "INVERTED"),
+        **dict.fromkeys(_POSTGRES_METHODS, "INVERTED"),
     },
 )
 _ALL_METHODS = {name for each in (_DENSE, _BITS, _WEIGHTS, _SCALARS) for name in each.methods}
+_NO_INDEX_NEEDED = "Conditions on the column work without an index."
 
 
 def family_of(column: Field) -> Family:
@@ -98,34 +107,75 @@ def default_index(table: str, column: Field) -> Index | None:
     return Index(f"{table}_{column.name}_default", "AUTOINDEX", metrics[0].value, automatic=True)
 
 
-def plan_index(command: CreateIndex, name: str, column: Field) -> Index:
+def plan_index(command: CreateIndex, name: str, column: Field, can: Capabilities) -> Index:
     family, position = family_of(column), command.column.position
     if column.storage in (Storage.JSON, Storage.UNKNOWN):
         message = f"an index on a column of type {column.type.label} is not supported"
-        raise not_supported(message, position, "Conditions on the column work without one.")
+        raise not_supported(message, position, _NO_INDEX_NEEDED)
     method = _method(command, column, family)
-    spellings = {
-        spelling: option
-        for option in OPTIONS.get(method, ())
-        for spelling in (option.lower(), _PGVECTOR_OPTIONS.get(option, option.lower()))
-    }
-    known = {spelling: OPTIONS[method][option] for spelling, option in spellings.items()}
-    given = options.read_options(command.options, known | {"metric_type": STRING})
-    metric = _metric(command, column, family, given.pop("metric_type", None))
-    chosen = {spellings[spelling]: str(value) for spelling, value in given.items()}
-    if len(chosen) < len(given):
-        raise options.invalid_option("an option is given under two names", position)
+    chosen = _options(command, method, family)
+    metric = _metric(command, column, family, chosen.pop("metric_type", None))
     if column.index and not column.index.automatic:
         raise not_supported(
             f'column "{column.name}" has an index already, and Milvus keeps one for each column',
             position,
             "Drop that index first, or keep the vectors in a second column for a second metric.",
         )
+    for each in method, *chosen:
+        if each in _NEEDS:
+            can.require(_NEEDS[each], position)
     asked = Index(name, method, metric, chosen)
-    if method == "HNSW" and family is not _DENSE:  # pgvector has it, so Milvus's nearest stands in
-        nearest = "AUTOINDEX" if family is _BITS else "SPARSE_INVERTED_INDEX"
-        return replace(asked, method=nearest, options={}, stands_for=asked)
-    return replace(asked, options=_default_options(method, column) | chosen)
+    built = _nearest_method(method, column, can, position)
+    if built == method:
+        return replace(asked, options=_default_options(method, column) | chosen)
+    return Index(
+        name, built, metric, stands_for=None if command.method in _POSTGRES_METHODS else asked
+    )
+
+
+def _nearest_method(method: str, column: Field, can: Capabilities, position: int) -> str:
+    """The index type itself, or what stands in for it where it does not take the column."""
+    family = family_of(column)
+    if family is _SCALARS:
+        if not (fitting := list(_scalar_methods(column, can))):
+            can.require(Feature.INVERTED, position, _NO_INDEX_NEEDED)
+        return method if method in fitting else fitting[0]
+    if method == "HNSW" and family is not _DENSE:  # pgvector has it
+        return "AUTOINDEX" if family is _BITS else "SPARSE_INVERTED_INDEX"
+    return method
+
+
+def _scalar_methods(column: Field, can: Capabilities) -> Iterator[str]:
+    """The index types that take the column, the most general first."""
+    storage, item = column.storage, column.element or column.storage
+    if storage is not Storage.TIMESTAMPTZ and can.has(Feature.INVERTED):
+        yield from ("INVERTED", "AUTOINDEX")
+    if storage is Storage.VARCHAR:
+        yield from ("TRIE", "STL_SORT") if can.has(Feature.SORTED_TEXT) else ("TRIE",)
+    elif storage not in (Storage.BOOL, Storage.ARRAY):
+        yield "STL_SORT"
+    if item.row.is_discrete and not column.primary and can.has(Feature.BITMAP):
+        yield "BITMAP"
+
+
+def _options(command: CreateIndex, method: str, family: Family) -> dict[str, str]:
+    """The options that are given, under Milvus's names."""
+    known = {**OPTIONS.get(method, {}), "metric_type": STRING}
+    spellings = {
+        spelling: option
+        for option in known
+        for spelling in (option.lower(), _PGVECTOR_OPTIONS.get(option, option.lower()))
+    }
+    given = options.read_options(command.options, {k: known[v] for k, v in spellings.items()})
+    chosen = {spellings[spelling]: str(value) for spelling, value in given.items()}
+    position = command.column.position
+    if len(chosen) < len(given):
+        raise options.invalid_option("an option is given under two names", position)
+    if family is not _WORDS and chosen.keys() & {"bm25_k1", "bm25_b"}:
+        raise options.invalid_option("bm25_k1 and bm25_b apply only to a BM25 column", position)
+    if "refine_type" in given and not given.get("refine"):
+        raise options.invalid_option("refine_type applies only with refine = true", position)
+    return chosen
 
 
 def _default_options(method: str, column: Field) -> dict[str, str]:

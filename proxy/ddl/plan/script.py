@@ -8,8 +8,8 @@ from pglast.keywords import COL_NAME_KEYWORDS, RESERVED_KEYWORDS, TYPE_FUNC_NAME
 from proxy import pgtypes as pg
 from proxy.catalog.column_types import TYPES
 from proxy.catalog.schema import VARCHAR_HEADER, Collection, Field, Index, Storage, identifier
+from proxy.ddl.plan.analyzers import ANY_SCRIPT, STANDARD
 from proxy.ddl.plan.indexes import OPTIONS, family_of, index_name
-from proxy.ddl.plan.tables import ANY_SCRIPT, STANDARD
 
 _KEYWORDS = RESERVED_KEYWORDS | TYPE_FUNC_NAME_KEYWORDS | COL_NAME_KEYWORDS
 _BARE = re.compile(r"[a-z_][a-z0-9_]*")

@@ -6,13 +6,12 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-import orjson
-
 from proxy import pgtypes as pg
 from proxy.catalog import layout, schema
 from proxy.catalog.capabilities import Capabilities, Feature
 from proxy.catalog.column_types import MAX_STRING_BYTES, TYPES
 from proxy.catalog.schema import RESERVED_PREFIX, Collection, Embedding, Field, Storage, TextPart
+from proxy.ddl.plan.analyzers import default_analyzer, read_analyzer
 from proxy.ddl.plan.indexes import default_index
 from proxy.errors import NotNative, SqlError, State, invalid_definition, not_supported, suggest
 from proxy.expressions.bindings import Bindings, ParameterTypes
@@ -62,15 +61,6 @@ _DEFAULT_CALLS = {
 _CALL_TYPES = {"now": (pg.TIMESTAMPTZ,), "gen_random_uuid": (pg.UUID, *STRINGS)}
 _DEFAULTS = "A default is a constant, now() for timestamptz, or gen_random_uuid()."
 _BM25_FORM = "Write sparsevec GENERATED ALWAYS AS (bm25(column [, 'analyzer'])) STORED."
-# The icu tokenizer finds words in any script, but also gives spaces and punctuation as tokens.
-# Milvus's removepunct would drop "don't" and "3.14" with them, so this keeps whatever has a letter
-# or a digit.
-_WORDS = {"type": "regex", "expr": r"[\p{L}\p{N}]"}
-_BY_TOKENIZER = {
-    "icu": {"tokenizer": "icu", "filter": ["lowercase", _WORDS]},
-    "jieba": {"tokenizer": "jieba", "filter": ["lowercase", "cnalphanumonly"]},
-    "whitespace": {"tokenizer": "whitespace", "filter": ["lowercase"]},
-}
 _EMBED_FORM = (
     "Write vector(n) GENERATED ALWAYS AS (embed(text [, 'model'])) STORED, "
     "where the text is a column, or columns and strings joined by ||. "
@@ -224,6 +214,8 @@ def checked_name(name: Name, kind: str) -> str:
 
 def plan_column(column: ColumnDefinition, can: Capabilities, bindings: Bindings) -> Field:
     name, position = checked_name(column.name, "column"), column.name.position
+    if isinstance(column.generated, ex.Call) and column.generated.name == "bm25":
+        can.require(Feature.FULL_TEXT, column.generated.position)  # which comes after its type
     field = _typed_field(name, column.type, can)
     if field.sequence and (column.default or column.identity or column.generated):
         message = f'multiple default values specified for column "{name}"'
@@ -374,12 +366,11 @@ def generate(fields: Fields, name: str, expression: Expression, can: Capabilitie
         case ex.Call("bm25", (ex.Column((), source),)):
             settings = default_analyzer(can)
         case ex.Call("bm25", (ex.Column((), source), Constant(ConstantKind.STRING) as written)):
-            settings = read_analyzer(written)
+            settings = read_analyzer(written, can)
         case _:
             message = "Milvus cannot compute this column"
             hint = f"{_BM25_FORM} For a vector, embed() takes the place of bm25()."
             raise not_supported(message, expression.position, hint)
-    can.require(Feature.FULL_TEXT, expression.position)
     field, text = fields[name], find_column(fields, source)
     if field.storage is not Storage.SPARSE_FLOAT_VECTOR or field.dimension:
         message = "a BM25 column has the type sparsevec, without a dimension"
@@ -392,36 +383,6 @@ def generate(fields: Fields, name: str, expression: Expression, can: Capabilitie
     fields[text.name] = replace(text, analyzer=settings)
     function = schema.FieldFunction("BM25", text.name)
     fields[name] = replace(field, function=function, nullable=False, readable=False)
-
-
-def _compact(settings: Any) -> str:
-    return orjson.dumps(settings, option=orjson.OPT_SORT_KEYS).decode()
-
-
-ANY_SCRIPT, STANDARD = _compact(_BY_TOKENIZER["icu"]), "{}"
-
-
-def default_analyzer(can: Capabilities) -> str:
-    return ANY_SCRIPT if can.has(Feature.ICU) else STANDARD
-
-
-def read_analyzer(written: Constant) -> str:
-    """An analyzer's settings, from JSON or the name of a built-in analyzer or tokenizer."""
-    text = written.text
-    if not text.lstrip().startswith("{"):
-        return STANDARD if text == "standard" else _compact(_BY_TOKENIZER.get(text, {"type": text}))
-    try:
-        settings = orjson.loads(text)
-    except orjson.JSONDecodeError as error:
-        message = f"the analyzer is not valid JSON: {error}"
-        raise SqlError(State.INVALID_PARAMETER_VALUE, message, position=written.position) from None
-    if "type" in settings and (ignored := settings.keys() - {"type", "stop_words"}):
-        raise not_supported(
-            f'Milvus would ignore "{min(ignored)}" beside the type of a built-in analyzer',
-            written.position,
-            hint='Leave "type" out, and give a "tokenizer" and a list of filters under "filter".',
-        )
-    return _compact(settings)
 
 
 def embedded(fields: Fields, name: str, call: ex.Call) -> Field:

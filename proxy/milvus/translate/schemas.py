@@ -1,6 +1,6 @@
 """Tables and views as the messages that define them in Milvus, and Milvus's descriptions back."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from secrets import token_hex
 from typing import Any
@@ -113,9 +113,8 @@ def field_schema(field: Field) -> Message:
 def index_request(table: str, column: str, index: Index) -> Message:
     request = milvus_pb.CreateIndexRequest(collection_name=table, field_name=column)
     options = orjson.dumps({key: _typed(value) for key, value in index.options.items()}).decode()
-    add_pairs(
-        request.extra_params, index_type=index.method, metric_type=index.metric, params=options
-    )
+    method = "Trie" if index.method == "TRIE" else index.method  # the spelling that all take
+    add_pairs(request.extra_params, index_type=method, metric_type=index.metric, params=options)
     return request
 
 
@@ -199,6 +198,31 @@ def collection_of(
         and any(e.name == FILLER.name for e in schema.fields),
     )
     return layout.as_declared(described)
+
+
+# Protobuf drops what a server does not know, and the server then reports success.
+_DROPPABLE = {
+    "storage": "type",
+    "element": "element type",
+    "nullable": "NULLs",
+    "stored_default": "default",
+    "partition_key": "partitioning",
+    "text_match": "enable_match",
+    "function": "BM25 function",
+}
+
+
+def what_was_lost(asked: Collection, described: Collection) -> Iterator[str]:
+    """The parts of a new table's definition that Milvus's description of it lacks, in words."""
+    if layout.PROPERTY not in described.properties:
+        yield "the properties"
+    if described.has_filler != asked.has_filler:
+        yield "the hidden BM25 function"
+    fields = {each.name: each for each in described.fields}
+    for field in asked.fields:
+        for attribute, words in _DROPPABLE.items():
+            if getattr(fields.get(field.name), attribute, None) != getattr(field, attribute):
+                yield f'the {words} of column "{field.name}"'
 
 
 def _field(

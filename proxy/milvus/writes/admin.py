@@ -1,13 +1,15 @@
 """The calls that change what a Milvus database holds. None that may have happened is sent again."""
 
 import asyncio
+import re
 from contextlib import suppress
 from typing import Any
 
 from proxy.catalog import layout, views
 from proxy.catalog.capabilities import Feature
 from proxy.catalog.schema import Collection, Index, Storage
-from proxy.errors import SqlError
+from proxy.errors import SqlError, State, not_supported
+from proxy.milvus import freshness
 from proxy.milvus.engine import Engine
 from proxy.milvus.protos import Message, as_dict, common_pb, milvus_pb, new_request
 from proxy.milvus.translate import schemas
@@ -16,6 +18,18 @@ from proxy.milvus.transport import Fault, MilvusError, Tolerating, outcome_unkno
 
 _POLL_SECONDS = 0.1
 _RELEASES = 10
+_DEFAULT_GROUP = "__default_resource_group"
+# Refusals that only their words tell apart. A server's limits are its own settings.
+_REFUSALS = {
+    re.compile(
+        r"should be limited to|has reached the maximum|exceeds max configuration|invalid dimension"
+    ): (State.PROGRAM_LIMIT_EXCEEDED, None),
+    re.compile(r"system field|is keyword in milvus"): (State.INVALID_NAME, "Choose another name."),
+    re.compile(r"associated aliases"): (State.DEPENDENT_OBJECTS_STILL_EXIST, "Drop those first."),
+    re.compile(r"there is no vector index"): (State.OBJECT_NOT_IN_PREREQUISITE_STATE, None),
+}
+
+_Placement = dict[str, Any]  # the fields of a LoadCollection that say where the replicas go
 
 
 class Admin:
@@ -31,15 +45,23 @@ class Admin:
         name = table.real_name
         await self._send("CreateCollection", schemas.create_request(table))
         try:
+            await self._verify(table)
             for field in schemas.all_fields(table):
                 if field.index:
                     await self._build(name, field.name, field.index)
             if load:
-                await self.load(name)
+                await self._load(name, {})
         except BaseException:
             with suppress(SqlError):
                 await self.drop(name)
             raise
+
+    async def _verify(self, table: Collection) -> None:
+        reply = await self._ask("DescribeCollection", collection_name=table.real_name)
+        described = schemas.collection_of(self._database, table.real_name, reply, {})
+        if lost := next(schemas.what_was_lost(table, described), None):
+            version = (await self._engine.capabilities()).version
+            raise not_supported(f"Milvus {version} did not keep {lost}, so the table was not made")
 
     async def drop(self, table: str) -> None:
         await self._do("DropCollection", collection_name=table)
@@ -48,18 +70,34 @@ class Admin:
         await self._do("RenameCollection", oldName=table, newName=name, newDBName=self._database)
 
     async def truncate(self, table: Collection) -> None:
-        name, key = table.real_name, table.key
+        name = table.real_name
         if (await self._engine.capabilities()).has(Feature.TRUNCATE):
             await self._do("TruncateCollection", collection_name=name)
-            return
+        elif await self._placement(name) is not None:
+            await self._delete_all(table)
+        else:  # Milvus finds the rows to delete by a query, which needs them loaded
+            try:
+                await self._load(name, {})
+                await self._delete_all(table)
+            finally:
+                with suppress(SqlError):
+                    await self.release(name)
+
+    async def _delete_all(self, table: Collection) -> None:
+        key = table.key
         column, pivot = write_name(key), write_literal("" if key.storage is Storage.VARCHAR else 0)
         every = f"{column} >= {pivot} or {column} < {pivot}"
         try:
-            await self._do("Delete", collection_name=name, expr=every, consistency_level="Strong")
+            reply = await self._do(
+                "Delete", collection_name=table.real_name, expr=every, consistency_level="Strong"
+            )
         except MilvusError as error:
             # Milvus deletes page by page as it finds the rows, and checks its quotas for each.
             is_partial = error.fault in (Fault.RATE_LIMITED, Fault.OVERLOADED)
             raise outcome_unknown(error, "TRUNCATE") if is_partial else error from None
+        if not reply.timestamp:  # older releases give none for a delete by a filter
+            reply = await self._engine.transport.look_up("AllocTimestamp")
+        freshness.record_write(table, reply.timestamp)
 
     async def alter(self, old: Collection, new: Collection) -> None:
         name, before = old.real_name, {each.name: each.index for each in old.fields}
@@ -73,12 +111,35 @@ class Admin:
         await self._do("AlterCollection", collection_name=name, properties=[recorded])
 
     async def load(self, table: str) -> None:
+        await self._load(table, await self._placement(table) or {})
+
+    async def _load(self, table: str, placement: _Placement) -> None:
         self.progress = f'loading "{table}"'
-        await self._do("LoadCollection", collection_name=table)
-        while await self._load_state(table) == common_pb.LoadStateLoading:
+        await self._do("LoadCollection", collection_name=table, **placement)
+        while (state := await self._load_state(table)) == common_pb.LoadStateLoading:
             reply = await self._ask("GetLoadingProgress", collection_name=table)
             self.progress = f'loading "{table}": {reply.progress}%'
             await asyncio.sleep(_POLL_SECONDS)
+        if state != common_pb.LoadStateLoaded:
+            raise MilvusError(Fault.NOT_LOADED, f'Milvus gave up loading "{table}", or released it')
+
+    async def _placement(self, table: str) -> _Placement | None:
+        """How the table is loaded, or None. A load that does not repeat it would undo it."""
+        if await self._load_state(table) == common_pb.LoadStateNotLoad:
+            return None
+        with Tolerating(Fault.UNSUPPORTED, Fault.FORBIDDEN, Fault.NOT_LOADED):
+            replicas = (await self._ask("GetReplicas", collection_name=table)).replicas
+            groups = [each.resource_group_name or _DEFAULT_GROUP for each in replicas]
+            if groups != [_DEFAULT_GROUP]:
+                named = groups if len(set(groups)) > 1 else groups[:1]
+                return {"replica_number": len(groups), "resource_groups": named}
+        return {}
+
+    async def _load_again(self, table: str, placement: _Placement | None) -> None:
+        """Start to load the table as it was before a change that failed."""
+        if placement is not None:
+            with suppress(SqlError):
+                await self._do("LoadCollection", collection_name=table, **placement)
 
     async def release(self, table: str) -> None:
         await self._do("ReleaseCollection", collection_name=table)
@@ -113,8 +174,13 @@ class Admin:
 
     async def drop_partition(self, table: str, name: str) -> None:
         """Release a partition and drop it. Milvus drops none that is loaded."""
-        await self._do("ReleasePartitions", collection_name=table, partition_names=[name])
-        await self._do("DropPartition", collection_name=table, partition_name=name)
+        placement = await self._placement(table)
+        try:
+            await self._do("ReleasePartitions", collection_name=table, partition_names=[name])
+            await self._do("DropPartition", collection_name=table, partition_name=name)
+        except BaseException:
+            await self._load_again(table, placement)  # or reads would pass over the partition
+            raise
 
     async def set_alias(self, name: str, table: str, *, exists: bool) -> None:
         await self._do("AlterAlias" if exists else "CreateAlias", alias=name, collection_name=table)
@@ -142,17 +208,16 @@ class Admin:
         self, table: str, column: str, old: Index | None, new: Index | None
     ) -> None:
         """Give a column another index. After a failure or a cancellation, put the old one back."""
-        loaded = await self._load_state(table) != common_pb.LoadStateNotLoad
+        placement = await self._placement(table)
         try:
             await self._set_index(table, column, new)
         except BaseException:
             with suppress(SqlError):
                 await self._set_index(table, column, old, wait=False)
-                if loaded:
-                    await self._do("LoadCollection", collection_name=table)
+            await self._load_again(table, placement)
             raise
-        if loaded:
-            await self.load(table)
+        if placement is not None:
+            await self._load(table, placement)
 
     async def _set_index(
         self, table: str, column: str, index: Index | None, *, wait: bool = True
@@ -207,7 +272,12 @@ class Admin:
         try:
             return await self._engine.transport.call(method, request, database)
         except MilvusError as error:
-            raise outcome_unknown(error, method) if error.in_doubt else error from None
+            if error.in_doubt:
+                raise outcome_unknown(error, method) from None
+            for words, (sqlstate, hint) in _REFUSALS.items():
+                if words.search(error.message):
+                    error.sqlstate, error.hint = sqlstate, hint
+            raise
 
 
 def _built(index: Index | None) -> object:
