@@ -32,7 +32,8 @@ async def require_privileges(context: Context, statement: Statement) -> None:
         await rights.require("UPDATE", *place)
     if isinstance(command, CopyFrom) or await rights.has("SELECT", *place):
         return
-    is_plain = len([*statement.items()]) < 2 and not any(e.references for e in statement.blocks)
+    has_names = any(each.references for each in statement.blocks) or len([*statement.items()]) > 1
+    is_plain = not (has_names or statement.calls)  # milvus_search has its tables in a string
     if (conflict and (conflict.columns or conflict.constraint)) or (
         not is_plain and _reads_own_table(await bind(context, statement), table.real_name)
     ):

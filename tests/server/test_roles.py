@@ -176,6 +176,9 @@ def test_who_may_only_write_cannot_read(root, ann):
         "INSERT INTO ledger VALUES (2, 2) RETURNING id",
         "INSERT INTO ledger VALUES (1, 2) ON CONFLICT (id) DO UPDATE SET n = 2",
         "UPDATE ledger SET n = n + 1",
+        "UPDATE ledger SET n = milvus_search($$ SELECT n FROM ledger LIMIT 1 $$)",
+        "INSERT INTO ledger VALUES (2, (SELECT n FROM ledger))",
+        "WITH old AS (TABLE ledger) INSERT INTO ledger SELECT 2, n FROM old",
         "UPDATE ledger SET n = 2 RETURNING ledger",
         "UPDATE ledger SET n = 2 RETURNING (SELECT ledger.*::text)",
         "DELETE FROM ledger WHERE n = 1",
@@ -188,9 +191,16 @@ def test_who_may_only_write_cannot_read(root, ann):
         copy.read()
     assert root.execute("TABLE ledger").fetchall() == [(1, 1)]
     ann.execute("INSERT INTO other VALUES (7, 7)")
-    ann.execute("INSERT INTO ledger SELECT * FROM other ON CONFLICT DO NOTHING")
+    ann.execute("INSERT INTO ledger SELECT id, n AS m FROM other ORDER BY m ON CONFLICT DO NOTHING")
     assert ann.execute("UPDATE ledger SET n = (SELECT max(n) FROM other)").rowcount == 2
     assert ann.execute("DELETE FROM ledger").rowcount == 2
+    for key in range(2):
+        ann.execute("INSERT INTO ledger VALUES (%s, abs(-1))", [key], prepare=True)
+    root.execute("REVOKE INSERT ON ledger FROM ann")
+    with refused("42501", "Insert"):
+        ann.execute("INSERT INTO ledger VALUES (%s, abs(-1))", [2], prepare=True)
+    with refused("42501", "Insert"), ann.cursor().copy("COPY ledger FROM STDIN"):
+        pass
 
 
 @pytest.mark.parametrize(
