@@ -282,7 +282,7 @@ async def _generated_values(
     """A generated column of the rows. Those whose text is as `before` keep their vector."""
     assert field.embedding
     texts = _source_texts(field.embedding, rows)
-    if None in texts and not field.nullable:
+    if None in texts and not field.nullable_in_sql:
         raise _no_text(field, rows, texts.index(None))
     known: dict[str | None, Any] = {None: None}
     if before and field.name in before.columns:
