@@ -38,10 +38,18 @@ class Feature(Enum):
     FILTER_TEMPLATES = _Row("filter templates", ("2.5",))
     PATTERN_TEMPLATES = _Row("templates in LIKE and text_match", ("2.6.17", "3.1"))
     NEGATED_TEMPLATES = _Row("templates under NOT", ("2.6.16",))
+    TEXT_MATCH = _Row("text_match", ("2.5",))
     PHRASE_MATCH = _Row("phrase_match", ("2.5.17",))
+    INNER_LIKE = _Row("LIKE beyond a prefix", ("2.5",))
+    LIKE_ESCAPES = _Row("reliable escapes in LIKE", tag="exact-filters")
+    NULL_TESTS = _Row("`is null`", ("2.5.4",))
     JSON_NULL = _Row("`is null` on a JSON path", ("2.5.8",))
-    EMPTY_JSON = _Row("way to tell [] and {} from a missing key", ("2",), "2.6.2", "empty-json")
-    JSON_MISMATCH = _Row("false for a JSON value of another type", ("2",), "3.0")
+    EMPTY_JSON = _Row("way to tell [] and {} from a missing key", ("2",), "2.6.2")
+    JSON_MISMATCH = _Row("false for a JSON value of another type", ("2",), "2.6.20")
+    EXACT_JSON = _Row("exact filters on JSON", tag="exact-filters")
+    MOMENT_PAIRS = _Row("comparison of two timestamptz fields", tag="exact-filters")
+    PARTITION_KEY_OR = _Row("reliable OR with a partition key", ("2.6",))
+    FREE_WORDS = _Row("filters on a field named threshold or match_any", ("2", "3.0.5"))
 
     # Searches
     SNAPSHOTS = _Row("way to read one state in several calls", ("2.5",))
@@ -106,11 +114,6 @@ class Capabilities:
                 upgrade = f"Milvus has one from {row.since[0]}, and before {row.until}."
             hint = f"{upgrade} {otherwise}".strip() or None
             raise not_supported(f"Milvus {self.version} has no {row.what}", position, hint)
-
-    @property
-    def sees_containers(self) -> bool:
-        """Whether its filters find every JSON array and object, and nothing else with them."""
-        return self.has(Feature.JSON_NULL, Feature.EMPTY_JSON, Feature.JSON_MISMATCH)
 
 
 class StockLite(SqlError):

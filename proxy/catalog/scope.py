@@ -20,6 +20,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from proxy.catalog.capabilities import Capabilities
 from proxy.catalog.schema import Collection, Field, Storage
 from proxy.errors import NotNative, SqlError, State, suggest
 from proxy.pgtypes import JSONB
@@ -29,6 +30,7 @@ from sqlparse_ext.statements import Item, Table
 SCHEMA = "public"
 _NAME_BYTES = 63  # PostgreSQL cuts a longer name, and Milvus does not
 SCORES = ("score", "_score")
+_ANY_RELEASE = Capabilities("of any release", frozenset())
 
 
 def match_name(name: Name, candidates: Iterable[str]) -> str | None:
@@ -149,11 +151,12 @@ def _captured(column: Column) -> SqlError:
 
 
 class Scope:
-    """The columns of a statement's one table, if it has one."""
+    """The columns of a statement's one table, if it has one, and what its Milvus `can` do."""
 
-    def __init__(self, collection: Collection | None, table: Table | None) -> None:
-        self.collection = collection
-        self.table = table
+    def __init__(
+        self, collection: Collection | None, table: Table | None, can: Capabilities = _ANY_RELEASE
+    ) -> None:
+        self.collection, self.table, self.can = collection, table, can
         self._fields = {each.name: each for each in collection.fields} if collection else {}
         self._heading = Heading(
             fields={name: name for name in self._fields},

@@ -7,13 +7,16 @@ outcome that is asked for, then the bound operands. Most kinds get that logic fr
 
 import math
 import re
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, date, datetime, tzinfo
 from decimal import Decimal
+from itertools import takewhile
 from typing import Any, Literal
 
 import numpy as np
 
+from proxy.catalog.capabilities import Capabilities, Feature
 from proxy.catalog.schema import Field, Storage
 from proxy.conditions.filters import (
     ALWAYS,
@@ -26,6 +29,7 @@ from proxy.conditions.filters import (
     IsEmpty,
     Like,
     Operator,
+    Path,
     Scalar,
     Subject,
     TextMatch,
@@ -45,6 +49,7 @@ from proxy.pgtypes.datetimes import microseconds
 Outcome = bool | None
 
 _PATTERN_SYMBOL = re.compile(r"\\?.", re.DOTALL)
+_SURROGATES = range(0xD800, 0xE000)
 _LIMITS = {Storage.INT8: 2**7, Storage.INT16: 2**15, Storage.INT32: 2**31, Storage.INT64: 2**63}
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
@@ -66,8 +71,8 @@ class Comparison:
     def null(self, subject: Any, negated: bool = False) -> Filter:
         return is_null(subject, negated)
 
-    def like(self, subject: Any, pattern: str, negated: bool) -> Filter:
-        sure, doubted = like_bounds(subject, pattern, negated)
+    def like(self, can: Capabilities, subject: Any, pattern: str, negated: bool) -> Filter:
+        sure, doubted = like_bounds(can, subject, pattern, negated)
         if doubted is NEVER:
             return sure
         return Doubt(sure, doubted, subject, lambda text: judge_like(text, pattern, negated))
@@ -259,20 +264,57 @@ def membership(
     return any_of(rows, comparison.null(subject)) if outcome is None else rows
 
 
-def like(comparison: Comparison, subject: Subject, pattern: str, negated: bool) -> Filter:
+def like(
+    can: Capabilities, comparison: Comparison, subject: Subject, pattern: str, negated: bool
+) -> Filter:
     if pattern and not pattern.strip("%"):
         return NEVER if negated else comparison.null(subject, negated=True)
-    return comparison.like(subject, pattern, negated)
+    return comparison.like(can, subject, pattern, negated)
 
 
-def like_bounds(subject: Subject, pattern: str, negated: bool) -> tuple[Filter, Filter]:
-    """The sure rows and the doubted ones. Before Milvus 3.0, `_` matches one byte."""
-    wider = _PATTERN_SYMBOL.sub(lambda m: "%" if m[0] in "_\ufffd" else m[0], pattern)
-    if wider == pattern:
-        return Like(subject, pattern, negated), NEVER
-    if not wider.strip("%"):
-        return NEVER, compare(subject, ">=", "")
-    return Like(subject, wider, True) if negated else NEVER, Like(subject, wider, False)
+def like_bounds(
+    can: Capabilities, subject: Subject, pattern: str, negated: bool
+) -> tuple[Filter, Filter]:
+    """The sure rows and the doubted ones, by a pattern that has `%` for what Milvus misreads.
+
+    Before 3.0, `_` matches one byte. No server is known to read an escape rightly.
+    """
+    written = _PATTERN_SYMBOL.findall(pattern)
+    wider = ["%" if each in ("_", "\ufffd") else each for each in written]
+    if "%" in wider[: _without_last_wildcards(wider)]:
+        if not can.has(Feature.INNER_LIKE):
+            wider = [*takewhile("%".__ne__, wider), "%"]
+        elif not can.has(Feature.LIKE_ESCAPES):
+            wider = ["%" if each[0] == "\\" else each for each in wider]
+    if wider == written:
+        return _like(subject, wider, negated), NEVER
+    return _like(subject, wider, True) if negated else NEVER, _like(subject, wider, False)
+
+
+def _without_last_wildcards(symbols: list[str]) -> int:
+    """The length of a pattern up to the run of `%` at its end."""
+    return len(symbols) - len([*takewhile("%".__eq__, reversed(symbols))])
+
+
+def _like(subject: Subject, symbols: list[str], negated: bool) -> Filter:
+    stem = symbols[: _without_last_wildcards(symbols)]
+    if "%" in stem:
+        pairs = zip(symbols, ["", *symbols], strict=False)
+        return Like(subject, "".join(e for e, before in pairs if e + before != "%%"), negated)
+    text = "".join(each[-1] for each in stem)
+    if stem == symbols:
+        if negated and isinstance(subject, Path):  # only a string is unlike
+            return any_of(compare(subject, "<", text), compare(subject, ">", text))
+        return compare(subject, "<>" if negated else "=", text)
+    # A prefix is a range: it needs no escapes, travels as template values, and any index serves it.
+    ends: list[tuple[Operator, str]] = [(">=", text)]
+    if start := text.rstrip(chr(sys.maxunicode)):
+        following = ord(start[-1]) + 1
+        following = _SURROGATES.stop if following in _SURROGATES else following
+        ends.append(("<", start[:-1] + chr(following)))
+    if negated:
+        return any_of(*(compare(subject, NEGATED[sign], end) for sign, end in ends if end))
+    return all_of(*(compare(subject, sign, end) for sign, end in ends))
 
 
 def judge_like(text: str | None, pattern: str, negated: bool) -> bool:

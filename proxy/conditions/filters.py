@@ -19,7 +19,7 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any, Literal
 
-from proxy.catalog.capabilities import Capabilities
+from proxy.catalog.capabilities import Capabilities, Feature
 from proxy.catalog.schema import DYNAMIC_FIELD, Field
 from proxy.errors import SqlError, State
 from sqlparse_ext.statements import Span
@@ -31,9 +31,11 @@ Scalar = bool | int | float | str | datetime
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _KEYWORDS = re.compile(
     r"and|or|not|in|is|null|like|exists|true|false|iso|interval|array_length|random_sample"
-    r"|(text|phrase)_match|(array|json)_contains(_all|_any)?",
+    r"|(text|phrase)_match|text_match_fuzzy|minimum_should_match|(array|json)_contains(_all|_any)?"
+    r"|st_(equals|touches|overlaps|crosses|contains|intersects|d?within|isvalid)",
     re.IGNORECASE,
 )
+_KEYWORDS_OF_3_0 = re.compile(r"threshold|element_filter|match_(all|any|least|most|exact)", re.I)
 _TESTS: dict[Operator, Callable[[Any, Any], bool]] = {
     "=": python.eq,
     "<>": python.ne,
@@ -60,10 +62,16 @@ def holds(left: Any, operator: Operator, right: Any) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def can_be_named(name: str) -> bool:
-    """Whether a filter can read the field. Milvus reserves some words, and has no quoting."""
+def is_reserved(name: str) -> bool:
+    """Whether no filter can read such a field. Milvus keeps some words, and has no quoting."""
     is_plain = _IDENTIFIER.fullmatch(name) and not _KEYWORDS.fullmatch(name)
-    return bool(is_plain) or name == DYNAMIC_FIELD
+    return not is_plain and name != DYNAMIC_FIELD
+
+
+def can_be_named(name: str, can: Capabilities) -> bool:
+    """Whether a filter of this release can read the field."""
+    is_free = can.has(Feature.FREE_WORDS) or not _KEYWORDS_OF_3_0.fullmatch(name)
+    return is_free and not is_reserved(name)
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,11 +114,7 @@ class OneOf:
 
 @dataclass(frozen=True, slots=True)
 class IsNull:
-    """A path is null where it is missing, or holds JSON's null.
-
-    Some releases take more paths for null. So that test only ever puts rows in doubt, and its
-    negation is paired with a doubt about the "hidden" rows of `Holds`.
-    """
+    """A path is null where it is missing, or holds JSON's null."""
 
     subject: Subject
     negated: bool
@@ -119,7 +123,7 @@ class IsNull:
 @dataclass(frozen=True, slots=True)
 class Like:
     subject: Subject
-    pattern: str  # a backslash escapes %, _ or itself, and nothing else
+    pattern: str  # more than a prefix; a backslash escapes %, _ or itself, and nothing else
     negated: bool
 
 
@@ -140,16 +144,8 @@ class IsEmpty:
 
 
 @dataclass(frozen=True, slots=True)
-class Holds:
-    """A test of what a path holds, which some releases of Milvus can only approximate.
-
-    - "nothing": it is missing or JSON's null. The filter may leave such rows out.
-    - "container": it is an array or an object. The filter may take in other rows.
-    - "hidden": it is a container that this release's other tests overlook. Likewise.
-    """
-
-    path: Path
-    what: Literal["nothing", "container", "hidden"]
+class IsContainer:
+    path: Path  # it holds an array or an object
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,7 +189,9 @@ class Recheck:
     text: Span  # of the condition, in its statement
 
 
-Leaf = Compare | CompareFields | OneOf | IsNull | Like | Contains | IsEmpty | Holds | TextMatch
+Leaf = (
+    Compare | CompareFields | OneOf | IsNull | Like | Contains | IsEmpty | IsContainer | TextMatch
+)
 Filter = Leaf | AllOf | AnyOf | Doubt | Recheck
 
 ALWAYS: Filter = AllOf(())
@@ -274,16 +272,11 @@ def possible(rows: Filter) -> Filter:
     return rewrite(rows, lambda e: any_of(e.sure, e.doubted) if isinstance(e, Doubt) else e)
 
 
-def doubted(rows: Filter, capabilities: Capabilities) -> Filter:
+def doubted(rows: Filter) -> Filter:
     """The rows that have to be judged. They may include some that surely pass."""
-
-    def simplified(each: Filter) -> Filter:
-        is_hidden = isinstance(each, Holds) and each.what == "hidden"
-        return NEVER if is_hidden and capabilities.sees_containers else each
-
-    some = rewrite(any_of(*(each.doubted for each in doubts(rows))), simplified)
+    some = any_of(*(each.doubted for each in doubts(rows)))
     alone = isinstance(rows.filter if isinstance(rows, Recheck) else rows, Doubt)
-    return some if alone else all_of(some, rewrite(possible(rows), simplified))
+    return some if alone or some is NEVER else all_of(some, possible(rows))
 
 
 def matches(where: Filter, row: Mapping[str, Any]) -> bool:
@@ -292,10 +285,8 @@ def matches(where: Filter, row: Mapping[str, Any]) -> bool:
             return all(matches(each, row) for each in parts)
         case AnyOf(parts):
             return any(matches(each, row) for each in parts)
-        case Holds(path, "nothing"):
-            return _value(path, row) is None
-        case Holds(path, what):
-            return what == "container" and isinstance(_value(path, row), list | dict)
+        case IsContainer(path):
+            return isinstance(_value(path, row), list | dict)
         case IsNull(subject, negated):
             return (_value(subject, row) is None) != negated
         case CompareFields(left, operator, right):
@@ -319,6 +310,13 @@ def matches(where: Filter, row: Mapping[str, Any]) -> bool:
         detail="Only Milvus can evaluate text_match and phrase_match.",
         hint="Commit first.",
     )
+
+
+def matches_value(where: Filter, field: Field, value: Any) -> bool:
+    """`matches` for a filter that reads one field, or one dynamic key."""
+    if field.dynamic:
+        return matches(where, {DYNAMIC_FIELD: f"{{{json.dumps(field.name)}: {value or 'null'}}}"})
+    return matches(where, {field.name: value})
 
 
 def _value(subject: Subject, row: Mapping[str, Any]) -> Any:

@@ -24,6 +24,7 @@ from typing import Any
 import msgspec
 
 from proxy import pgtypes as pg
+from proxy.catalog.capabilities import Capabilities
 from proxy.catalog.schema import Field
 from proxy.conditions.comparisons import Comparison, judge_like, like_bounds
 from proxy.conditions.filters import (
@@ -32,7 +33,7 @@ from proxy.conditions.filters import (
     Contains,
     Doubt,
     Filter,
-    Holds,
+    IsContainer,
     Operator,
     Path,
     Scalar,
@@ -52,8 +53,9 @@ Bounds = tuple[Filter, Filter]  # the rows that surely pass, and those in doubt
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 _BOOLEANS = {"true": True, "false": False}
 _STARTS_OTHER_JSON = frozenset("-0123456789tf[{%_\\")
-# A server does not unescape a key, and takes one of digits for a place in an array too.
-_ODD_KEY = re.compile(r'[\\"\n\r\ufffd\U00010000-\U0010ffff]|\A-?[0-9]*\Z')
+# A server unescapes a key neither in the filter nor in the row, cuts a path at each `][`, and takes
+# a key of digits for a place in an array too.
+_ODD_KEY = re.compile(r'[\\"\0-\x1f\ufffd\U00010000-\U0010ffff]|\]\[|\A-?[0-9]*\Z')
 _STYLE = pg.Style()
 _MAX_NUMBERS = 1000  # each is a comparison of its own, so a longer list is left to the judge
 _HUGE = 1e300  # a comparison with a number beyond it leaves all rows in doubt
@@ -100,8 +102,7 @@ class _Json(Comparison):
         return self._judged(subject, self.listed(subject, values, negated), test, other=negated)
 
     def null(self, subject: Path, negated: bool = False) -> Filter:
-        sure = is_null(subject, True) if negated else Holds(subject, "nothing")
-        bounds = sure, all_of(is_null(subject), Holds(subject, "hidden"))
+        bounds = is_null(subject, negated), NEVER
         return self._judged(subject, bounds, lambda _: negated, null=not negated)
 
     def _judged(
@@ -140,14 +141,14 @@ class JsonTexts(_Json):
         exact += [each.replace("\ufffd", "\0") for each in values if "\ufffd" in each]
         numbers = [Decimal(each) for each in values if _NUMBER.fullmatch(each)]
         has_container = any(each.startswith(("[", "{")) for each in values)
-        doubted = any_of(_near(path, numbers), _is_container(path) if has_container else NEVER)
+        doubted = any_of(_near(path, numbers), IsContainer(path) if has_container else NEVER)
         if not negated:
             return one_of(path, exact), doubted
         sure = all_of(_far(path, numbers, exact), _is_scalar(path) if has_container else ALWAYS)
-        return sure, any_of(doubted, Holds(path, "hidden"))
+        return sure, doubted
 
-    def like(self, subject: Path, pattern: str, negated: bool) -> Filter:
-        sure, doubted = like_bounds(subject, pattern, negated)
+    def like(self, can: Capabilities, subject: Path, pattern: str, negated: bool) -> Filter:
+        sure, doubted = like_bounds(can, subject, pattern, negated)
         if negated or pattern[:1] in _STARTS_OTHER_JSON:
             doubted = any_of(doubted, _no_string(subject))
         return self._judged(
@@ -171,13 +172,11 @@ class JsonNumbers(_Json):
 
     def listed(self, path: Path, values: Sequence[Any], negated: bool) -> Bounds:
         finite = [each for each in values if each == each and abs(each) != math.inf]
-        if not negated:
-            return NEVER, _near(path, finite)
-        return _far(path, finite), any_of(_near(path, finite), Holds(path, "hidden"))
+        return _far(path, finite) if negated else NEVER, _near(path, finite)
 
     def null(self, subject: Path, negated: bool = False) -> Filter:
-        sure = _is_number(subject) if negated else Holds(subject, "nothing")
-        bounds = sure, any_of(_is_string(subject), _is_boolean(subject), _is_container(subject))
+        sure = _is_number(subject) if negated else is_null(subject)
+        bounds = sure, any_of(_is_string(subject), _is_boolean(subject), IsContainer(subject))
         return self._judged(subject, bounds, lambda _: negated, null=not negated, other=None)
 
 
@@ -209,7 +208,7 @@ class JsonCasts(JsonNumbers):
         if self._target is pg.FLOAT8:  # too large or too small for it
             extremes = compare(path, ">", _HUGE), compare(path, "<", -_HUGE)
             odd = any_of(odd, *extremes, compare(path, "=", 0))
-        return any_of(odd, _is_container(path), NEVER if self._of_text else is_null(path))
+        return any_of(odd, IsContainer(path), NEVER if self._of_text else is_null(path))
 
     def ordered(self, path: Path, operator: Operator, value: Any) -> Bounds:
         if self._target is pg.BOOL:
@@ -260,7 +259,7 @@ class JsonValues(_Json):
         has_container = negated or any(isinstance(each, list | dict) for each in values)
         doubted = any_of(
             _near(path, numbers),
-            _is_container(path) if has_container else NEVER,
+            IsContainer(path) if has_container else NEVER,
             is_null(path) if negated or None in values else NEVER,
         )
         if negated:
@@ -312,7 +311,7 @@ def _has_key(path: Path, key: str, negated: bool) -> Filter:
     if not (negated or _is_root(path)):
         sure = any_of(sure, Contains(path, "any", (key,), False), compare(path, "=", key))
         # Only an object can hold the key with a null, and an object has no first element.
-        doubted = all_of(doubted, _is_container(path), is_null(path.child(0)))
+        doubted = all_of(doubted, IsContainer(path), is_null(path.child(0)))
     return _doubt(path, NEVER if negated else sure, doubted, judge)
 
 
@@ -328,7 +327,7 @@ def _containing(path: Path, wanted: Any) -> tuple[Filter, bool]:
         texts = tuple(each for each in wanted if isinstance(each, str))
         if texts:
             return Contains(path, "all", texts, False), len(texts) == len(wanted)
-        return _is_container(path), False
+        return IsContainer(path), False
     if isinstance(wanted, Decimal):
         return _near(path, [wanted]), False
     return (is_null(path), False) if wanted is None else (compare(path, "=", wanted), True)
@@ -455,7 +454,7 @@ def is_sql_null(subject: Field | Path, negated: bool = False) -> Filter:
 
 
 def _present(path: Path) -> Filter:
-    return any_of(is_null(path, True), Holds(path, "hidden"))
+    return is_null(path, negated=True)
 
 
 def _is_string(path: Path) -> Filter:
@@ -470,13 +469,9 @@ def _is_boolean(path: Path) -> Filter:
     return one_of(path, [True, False])
 
 
-def _is_container(path: Path) -> Filter:
-    return Holds(path, "container")
-
-
 def _is_scalar(path: Path) -> Filter:
     return any_of(_is_string(path), _is_number(path), _is_boolean(path))
 
 
 def _no_string(path: Path) -> Filter:
-    return any_of(_is_number(path), _is_boolean(path), _is_container(path))
+    return any_of(_is_number(path), _is_boolean(path), IsContainer(path))

@@ -16,11 +16,13 @@ from typing import Literal
 from msgspec import structs
 
 from proxy import pgtypes as pg
+from proxy.catalog.capabilities import Capabilities, Feature
 from proxy.catalog.schema import Storage
 from proxy.catalog.scope import Scope
 from proxy.conditions import comparisons, filters, json_comparisons
 from proxy.conditions.comparisons import COMPARISONS, Comparison, strict
 from proxy.conditions.filters import ALWAYS, NEVER, TEXT_MATCHES, Doubt, Filter, Operator
+from proxy.conditions.releases import for_release
 from proxy.conditions.terms import Term, plan_term
 from proxy.errors import NATIVE_GAPS, NotNative, SqlError, State, is_declined
 from proxy.expressions import coercion
@@ -139,7 +141,7 @@ class _Predicates:
     def _comparison(self, left: Expression, operator: Operator, right: Expression) -> Predicate:
         first, second = self._term(left), self._term(right)
         if first and second:
-            return _compare_fields(first, operator, second)
+            return _compare_fields(first, operator, second, self._scope.can)
         if not (term := first or second):
             return self._compare_values(left, operator, right)
         other = right if first else left
@@ -272,10 +274,12 @@ class _Predicates:
             if term.type not in STRINGS or text.type not in STRINGS:
                 raise no_operator(term.type, "~~", text.type)
         pattern = derive(comparisons.standard_pattern, texts, pg.TEXT, right.position)
-        rows = strict(partial(comparisons.like, term.comparison), term.comparison.null)
-        return Predicate(rows, [term.subject, pattern], True)
+        test = partial(comparisons.like, self._scope.can, term.comparison)
+        return Predicate(strict(test, term.comparison.null), [term.subject, pattern], True)
 
     def _text_match(self, call: ex.Call) -> Predicate:
+        needs = Feature.PHRASE_MATCH if call.name == "phrase_match" else Feature.TEXT_MATCH
+        self._scope.can.require(needs, call.position)
         takes, example = _TEXT_MATCH_USAGE[call.name]
         counts = (2, 3) if call.name == "phrase_match" else (2,)
         if len(call.arguments) in counts and (term := self._term(call.arguments[0])):
@@ -327,13 +331,15 @@ def _compare_term(term: Term, operator: Operator, value: Value) -> Predicate:
     return Predicate(rows, [term.subject, value], term.is_path)
 
 
-def _compare_fields(left: Term, operator: Operator, right: Term) -> Predicate:
+def _compare_fields(left: Term, operator: Operator, right: Term, can: Capabilities) -> Predicate:
     if not (left.is_untyped or right.is_untyped):
         _compared_as(left.type, operator, right.type)
     # Milvus would not round an integer to a float as PostgreSQL does.
     types = left.type, left.field.type, right.type, right.field.type
     is_mixed = len({each in coercion.FLOATS for each in types}) > 1
-    if is_mixed or any(e.is_day or e.field.storage not in COMPARISONS for e in (left, right)):
+    fails = left.field.storage is Storage.TIMESTAMPTZ and not can.has(Feature.MOMENT_PAIRS)
+    is_odd = any(e.is_day or e.field.storage not in COMPARISONS for e in (left, right))
+    if is_mixed or fails or is_odd:
         raise NotNative(f'Milvus cannot compare "{left.field.name}" with "{right.field.name}"')
     return Predicate(partial(comparisons.fields, operator), [left.subject, right.subject])
 
@@ -353,7 +359,7 @@ class _Logic:
         self.is_exact = True
         self.obstacle: SqlError | None = None
         self._predicates, self._parameters = _Predicates(scope, parameters), parameters
-        self._null_tests = 0
+        self._can, self._null_tests = scope.can, 0
 
     def rows(self, expression: Expression, truth: bool, or_null: bool = False) -> Value:
         """The filter for the rows where the expression has this truth, or is NULL if `or_null`."""
@@ -377,6 +383,7 @@ class _Logic:
                 predicate = self._predicates.plan(expression)
                 if isinstance(predicate, ex.Logical):
                     return self.rows(predicate, truth, or_null)
+                predicate = _on_release(predicate, self._can, or_null)
                 rows = _select(predicate, truth, or_null, position)
         except SqlError as error:
             # PostgreSQL knows more operators and casts than the proxy, but no text_match.
@@ -411,6 +418,16 @@ class _Logic:
 def _join(every: bool, parts: Sequence[Value], position: int) -> Value:
     join = filters.all_of if every else filters.any_of
     return derive(join, parts, pg.BOOL, position, strict=False)
+
+
+def _on_release(predicate: Predicate, can: Capabilities, or_null: bool) -> Predicate:
+    """The predicate as this release can decide it."""
+    may_doubt = predicate.may_doubt or (or_null and not can.has(Feature.NULL_TESTS))
+    is_constant = all(each.is_constant for each in predicate.operands)
+    if can.has(Feature.EXACT_JSON) or not (may_doubt or is_constant):
+        return predicate
+    rows = predicate.rows
+    return Predicate(lambda *given: for_release(can, rows(*given)), predicate.operands, may_doubt)
 
 
 def _select(predicate: Predicate, truth: bool, or_null: bool, position: int) -> Value:

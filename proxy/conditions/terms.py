@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from proxy import pgtypes as pg
+from proxy.catalog.capabilities import Feature
 from proxy.catalog.schema import Field, Storage
 from proxy.catalog.scope import SCORES, Scope
 from proxy.conditions.comparisons import COMPARISONS, Comparison, Days
@@ -65,11 +66,13 @@ def plan_term(expression: Expression, scope: Scope, parameters: ParameterTypes) 
             raise NotNative(f"only a search has a {name.text}", position=expression.position)
         case Column():
             field = scope.field(expression)
-            if not (field.dynamic or can_be_named(field.name)):
+            if not (field.dynamic or can_be_named(field.name, scope.can)):
                 raise NotNative(
                     f'Milvus cannot filter on a field named "{field.name}"',
                     hint="Its filter language reserves the name, and has no quoting.",
                 )
+            if field.storage is Storage.TIMESTAMPTZ and not scope.can.has(Feature.TIMESTAMPTZ):
+                raise NotNative(f"Milvus {scope.can.version} cannot filter on a timestamptz")
             subject = Path(field, ()) if field.dynamic else field
             value = constant(subject, field.type, expression.position)
             return Term(field, field.type, value, field.dynamic, field.dynamic)

@@ -21,7 +21,9 @@ Reply = dict[str, Any]
 
 # After the plus come the two things that it takes and a server refuses: keys for an auto_id field,
 # and NaN or infinity in a scalar field.
-RELEASE = "v2.6.18+pgmilvus.own-keys.nonfinite.empty-json.exact-search.null-inputs.grouped-ranges"
+RELEASE = (
+    "v2.6.18+pgmilvus.own-keys.nonfinite.exact-filters.exact-search.null-inputs.grouped-ranges"
+)
 
 _DENSE_INDEXES = (
     *("FLAT", "HNSW", "HNSW_SQ", "HNSW_PQ", "HNSW_PRQ", "DISKANN", "SCANN"),

@@ -1,9 +1,11 @@
 """Milvus's filter language: Lite's parser, with what a server's has besides.
 
-That is templates, `%`, `phrase_match`, a list after a JSON path, and `$meta` as any other field.
+That is templates, `%`, `phrase_match`, a JSON path before a list or in `array_length`, `$meta` as
+any other field, `\\u` and `\\U` in a string, and the sum of two integers as a constant.
 """
 
 import re
+import sys
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -17,6 +19,8 @@ from proxy.engine.lite import Token, TokenKind, ast
 Node: TypeAlias = Any
 
 _STRING_OR_EXTENSION = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|\{\s*(\w+)\s*\}|%""")
+_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
+_LITE_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "'": r"\'", "\n": r"\n", "\r": r"\r"})
 _LONGEST_KEPT = 4096
 
 
@@ -54,6 +58,24 @@ class _Parser(lite.Parser):  # type: ignore[misc]
         self._expect(TokenKind.RPAREN)
         return PhraseMatch(field, query, slop)
 
+    def parse_add(self) -> Node:
+        match node := super().parse_add():
+            case ast.ArithOp(op="+" | "-", left=ast.IntLit() as left, right=ast.IntLit() as right):
+                sign = 1 if node.op == "+" else -1
+                return ast.IntLit(left.value + sign * right.value, node.pos)
+        return node
+
+    def _parse_array_length(self, name: Token) -> Node:
+        self._expect(TokenKind.LPAREN)
+        subject = self.parse_primary()
+        if not isinstance(subject, ast.FieldRef | ast.PathAccess):
+            raise malformed("array_length takes a field or a JSON path")
+        self._expect(TokenKind.RPAREN)
+        return ast.ArrayLengthOp(subject, name.pos)
+
+    def _parse_list_element(self) -> Node:
+        return self.parse_add()
+
     def parse_mul(self) -> Node:
         left = self.parse_unary()
         while self._peek().kind in (TokenKind.MUL, TokenKind.DIV):
@@ -80,6 +102,7 @@ def parse(text: str, timezone: str) -> Node:
 def _parse(text: str, timezone: str) -> Node:
     tokens, start = [], 0
     try:
+        text = _ESCAPE.sub(_character, text)
         for match in _STRING_OR_EXTENSION.finditer(text):
             if match[1] or match[0] == "%":
                 tokens += lite.tokenize(text[start : match.start()])[:-1]
@@ -95,6 +118,15 @@ def _parse(text: str, timezone: str) -> Node:
         raise malformed(str(error).splitlines()[0]) from None
     except RecursionError:
         raise malformed("it is nested too deeply") from None
+
+
+def _character(escape: re.Match[str]) -> str:
+    """An escape as Lite can read it."""
+    if not (digits := escape[1] or escape[2]):
+        return escape[0]
+    if (code := int(digits, 16)) > sys.maxunicode or 0xD800 <= code < 0xE000:
+        raise malformed(f"{escape[0]} is no character")
+    return chr(code).translate(_LITE_ESCAPES)
 
 
 _parse_cached = lru_cache(512)(_parse)

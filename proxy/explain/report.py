@@ -159,7 +159,7 @@ def _search(branch: Branch, capabilities: Capabilities, key: Field, offset: int 
 
 
 def _filter(rows: Filter, capabilities: Capabilities, key: Field) -> Node:
-    certain, uncertain = sure(rows), doubted(rows, capabilities)
+    certain, uncertain = sure(rows), doubted(rows)
     expression = render(certain, capabilities, key)
     node = {"Filter": expression.text, "Template Values": expression.values}
     if uncertain is not NEVER:

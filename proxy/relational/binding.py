@@ -194,7 +194,8 @@ async def _stored(
     partitions = await context.engine.partitions(collection) if table.partitions else ()
     named = zip(column_names(collection), collection.fields, strict=True)
     fields = {name: f for name, f in named if f.readable and (not known or f.name in known)}
-    return Stored(collection, fields, choose_partitions(table, collection, partitions))
+    chosen = choose_partitions(table, collection, partitions)
+    return Stored(collection, fields, chosen, await context.engine.capabilities())
 
 
 async def _builtin_columns(context: Context, bound: Bound) -> Mapping[str, Sequence[str]]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from proxy.catalog.binder import Binder
+from proxy.catalog.capabilities import Capabilities
 from proxy.catalog.schema import DYNAMIC_FIELD, Collection, Field
 from proxy.catalog.scope import SCORES, dynamic_key
 from proxy.relational.text import covers
@@ -20,6 +21,7 @@ class Stored:
     collection: Collection
     fields: Mapping[str, Field]  # the readable ones, by their names in the companion
     partitions: tuple[str, ...]
+    can: Capabilities
 
 
 class Origin(NamedTuple):

@@ -103,7 +103,8 @@ class Pushdown:
         if len(found) < len(origins) or len(items) > 1:
             return False
         item = items.pop() if items else None
-        scope = Scope(names.stored[item].collection if item else None, None)
+        stored = names.stored[item] if item else None
+        scope = Scope(stored.collection, None, stored.can) if stored else Scope(None, None)
 
         def bare(column: ex.Column) -> ex.Column:
             return ex.Column(
@@ -141,7 +142,7 @@ class Pushdown:
         origin = self._names.origin(column, conjunct.visible, movable=True)
         # Seen through a subquery a dynamic key is jsonb, and no longer takes another type.
         is_jsonb = origin and origin.field.dynamic and not self._names.is_key(column)
-        is_named = origin and (origin.field.dynamic or filters.can_be_named(origin.field.name))
+        is_named = origin and (origin.field.dynamic or not filters.is_reserved(origin.field.name))
         return origin if is_named and not is_jsonb else None
 
     def _link(self, conjunct: Conjunct) -> None:

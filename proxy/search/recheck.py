@@ -132,8 +132,7 @@ class RecheckedRead:
         """A plain filter that agrees with the condition on the rows `within`."""
         if not isinstance(condition, Recheck):
             return condition
-        capabilities = await self._context.engine.capabilities()
-        rows = all_of(within, filters.doubted(condition, capabilities))
+        rows = all_of(within, filters.doubted(condition))
         judged, decided, by_companion = _Judged(rows), filters.sure(condition), False
         if rows is not NEVER:
             verdict = await self._judge_here(condition, judged)

@@ -263,7 +263,10 @@ async def prepare_select(
         return Constants(select, oids)
     collection, partitions = await require_partitioned(context, select.table)
     length = select.span.end - select.span.start
-    plan = await run_in_thread_if_large(length, plan_select, select, collection, partitions, oids)
+    can = await context.engine.capabilities()
+    plan = await run_in_thread_if_large(
+        length, plan_select, select, collection, partitions, oids, can
+    )
     mirrors = Mirrors(context)
     mirrors.offer(collection)
     planned_oids = [each.oid for each in plan.parameter_types.values()]

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from proxy.catalog.capabilities import Capabilities
 from proxy.catalog.schema import Collection, Field
 from proxy.catalog.scope import Scope, choose_partitions
 from proxy.conditions.planning import Condition, plan_condition
@@ -327,10 +328,14 @@ class BoundSelect:
 
 
 def plan_select(
-    select: Select, collection: Collection, partitions: Sequence[str], oids: Sequence[int]
+    select: Select,
+    collection: Collection,
+    partitions: Sequence[str],
+    oids: Sequence[int],
+    can: Capabilities,
 ) -> SelectPlan:
     """`partitions` are the collection's; they are needed only if the statement names any."""
-    scope, parameters = Scope(collection, select.table), ParameterTypes(oids)
+    scope, parameters = Scope(collection, select.table, can), ParameterTypes(oids)
     chosen = choose_partitions(select.table, collection, partitions) if select.table else ()
     rows = plan_rows(select, collection, scope, parameters)
     for condition in _conditions(rows):

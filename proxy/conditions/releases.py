@@ -1,0 +1,121 @@
+"""A filter, reduced to what one release of Milvus decides rightly. The other rows go into doubt.
+
+The leaves of a filter have one meaning, which the embedded engine gives them too. A server differs
+mostly at a path in JSON:
+
+- It has no `is null` there before 2.5.8. From 2.6.2 on that also takes an array or an object that
+  holds nothing but nulls and such containers.
+- From 2.6.20 on, a test of a value of another type is unknown, also under NOT. Nothing then tells
+  an array or an object from a scalar.
+- From 2.6 on it merges `p == a or p == b` into one list, which fails or loses rows if the types
+  differ. So only strings are compared with `==` alone.
+- It compares an integer beyond 2**53 as a double in some releases, and exactly in others.
+
+What all releases get right is a comparison with a value of the same type. The rest is built from
+those, or left to a judge.
+"""
+
+import math
+from functools import partial
+
+from proxy.catalog.capabilities import Capabilities, Feature
+from proxy.catalog.schema import Field, Storage
+from proxy.conditions import filters
+from proxy.conditions.filters import (
+    ALWAYS,
+    NEVER,
+    Compare,
+    Doubt,
+    Filter,
+    IsContainer,
+    IsNull,
+    OneOf,
+    Path,
+    Scalar,
+    all_of,
+    any_of,
+    one_of,
+)
+
+
+def for_release(can: Capabilities, rows: Filter) -> Filter:
+    return filters.rewrite(rows, partial(_reduced, can))
+
+
+def _reduced(can: Capabilities, leaf: Filter) -> Filter:
+    match leaf:
+        case Doubt():
+            sure, doubted = for_release(can, leaf.sure), for_release(can, leaf.doubted)
+            doubted = any_of(filters.doubted(sure), filters.possible(doubted))
+            return Doubt(filters.sure(sure), doubted, leaf.field, leaf.judge, leaf.cause)
+        case IsNull(Field() as field, negated) if not can.has(Feature.NULL_TESTS):
+            is_compared = negated and field.storage is not Storage.JSON
+            return leaf if is_compared else _in_doubt(leaf, NEVER, ALWAYS)
+        case IsNull(Path() as path, negated):
+            missing = _missing(can, path)
+            if can.has(Feature.EMPTY_JSON) and missing is not ALWAYS:
+                return leaf if negated else missing
+            return _in_doubt(leaf, leaf if negated and missing is not ALWAYS else NEVER, missing)
+        case IsContainer(path):
+            if not can.has(Feature.JSON_NULL, Feature.JSON_MISMATCH):
+                return _in_doubt(leaf, NEVER, ALWAYS)
+            if not can.has(Feature.EMPTY_JSON):
+                return _in_doubt(leaf, leaf, _missing(can, path))
+        case Compare(Path() as path, "=" | "<>" as operator, value):
+            return _reduced(can, OneOf(path, (value,), operator == "<>"))
+        case Compare(Path() as path, operator, int() | float() as number):
+            low, high = _span(number)
+            return Compare(path, operator, low if operator in ("<", ">=") else high)
+        case OneOf(Path() as path, values, negated):
+            scalars = _scalars(path, values, negated)
+            return any_of(scalars, _reduced(can, IsContainer(path))) if negated else scalars
+    return leaf
+
+
+def _in_doubt(leaf: IsNull | IsContainer, sure: Filter, doubted: Filter) -> Doubt:
+    subject = leaf.path if isinstance(leaf, IsContainer) else leaf.subject
+    field = subject.field if isinstance(subject, Path) else subject
+    return Doubt(sure, doubted, field, partial(filters.matches_value, leaf, field))
+
+
+def _missing(can: Capabilities, path: Path) -> Filter:
+    """The rows with nothing at the path, and those that this release cannot tell from them."""
+    # A server takes a place in an array for a key of an object too.
+    if not can.has(Feature.JSON_NULL) or any(isinstance(each, int) for each in path.keys):
+        return ALWAYS
+    # Where the column itself is NULL, `is null` on a path in it may be unknown.
+    return any_of(IsNull(path, False), NEVER if path.field.dynamic else filters.is_null(path.field))
+
+
+def _scalars(path: Path, values: tuple[Scalar, ...], negated: bool) -> Filter:
+    """The strings, numbers and booleans that are among the values, or that are not."""
+    texts = [each for each in values if isinstance(each, str)]
+    spans = [_span(each) for each in values if type(each) in (int, float)]
+    truths = [
+        all_of(Compare(path, "=", truth), Compare(path, "<>", not truth))
+        for truth in (True, False)
+        if any(each is truth for each in values) != negated
+    ]
+
+    def outside(low: float, high: float) -> Filter:
+        return any_of(Compare(path, "<", low), Compare(path, ">", high))
+
+    if not negated:
+        inside = (
+            all_of(Compare(path, ">=", low), Compare(path, "<=", high)) for low, high in spans
+        )
+        return any_of(one_of(path, texts), *inside, *truths)
+    strings = all_of(Compare(path, ">=", ""), one_of(path, texts, True) if texts else ALWAYS)
+    numbers = any_of(Compare(path, "<", 0.0), Compare(path, ">=", 0.0))
+    return any_of(strings, all_of(*(outside(*e) for e in spans)) if spans else numbers, *truths)
+
+
+def _span(number: Scalar) -> tuple[float, float]:
+    """The least and the greatest double that a stored number equal to this one may pass for.
+
+    A number only ever bounds a `Doubt`, so a wider span just puts more rows in doubt.
+    """
+    assert isinstance(number, int | float)
+    if abs(number) < 2**53:
+        return float(number), float(number)
+    return math.nextafter(number, -math.inf), math.nextafter(number, math.inf)
