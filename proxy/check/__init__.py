@@ -1,7 +1,7 @@
 """`pgmilvus check --deep`: whether a Milvus gives the right answers through the proxy.
 
 It starts a proxy of its own in this process, on a socket in a private folder. That one has the
-configuration's Milvus and limits but none of its ports or logins, so another may serve beside it.
+configuration's Milvus but none of its ports, logins or limits, so another may serve beside it.
 A second companion, which no statement of that proxy reaches, works out what the answers should be.
 
 A first SIGINT or SIGTERM lets the statements under way end, since a CREATE TABLE that was cut off
@@ -16,7 +16,6 @@ import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -24,24 +23,26 @@ import typer
 from msgspec import structs
 
 from proxy.check.areas import AREAS, WINDOW
-from proxy.check.cases import shorten
-from proxy.check.comparing import PREFIX, Client, Comparison, Findings, Interrupted
+from proxy.check.comparing import Client, Comparison, Findings, Interrupted
 from proxy.companion import Companion, Space
-from proxy.companion.backend import Backend
-from proxy.config import Config
-from proxy.errors import SqlError, StartupError, State, suggest
+from proxy.config import Config, Limits
+from proxy.errors import SqlError, StartupError, State
+from proxy.milvus import system
+from proxy.milvus.embedded import EmbeddedMilvus
 from proxy.milvus.engine import Engine
 from proxy.milvus.rpc.channel import Endpoint
+from proxy.milvus.system import SystemCollection
 from proxy.milvus.writes.admin import Admin
 from proxy.server.auth.policy import load_policy, milvus_endpoint
 from proxy.server.lifecycle import milvus_running, run_checks
 from proxy.server.workers.worker import Setup, serving
 from proxy.session.shared_memory import SharedMemory
 
+PREFIX = "pgmilvus_check_"
 _CONNECTIONS = 8
 _STATEMENT_SECONDS = 300
-_DIFFERENCES_SHOWN = 10  # of one area
 _INTERRUPTED = 130
+_PROGRESS_SECONDS = 0.2
 _CLEAR_LINE = "\r\x1b[K"
 
 
@@ -55,26 +56,34 @@ async def check_setup(config: Config) -> int:
 
 async def check_deeply(config: Config, database: str, chosen: Sequence[str]) -> int:
     """The plain check, and then the chosen areas, or all. Gives the exit status."""
-    names = {name.lower(): name for name in AREAS}
-    for name in chosen:
-        if name.lower() not in names:
-            hint = suggest(name, AREAS) or f"The areas are: {', '.join(AREAS)}."
-            raise StartupError(f'there is no area "{name}". {hint}')
-    wanted = {name.lower() for name in chosen} or names
-    areas = [name for key, name in names.items() if key in wanted]
-    stop = _stop_requests()
-    with TemporaryDirectory(prefix="pgmilvus-check-") as folder:
-        config = _private(config, Path(folder))
-        try:
-            status = await check_setup(config)
-            return status or await _check(config, Path(folder), database, areas, stop)
-        except (Interrupted, asyncio.CancelledError):
-            return _INTERRUPTED
-        except SqlError as error:
-            is_login = error.sqlstate == State.INVALID_AUTHORIZATION_SPECIFICATION
-            hint = "Give it a login in PGMILVUS_MILVUS_TOKEN." if is_login else error.hint or ""
-            problem = f"the check cannot go on: {error.message.rstrip('.')}. {hint}"
-            raise StartupError(problem.strip()) from None
+    areas, stop = _areas(chosen), _stop_requests()
+    try:
+        async with AsyncExitStack() as stack:
+            folder = Path(stack.enter_context(TemporaryDirectory(prefix="pgmilvus-check-")))
+            companion = Companion(config.companion.programs)
+            companion.start()
+            stack.push_async_callback(companion.stop)
+            config = await stack.enter_async_context(_private(config, folder))
+            if status := await check_setup(config):
+                return status
+            comparing = _comparing(config, companion, folder, database, stop)
+            comparison = await stack.enter_async_context(comparing)
+            return max([await _check(comparison, area) for area in areas])
+    except (Interrupted, asyncio.CancelledError):
+        return _INTERRUPTED
+    except SqlError as error:
+        is_login = error.sqlstate == State.INVALID_AUTHORIZATION_SPECIFICATION
+        hint = "Give it a login in PGMILVUS_MILVUS_TOKEN." if is_login else error.hint or ""
+        problem = f"the check cannot go on: {error.message.rstrip('.')}. {hint}"
+        raise StartupError(problem.strip()) from None
+
+
+def _areas(chosen: Sequence[str]) -> list[str]:
+    """The chosen areas in their usual order, in which they share tables."""
+    wanted = {name.lower() for name in chosen or AREAS}
+    if unknown := wanted - {name.lower() for name in AREAS}:
+        raise StartupError(f'there is no area "{min(unknown)}". The areas are: {", ".join(AREAS)}.')
+    return [name for name in AREAS if name.lower() in wanted]
 
 
 def _stop_requests() -> asyncio.Event:
@@ -85,47 +94,50 @@ def _stop_requests() -> asyncio.Event:
         if task and stop.is_set():
             task.cancel()
         else:
+            stop.set()
             _say("Stopping, and removing the scratch tables. A second Ctrl-C leaves them.")
-        stop.set()
 
-    for number in signal.SIGINT, signal.SIGTERM:
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
     return stop
 
 
-def _private(config: Config, folder: Path) -> Config:
-    """The configuration for this run. A proxy that is serving has the lock of its own folder."""
-    milvus = structs.replace(config.milvus, window=min(config.milvus.window, WINDOW))
-    if milvus.is_embedded and ":" not in milvus.uri:
-        _say("The embedded engine is checked in a temporary folder.")
+@asynccontextmanager
+async def _private(config: Config, folder: Path) -> AsyncIterator[Config]:
+    """The configuration for this run, with the embedded engine running if that is the one."""
+    load_policy(config)  # its complaints are about the configuration as it was given
+    milvus = config.milvus
+    if milvus.is_embedded:
+        EmbeddedMilvus(milvus.uri)  # refuses what was meant for a server's address
+        _say("The embedded engine is checked in a temporary folder.")  # its own may be locked
         milvus = structs.replace(milvus, uri=str(folder / "check.db"))
-    limits = structs.replace(config.limits, statement_seconds=_STATEMENT_SECONDS, drain_seconds=0)
-    return structs.replace(config, milvus=milvus, limits=limits)
+    async with milvus_running(structs.replace(config, milvus=milvus)) as uri:
+        yield structs.replace(
+            config,
+            milvus=structs.replace(milvus, uri=uri, window=min(milvus.window, WINDOW)),
+            limits=Limits(statement_seconds=_STATEMENT_SECONDS, drain_seconds=0),
+        )
 
 
-async def _check(
-    config: Config, folder: Path, database: str, areas: list[str], stop: asyncio.Event
-) -> int:
-    prefix, differs = f"{PREFIX}{secrets.token_hex(4)}_", False
+@asynccontextmanager
+async def _comparing(
+    config: Config, companion: Companion, folder: Path, database: str, stop: asyncio.Event
+) -> AsyncIterator[Comparison]:
+    prefix = f"{PREFIX}{secrets.token_hex(4)}_"
     async with AsyncExitStack() as stack:
-        uri = await stack.enter_async_context(milvus_running(config))
-        engine = Engine(endpoint := milvus_endpoint(config.milvus, uri))
+        engine = Engine(endpoint := milvus_endpoint(config.milvus, config.milvus.uri))
         stack.push_async_callback(engine.close)
         version = (await engine.capabilities()).version
         await stack.enter_async_context(_leaving_nothing(engine, database, prefix))
         clients = await stack.enter_async_context(_proxy(config, endpoint, folder, database))
-        postgres = await stack.enter_async_context(_postgres(config))
+        postgres = await companion.lease(Space("", "default"))
         comparison = Comparison(clients, postgres, version, stop, prefix)
         _say(f'Scratch tables are named {prefix}*, in the database "{database}".')
         try:
-            for area in areas:
-                findings = await comparison.check(AREAS[area], partial(_progress, area))
-                _report(area, findings)
-                differs |= bool(findings.differences)
+            yield comparison
         finally:
             if not _is_abandoned():
                 await comparison.drop()
-    return int(differs)
 
 
 @asynccontextmanager
@@ -141,45 +153,45 @@ async def _proxy(
         setup = Setup(config, endpoint, policy)
         await stack.enter_async_context(serving(setup, SharedMemory.create(1), [listening]))
         clients = []
-        for _ in range(min(_CONNECTIONS, config.limits.connections)):
+        for _ in range(_CONNECTIONS):
             clients.append(await Client.connect(path, login))
             stack.callback(clients[-1].close)
         yield clients
 
 
 @asynccontextmanager
-async def _postgres(config: Config) -> AsyncIterator[Backend]:
-    companion = Companion(config.companion.programs)
-    companion.start()
-    try:
-        backend = await companion.lease(Space("", "default"))
-        yield backend
-    finally:
-        await companion.stop()
-
-
-@asynccontextmanager
 async def _leaving_nothing(engine: Engine, database: str, prefix: str) -> AsyncIterator[None]:
     """At the end, drop what SQL has left of this run's collections, or say that they are left."""
     left = (
-        f'collections named {prefix}* may be left in the database "{database}". '
+        f'tables and views named {prefix}* may be left in the database "{database}". '
         "Remove them with DROP TABLE ... CASCADE."
     )
-    await engine.collection_names(database)
+    had_system = await SystemCollection(engine, database).exists()
     try:
         yield
     finally:
         try:
             if _is_abandoned():
                 raise asyncio.CancelledError
-            for name in await engine.collection_names(database):
-                if name.startswith(prefix):
-                    await Admin(engine, database).drop(name)
+            await _sweep(engine, database, prefix, had_system)
         except asyncio.CancelledError:
             _say(f"pgmilvus: {left}")
             raise
         except SqlError as error:
-            raise StartupError(f"{error.message.rstrip('.')}, so {left}") from None
+            _say(f"pgmilvus: {left}")
+            raise StartupError(f"the check cannot clean up: {error.message}") from None
+
+
+async def _sweep(engine: Engine, database: str, prefix: str, had_system: bool) -> None:
+    admin, claims = Admin(engine, database), SystemCollection(engine, database)
+    for alias in await engine.aliases(database):
+        if alias.startswith(prefix):
+            await admin.drop_alias(alias)
+    for name in await engine.collection_names(database):
+        if name.startswith(prefix):
+            await admin.drop(name)
+    if not had_system and await claims.exists() and await claims.is_empty():
+        await admin.drop(system.NAME)
 
 
 def _is_abandoned() -> bool:
@@ -187,28 +199,40 @@ def _is_abandoned() -> bool:
     return bool(task and task.cancelling())
 
 
-def _report(area: str, findings: Findings) -> None:
-    differences, details = findings.differences, []
-    if differences:
-        verdict = f"differs in {len(differences)} of {len(differences) + findings.held} statements"
+async def _check(comparison: Comparison, area: str) -> int:
+    findings = Findings()
+    progress = asyncio.create_task(_show_progress(area, findings))
+    try:
+        for part in AREAS[area]:
+            await comparison.check(part, findings)
+    finally:
+        progress.cancel()
+        _say("")
+    typer.echo(_report(area, findings))
+    return 1 if findings.differences else 0
+
+
+def _report(area: str, findings: Findings) -> str:
+    if differences := findings.differences:
+        lines = [f"{area}: differs in {len(differences)} of {findings.compared} statements"]
     elif findings.held:
-        verdict = f"holds in {findings.held} statements"
+        lines = [f"{area}: holds in {findings.held} statements"]
     else:
-        verdict = "not in this release"
-    for statement, got, expected in differences[:_DIFFERENCES_SHOWN]:
-        details += [shorten(" ".join(statement.split())), f"  gave: {got}", f"  right: {expected}"]
-    if hidden := len(differences[_DIFFERENCES_SHOWN:]):
-        details.append(f"and {hidden} more")
-    details += [f"not in this release: {each}" for each in findings.refusals]
-    _say("")
-    typer.echo("\n    ".join([f"{area}: {verdict}", *details]))
+        lines = [f"{area}: not in this release"]
+    for statement, got, expected in differences:
+        lines += [statement, f"  gave:  {got}", f"  right: {expected}"]
+    lines += [f"not in this release: {each}" for each in findings.refusals]
+    return "\n    ".join(each.replace("\n", "\\n") for each in lines)
 
 
-def _progress(area: str, done: int, total: int) -> None:
-    if sys.stderr.isatty():
-        typer.echo(f"{_CLEAR_LINE}{area}: {done} of {total} ...", err=True, nl=False)
-    elif not done:
+async def _show_progress(area: str, findings: Findings) -> None:
+    if not sys.stderr.isatty():
         _say(f"Checking {area} ...")
+        return
+    total = sum(len(each.cases) for each in AREAS[area])
+    while True:
+        typer.echo(f"{_CLEAR_LINE}{area}: {findings.compared} of {total} ...", err=True, nl=False)
+        await asyncio.sleep(_PROGRESS_SECONDS)
 
 
 def _say(line: str) -> None:

@@ -105,6 +105,8 @@ _TYPES = [
             *_matching(["id = '7'", "id > '15'", "tiny = -128", "big = 9007199254740993"]),
             *_matching(["big <= -9223372036854775808", "single = 0.1::real", "precise > 1e308"]),
             *_matching(["token = 'A0EEBC99-9C0B-4EF8-BB6D-6BB9BD380A11'", "code = ''"]),
+            Case("UPDATE scratch SET precise = 'NaN' WHERE tiny = 0", is_required=True),
+            "SELECT id, precise FROM scratch WHERE precise > 1e308",
         ],
     ),
     Part(_NO_VECTOR, [_ALL, *_matching(["word = 'a'"])]),
@@ -242,7 +244,10 @@ _NULLS = Part(
         "UPDATE scratch SET name = NULL, n = 7 WHERE id IN (21, 22) RETURNING *",
         Case("INSERT INTO scratch (id, n) VALUES (0, 1)", is_required=True),
         "SELECT * FROM scratch WHERE vec IS NULL OR n = 7",
-        "SELECT id FROM scratch WHERE n = 1 ORDER BY vec <=> '[0, 1]' LIMIT 40",
+        Case(
+            "SELECT id FROM scratch WHERE n = 1 ORDER BY vec <=> '[0, 1]' LIMIT 40",
+            "SELECT id FROM scratch WHERE n = 1 AND vec IS NOT NULL ORDER BY id DESC",
+        ),
         hybrid(
             Branch("vec <=> '[0, 1]'", limit=50),
             Branch("vec <=> '[1, 1]'", limit=50),
@@ -281,14 +286,20 @@ _INDEXES = [
             # A server builds no index for a segment of under 1,024 rows.
             f"INSERT INTO scratch {_items(1100, 100)}",
             "DELETE FROM scratch WHERE id BETWEEN 200 AND 210",
+            "UPDATE scratch SET small = 2 WHERE id < 9",  # the segment then has these keys twice
             _only_ours("FLUSH TABLE scratch"),
             _RELOAD,
+            "SELECT id, small FROM scratch ORDER BY id LIMIT 12",
             *_FILTERS,
             _only_ours("; ".join(f"CREATE INDEX ON scratch {each}" for each in _SCALAR_INDEXES)),
             _only_ours("CREATE INDEX ON scratch USING gin (tags)"),
             _only_ours("CREATE INDEX scratch_near ON scratch USING hnsw (vec vector_cosine_ops)"),
             _RELOAD,
             *_FILTERS,
+            # A server allows a table one flush in 10 s, so this may have to wait.
+            "UPDATE scratch SET n = 99 WHERE id IN (1, 100)",
+            _only_ours("FLUSH TABLE scratch"),
+            *_matching(["n = 99", "n = -3"]),
             nearest("vec <=> '[0, 1]'", ef=2000),
             nearest("vec <=> '[0, 1]'", "name = 'café' AND price > 10", ef=2000),
             # With little effort the rows may be any, but there must be enough of them.
@@ -474,11 +485,15 @@ _WRITES = Part(
         ),
         "UPDATE scratch SET hits = 9 WHERE id >= 70",
         Case("SELECT * FROM scratch PARTITION extra", "SELECT * FROM scratch WHERE id = 80"),
+        Case("SELECT * FROM scratch PARTITION missing", fails_with="42P01"),
         "ALTER TABLE scratch ADD COLUMN note text",
         _ALL,
         "TRUNCATE scratch RESTART IDENTITY",
         "INSERT INTO scratch (body) VALUES ('first') RETURNING id",
-        _ALL,
+        _only_ours("CREATE ALIAS scratch_alias FOR scratch"),
+        Case("SELECT * FROM scratch_alias", _ALL),
+        "DROP TABLE scratch CASCADE",
+        Case("SELECT * FROM scratch_alias", fails_with="42P01"),
     ],
 )
 

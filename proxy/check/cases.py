@@ -46,7 +46,7 @@ class Case:
     """A statement. Its rows must come in PostgreSQL's order if it has an ORDER BY."""
 
     sql: str
-    reference: str | None = None  # for PostgreSQL, if that differs. "" if it only has to succeed
+    reference: str | None = None  # for PostgreSQL, if that differs. "" if it has no part in this
     arguments: tuple[str, ...] = ()
     data: str | None = None  # for COPY FROM STDIN
     fails_with: str | None = None  # the SQLSTATE, if an error is the right answer
@@ -60,9 +60,11 @@ class Case:
 
     def difference(self, got: Answer, expected: Answer) -> tuple[str, str] | None:
         """Both answers in words, unless they agree."""
+        if self.fails_with:
+            is_right = got.error and got.error.sqlstate == self.fails_with
+            return None if is_right else (got.describe(), f"error {self.fails_with}")
         if got.error or expected.error:
-            states = {each.error and each.error.sqlstate for each in (got, expected)}
-            return None if states == {self.fails_with} else (got.describe(), expected.describe())
+            return got.describe(), expected.describe()
         if self.reference == "":
             return None
         if self.page:

@@ -8,17 +8,17 @@ Reads that follow each other run at once, because each Strong read waits for a s
 import asyncio
 import re
 import secrets
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
-from proxy.check.cases import Answer, Case, Part, Table
+from proxy.check.cases import Answer, Case, Part, Table, shorten
 from proxy.companion.backend import Backend, read_rows
 from proxy.errors import SqlError, StartupError, State
+from proxy.milvus.transport import Fault
 
-PREFIX = "pgmilvus_check_"
 _NAME = re.compile(r"\bscratch")
 # These say nothing of Milvus's answers, and every later statement would meet them too.
 _OBSTACLES = (
@@ -26,6 +26,7 @@ _OBSTACLES = (
     State.INSUFFICIENT_PRIVILEGE,
     State.INSUFFICIENT_RESOURCES,
 )
+_OUTAGES = (Fault.UNAVAILABLE.value[1], Fault.TIMED_OUT.value[1])  # how their messages begin
 
 
 class Interrupted(Exception):
@@ -56,6 +57,10 @@ class Findings:
     refusals: dict[str, None] = field(default_factory=dict)
     differences: list[Difference] = field(default_factory=list)
 
+    @property
+    def compared(self) -> int:
+        return self.held + len(self.differences)
+
 
 @dataclass(slots=True)
 class Comparison:
@@ -70,16 +75,11 @@ class Comparison:
     _name: str = ""
     _turns: asyncio.Lock = field(default_factory=asyncio.Lock)  # at PostgreSQL
 
-    async def check(self, parts: Sequence[Part], progress: Callable[[int, int], None]) -> Findings:
-        findings, total, done = Findings(), sum(len(each.cases) for each in parts), 0
-        for part in parts:
-            progress(done, total)
-            if part.table is self._table or await self._make(part.table, findings):
-                for is_read, run in groupby(part.cases, lambda case: case.is_read):
-                    if not await self._run(list(run), is_read, findings):
-                        break
-            done += len(part.cases)
-        return findings
+    async def check(self, part: Part, findings: Findings) -> None:
+        if part.table is self._table or await self._make(part.table, findings):
+            for are_reads, run in groupby(part.cases, lambda case: case.is_read):
+                if not await (self._read if are_reads else self._run)(list(run), findings):
+                    break
 
     async def drop(self) -> None:
         """Drop the table in SQL, which also ends its sequences. The caller sweeps up the rest."""
@@ -93,28 +93,29 @@ class Comparison:
     async def _make(self, table: Table, findings: Findings) -> bool:
         await self.drop()
         self._name, held = f"{self.prefix}{secrets.token_hex(2)}", findings.held
-        if await self._run(table.setup, False, findings):
+        if await self._run(table.setup, findings):
             self._table = table
         findings.held = held
         return self._table is table
 
-    async def _run(self, cases: list[Case], are_reads: bool, findings: Findings) -> bool:
+    async def _run(self, cases: list[Case], findings: Findings) -> bool:
         """Whether the part can go on after these."""
-        first, waiting = self.clients[0], iter(cases)
-        if not are_reads:
-            for case in cases:
-                if not await self._compare(case, first, findings):
-                    return False
-            return True
+        for case in cases:
+            if not await self._compare(case, self.clients[0], findings):
+                return False
+        return True
+
+    async def _read(self, cases: list[Case], findings: Findings) -> bool:
+        waiting = iter(cases)
 
         async def read(client: Client) -> None:
             for case in waiting:
                 await self._compare(case, client, findings)
 
-        clients = self.clients if first.status == b"I" else [first]
-        for outcome in await asyncio.gather(*map(read, clients), return_exceptions=True):
-            if outcome:
-                raise outcome
+        clients = self.clients if self.clients[0].status == b"I" else self.clients[:1]
+        for failure in await asyncio.gather(*map(read, clients), return_exceptions=True):
+            if failure:
+                raise failure
         return True
 
     async def _compare(self, case: Case, client: Client, findings: Findings) -> bool:
@@ -122,18 +123,21 @@ class Comparison:
             raise Interrupted
         sql = _NAME.sub(self._name, case.sql)
         got = await _ask(client, sql, case)
-        if got.error and got.error.sqlstate in _OBSTACLES:
-            raise StartupError(f"the check cannot go on: {got.describe()}")
-        if got.error and self._names_release(got.error):
-            findings.refusals[got.error.message.replace(self._name, "scratch")] = None
-            return not case.is_required
+        given = "".join(f", ${n} = {each!r}" for n, each in enumerate(case.arguments, 1))
+        shown = shorten(" ".join(sql.split())) + given
+        if error := got.error:
+            if error.sqlstate in _OBSTACLES or error.message.startswith(_OUTAGES):
+                raise StartupError(f"the check cannot go on.\n    {shown}\n    {got.describe()}")
+            if self._names_release(error):
+                findings.refusals[f"{error.message}. {error.hint or ''}".strip()] = None
+                return not case.is_required
         expected = Answer(tag="no error")
-        if reference := case.sql if case.reference is None else case.reference:
+        reference = case.sql if case.reference is None else case.reference
+        if reference and not case.fails_with:
             async with self._turns:
                 expected = await _ask(self.postgres, _NAME.sub(self._name, reference), case)
         if answers := case.difference(got, expected):
-            given = "".join(f", ${n} = {each!r}" for n, each in enumerate(case.arguments, 1))
-            findings.differences.append(Difference(sql + given, *answers))
+            findings.differences.append(Difference(shown, *answers))
             if not case.is_read:
                 self._table = None
             return False
@@ -141,8 +145,12 @@ class Comparison:
         return True
 
     def _names_release(self, error: SqlError) -> bool:
-        is_refusal = error.sqlstate == State.FEATURE_NOT_SUPPORTED
-        return is_refusal and f"Milvus {self.version} " in f"{error.message} {error.detail} "
+        """Whether the proxy refused, naming this release or the one that is needed."""
+        is_milvus_own = error.message.startswith(Fault.UNSUPPORTED.value[1])
+        if error.sqlstate != State.FEATURE_NOT_SUPPORTED or is_milvus_own:
+            return False
+        release = rf"Milvus (\d+\.\d|{re.escape(self.version)} )"
+        return bool(re.search(release, f"{error.message} {error.hint}"))
 
 
 async def _ask(session: Backend, sql: str, case: Case) -> Answer:

@@ -76,6 +76,16 @@ class SystemCollection:
             where = f"{_KEY.name} in {write_literal(list(keys))}"
             await self._ask("Delete", self._request("Delete", expr=where))
 
+    async def exists(self) -> bool:
+        return bool((await self._ask("HasCollection", self._request("HasCollection"))).value)
+
+    async def is_empty(self) -> bool:
+        request = self._request(
+            "Query", output_fields=["count(*)"], consistency_level=common_pb.Strong
+        )
+        reply = await self._ensuring(lambda: self._ask("Query", request))
+        return not reply.fields_data[0].scalars.long_data.data[0]
+
     async def ensure(self) -> None:
         """Make it ready. Milvus takes a second request for the same collection or index as done."""
         schema = schema_pb.CollectionSchema(
@@ -86,7 +96,7 @@ class SystemCollection:
         with Tolerating(Fault.NO_COLLECTION):
             if await self._load_state() == common_pb.LoadStateLoaded:
                 return
-        if not (await self._ask("HasCollection", self._request("HasCollection"))).value:
+        if not await self.exists():
             request = self._request(
                 "CreateCollection", schema=schema.SerializeToString(), shards_num=1
             )
