@@ -5,7 +5,7 @@ DURATION ?= 600
 STATEMENTS ?= 200000
 BIN := .venv/bin
 
-.PHONY: demo demo-embed test test-server lint bench differential fuzz pins system-packages
+.PHONY: demo demo-embed test test-releases test-server lint bench differential fuzz pins system-packages
 
 demo: .venv/installed
 	@scripts/install-system-packages demo
@@ -21,6 +21,9 @@ test: .venv/installed-dev system-packages lint
 test-server: .venv/installed-dev
 	@scripts/install-system-packages server
 	scripts/test-server
+
+test-releases: .venv/installed-dev system-packages
+	$(BIN)/pytest -n $(TEST_PROCESSES) --dist loadfile -m releases tests/check
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
