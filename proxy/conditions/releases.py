@@ -67,12 +67,16 @@ def _reduced(can: Capabilities, leaf: Filter) -> Filter:
             low, high = _span(number)
             return Compare(path, operator, low if operator in ("<", ">=") else high)
         case OneOf(Path() as path, values, negated):
-            scalars = _scalars(path, values, negated)
-            return any_of(scalars, _reduced(can, IsContainer(path))) if negated else scalars
+            rows = _scalars(path, values, negated)
+            if negated:  # an array or an object differs from them too
+                rows = any_of(rows, containers := _reduced(can, IsContainer(path)))
+                if isinstance(containers, Doubt):
+                    return _in_doubt(leaf, filters.sure(rows), containers.doubted)
+            return rows
     return leaf
 
 
-def _in_doubt(leaf: IsNull | IsContainer, sure: Filter, doubted: Filter) -> Doubt:
+def _in_doubt(leaf: IsNull | IsContainer | OneOf, sure: Filter, doubted: Filter) -> Doubt:
     subject = leaf.path if isinstance(leaf, IsContainer) else leaf.subject
     field = subject.field if isinstance(subject, Path) else subject
     return Doubt(sure, doubted, field, partial(filters.matches_value, leaf, field))

@@ -236,7 +236,7 @@ class Destination:
         self, collection: Collection, table: Table, partitions: Sequence[str], can: Capabilities
     ) -> None:
         self.collection, self.table = collection, table
-        self.scope = Scope(collection, table)
+        self.scope = Scope(collection, table, can)
         self.fields = stored_fields(collection)
         if table.partitions and any(each.partition_key for each in self.fields):
             message = f'table "{collection.name}" has a partition key, which picks the partition'

@@ -170,6 +170,13 @@ def test_the_embedded_engine_decides_more(db, oracle, condition):
     assert keys(db, condition) == keys(oracle, condition)
 
 
+def test_a_delete_takes_the_same_rows(server, oracle):
+    db, condition = server[0], "m->>'k' IS NULL OR m->>'k' <> 'x' AND price > 10"
+    with db.transaction(force_rollback=True):
+        deleted = db.execute(f"DELETE FROM faulted WHERE {condition} RETURNING id").fetchall()
+    assert sorted(key for (key,) in deleted) == keys(oracle, condition)
+
+
 @pytest.mark.parametrize("server", RELEASES[:1], indirect=True)
 def test_a_function_that_a_release_lacks_is_refused(server):
     with refused("0A000", "2.5.17"):
