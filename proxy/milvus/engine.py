@@ -214,9 +214,10 @@ class Engine(Catalog):
     async def capabilities(self) -> Capabilities:
         """What the server can do now. It is the same object until the server's release changes."""
         known, channel = self._capabilities, self.transport.channel
-        is_recent = time.monotonic() - self._learnt_at < VERSION_SECONDS
-        if known and is_recent and self._learnt_on and self._learnt_on is channel.current:
-            return known
+        if known and self._learnt_on and self._learnt_on is channel.current:
+            if (now := time.monotonic()) - self._learnt_at < VERSION_SECONDS:
+                return known
+            self._learnt_at = now  # so that only one caller asks
         version = (await self.transport.look_up("GetVersion")).version
         found = capabilities_of(version, self._release)
         self._capabilities = known if known and known == found else found
