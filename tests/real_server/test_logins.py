@@ -15,9 +15,10 @@ def ann(sdk):
 
 
 @pytest.fixture(scope="module")
-def passing_on(milvus_uri):
+def passing_on(milvus_uri, tmp_path_factory):
     """A proxy that has Milvus check each login. Its URI is spelt so that it gets no token."""
-    with start_proxy(f"{milvus_uri}/", login="milvus") as proxy:
+    folder = tmp_path_factory.mktemp("tls")
+    with start_proxy(f"{milvus_uri}/", login="milvus", tls_folder=folder) as proxy:
         yield proxy
 
 
