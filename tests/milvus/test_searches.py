@@ -140,6 +140,16 @@ def test_null_vectors_are_no_reason_to_scan(on_relay, relay, create, reach):
     assert all(template_values(each) == {"v0": [*range(10)]} for each in relay.sent("Query"))
 
 
+@embedded_only
+def test_a_short_answer_from_some_lists_is_sought_in_all(on_relay, relay, create):
+    nullable = {"datatype": DataType.FLOAT_VECTOR, "dim": 2, "nullable": True}
+    rows = [{"id": i, "v": [i, 1] if i < 10 else None} for i in range(1500)]
+    table = on_relay(create(rows, index="IVF_FLAT", v=nullable))
+    assert keys(table.nearest(table.branch(ORIGIN, 20, nprobe=8))) == list(range(10))
+    sent = [json.loads(pairs(each.search_params)["params"]) for each in relay.sent("Search")]
+    assert (sent, relay.sent("Query")) == ([{"nprobe": 8}, {"nprobe": 65536}], [])
+
+
 def test_a_search_of_many_calls_sees_one_state(on_engine, run, create, sdk, monkeypatch):
     monkeypatch.setattr("proxy.milvus.reads.scans.BATCH_ROWS", 10)
     name = create([{"id": i, "v": [i, 0], "n": 0} for i in range(40)], n=DataType.INT64)

@@ -60,11 +60,13 @@ async def nearest(reader: CollectionReader, request: Nearest) -> AsyncGenerator[
     else:
         rows = await _in_one_call(reader, branch, outputs)
     found = await _in_pages(reader, branch, Rows((), ())) if rows is None else rows
-    may_lack = not request.raw and _may_lack(reader, branch, found)
-    if may_lack and branch.field.nullable and not _skips_vectors(branch):
-        found, may_lack = await _search_on(reader, branch, found), False
-    lacks = may_lack and await count_of(reader, branch.filter) > len(found)
-    if lacks or (not request.raw and await _is_misranked(reader, branch, found)):
+    lacks_rows = False
+    if not request.raw and _may_lack(reader, branch, found):
+        if branch.field.nullable and not _skips_vectors(branch):
+            found = await _search_on(reader, branch, found)
+        else:
+            lacks_rows = await count_of(reader, branch.filter) > len(found)
+    if lacks_rows or (not request.raw and await _is_misranked(reader, branch, found)):
         hits = await _measure(reader, branch, found)
     elif found is not rows:
         hits = list(map(Hit, found.keys, found.scores))
@@ -117,7 +119,8 @@ async def _in_pages(reader: CollectionReader, branch: Branch, known: Rows) -> Ro
 async def _search_on(reader: CollectionReader, branch: Branch, found: Rows) -> Rows:
     """The hits, with those that the index overlooked. If there are none, the same object."""
     if "nprobe" in branch.options:
-        branch = replace(branch, options={**branch.options, "nprobe": _ALL_LISTS})
+        whole = replace(branch, options={**branch.options, "nprobe": _ALL_LISTS})
+        return max(found, await _in_pages(reader, whole, Rows((), ())), key=len)
     while len(more := await _in_pages(reader, branch, found)) > len(found):
         found = more
     return found
