@@ -69,6 +69,17 @@ def test_a_server_gets_no_json_values_that_it_would_merge_or_round(rows, text):
     assert render(for_release(can, rows), can, KEY).text == text
 
 
+def test_a_long_chain_stays_within_the_49_levels_of_early_releases():
+    def depth(node):
+        operands = getattr(node, "operands", ())
+        return len(operands) - 1 + max(map(depth, operands)) if operands else 0
+
+    rows = all_of(*(compare(KEY, ">", each) for each in range(3000)))
+    text = render(rows, capabilities_of("2.3.5"), KEY).text
+    assert depth(parse(text, "UTC")) < 49
+    assert text.count(">") == 3000
+
+
 def test_milvus_2_3_gets_only_the_prefix_of_a_pattern():
     prefix = all_of(compare(TITLE, ">=", "a%"), compare(TITLE, "<", "a&"))
     assert like_bounds(capabilities_of("2.3.5"), TITLE, r"a\%%x%", False) == (NEVER, prefix)

@@ -20,6 +20,7 @@ from proxy.errors import NotNative, SqlError, State
 
 MAX_DEPTH = 64  # Milvus parses and evaluates a filter by recursion
 
+_LONGEST_CHAIN = 12
 _SYMBOLS = {"=": "==", "<>": "!=", "<": "<", "<=": "<=", ">": ">", ">=": ">="}
 _LARGEST = {Storage.FLOAT: 3.4028234663852886e38, Storage.DOUBLE: sys.float_info.max}
 _TEMPLATES = {False: Feature.FILTER_TEMPLATES, True: Feature.NEGATED_TEMPLATES}  # by negation
@@ -101,7 +102,7 @@ class _Writer:
         if prunes_wrongly and len(set(map(_names_partitions, group.filters))) > 1:
             # It would read only the partitions that some sides name, unless one side is a range.
             parts.append(self.write(NEVER))
-        return _joined(word, parts) if depth else f" {word} ".join(parts)
+        return _joined(word, parts) if depth else _joined(word, parts)[1:-1]
 
     def _value(self, value: Any, templates: Feature = Feature.FILTER_TEMPLATES) -> str:
         """A template, if the release takes one in this place, or else a literal."""
@@ -192,6 +193,10 @@ class _Writer:
 
 
 def _joined(word: str, tests: Sequence[str]) -> str:
+    """A server nests a flat chain as deep as it is long, so a long one is written in parts."""
+    while len(tests) > _LONGEST_CHAIN:
+        starts = range(0, len(tests), _LONGEST_CHAIN)
+        tests = [_joined(word, tests[each : each + _LONGEST_CHAIN]) for each in starts]
     return tests[0] if len(tests) == 1 else f"({f' {word} '.join(tests)})"
 
 
