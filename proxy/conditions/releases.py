@@ -3,8 +3,8 @@
 The leaves of a filter have one meaning, which the embedded engine gives them too. A server differs
 mostly at a path in JSON:
 
-- It has no `is null` there before 2.5.8. From 2.6.2 on that also takes an array or an object that
-  holds nothing but nulls and such containers.
+- It has no reliable `is null` there before 2.5.9. From 2.6.2 on that also takes an array or an
+  object that holds nothing but nulls and such containers.
 - From 2.6.20 on, a test of a value of another type is unknown, also under NOT. Nothing then tells
   an array or an object from a scalar.
 - From 2.6 on it merges `p == a or p == b` into one list, which fails or loses rows if the types
