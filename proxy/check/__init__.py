@@ -66,9 +66,8 @@ async def check_deeply(config: Config, database: str, chosen: Sequence[str]) -> 
             config = await stack.enter_async_context(_private(config, folder))
             if status := await check_setup(config):
                 return status
-            comparing = _comparing(config, companion, folder, database, stop)
-            comparison = await stack.enter_async_context(comparing)
-            return max([await _check(comparison, area) for area in areas])
+            async with comparing(config, companion, folder, database, stop) as comparison:
+                return max([await _check(comparison, area) for area in areas])
     except (Interrupted, asyncio.CancelledError):
         return _INTERRUPTED
     except SqlError as error:
@@ -120,9 +119,10 @@ async def _private(config: Config, folder: Path) -> AsyncIterator[Config]:
 
 
 @asynccontextmanager
-async def _comparing(
+async def comparing(
     config: Config, companion: Companion, folder: Path, database: str, stop: asyncio.Event
 ) -> AsyncIterator[Comparison]:
+    """All that it takes to run cases. At its end, nothing of them is left in Milvus."""
     prefix = f"{PREFIX}{secrets.token_hex(4)}_"
     async with AsyncExitStack() as stack:
         engine = Engine(endpoint := milvus_endpoint(config.milvus, config.milvus.uri))
