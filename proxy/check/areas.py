@@ -141,7 +141,7 @@ _ITEM_VALUES: dict[str, list[object]] = {
     "name": [*_TEXTS],
     "meta": [*_DOCUMENTS],
     "tags": ["{}", "{a}", "{a,b}", "{東京,c}"],
-    "weights": ["{0.1,2}", "{}", "{1.5}", "{2,3}", "{16777217}"],
+    "weights": ["{0.1,2}", "{}", "{1.5}", "{2,3}", "{-0.7}"],
 }
 
 
@@ -153,7 +153,7 @@ def _items(count: int, first: int, *, nulls: bool = False) -> str:
 
 _ITEMS = Table(
     """id bigint PRIMARY KEY, n int, small smallint, price double precision, flag boolean,
-    name text, meta jsonb, tags text[], weights double precision[], vec vector(2)""",
+    name text, meta jsonb, tags text[], weights real[], vec vector(2)""",
     _items(20, 1),
 )
 _NEGATIONS = [
@@ -185,7 +185,7 @@ _CONDITIONS = [
     "meta->>'k' = '𠮷'",
     # Arrays
     *("tags @> '{a,b}'", "tags && '{b,東京}'", "'a' = ANY (tags)", "NOT tags && '{a}'"),
-    *("cardinality(tags) = 0", "tags IS NULL", "weights @> '{0.1}'", "weights && '{2,16777216}'"),
+    *("cardinality(tags) = 0", "tags IS NULL", "weights @> '{0.1}'", "weights && '{2,-0.7}'"),
 ]
 _FILTERS: list[Case | str] = [
     *_matching(_CONDITIONS),

@@ -20,6 +20,7 @@ from proxy.errors import SqlError, StartupError, State
 from proxy.milvus.transport import Fault
 
 _NAME = re.compile(r"\bscratch")
+_RELEASE = re.compile(r"Milvus \d+\.\d")
 # These say nothing of Milvus's answers, and every later statement would meet them too.
 _OBSTACLES = (
     State.INVALID_AUTHORIZATION_SPECIFICATION,
@@ -145,12 +146,10 @@ class Comparison:
         return True
 
     def _names_release(self, error: SqlError) -> bool:
-        """Whether the proxy refused, naming this release or the one that is needed."""
-        is_milvus_own = error.message.startswith(Fault.UNSUPPORTED.value[1])
-        if error.sqlstate != State.FEATURE_NOT_SUPPORTED or is_milvus_own:
-            return False
-        release = rf"Milvus (\d+\.\d|{re.escape(self.version)} )"
-        return bool(re.search(release, f"{error.message} {error.hint}"))
+        """Whether the proxy refused, saying what this release lacks or which one is needed."""
+        lacks = f"Milvus {self.version} has no " in f"{error.message} {error.detail}"
+        needs = bool(_RELEASE.search(error.hint or ""))
+        return error.sqlstate == State.FEATURE_NOT_SUPPORTED and (lacks or needs)
 
 
 async def _ask(session: Backend, sql: str, case: Case) -> Answer:

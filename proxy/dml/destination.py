@@ -146,7 +146,7 @@ def _scalar_checks(field: Field, storage: Storage, can: Capabilities) -> Iterato
         if not can.has(Feature.ANY_JSON):
             yield partial(_json_object, can)
     elif storage in (Storage.FLOAT, Storage.DOUBLE) and not can.has(Feature.NONFINITE):
-        yield partial(_finite, field)
+        yield partial(_finite, field, can)
 
 
 def _string(declared: int | None, room: int, text: str) -> str:
@@ -167,9 +167,9 @@ def _tiny(number: int) -> int:
     return number
 
 
-def _finite(field: Field, number: float) -> float:
+def _finite(field: Field, can: Capabilities, number: float) -> float:
     if not math.isfinite(number):
-        raise _unkept(field, "NaN or infinity", "A Milvus server takes only finite numbers.")
+        raise _unkept(field, "NaN or infinity", f"Milvus {can.version} has no such numbers.")
     return number
 
 
