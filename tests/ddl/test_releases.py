@@ -263,6 +263,18 @@ def test_a_table_keeps_its_replicas(on, monkeypatch, statement):
 
 
 @embedded_only
+def test_a_table_is_released_for_a_new_index_only_if_milvus_asks(on, witness):
+    with on("2.3") as (db, relay):
+        db.execute("CREATE TABLE t (id int PRIMARY KEY, a int, b int)")
+        db.execute("CREATE INDEX ON t (a)")
+        assert not relay.sent("ReleaseCollection")
+        relay.fail("LoadCollection", 1100, "can't change the index for loaded collection", times=1)
+        db.execute("CREATE INDEX ON t (b)")
+        assert len(relay.sent("ReleaseCollection")) == 1
+        assert witness.get_load_state("t")["state"].name == "Loaded"
+
+
+@embedded_only
 def test_a_partition_that_cannot_be_dropped_is_loaded_again(on):
     with on("2.5") as (db, relay):
         db.execute(ITEMS)

@@ -217,6 +217,15 @@ class Admin:
             await self._load_again(table, placement)
             raise
         if placement is not None:
+            await self._load_new_index(table, placement)
+
+    async def _load_new_index(self, table: str, placement: _Placement) -> None:
+        try:
+            await self._load(table, placement)
+        except MilvusError as error:
+            if "can't change the index" not in error.message:  # as older releases say while loaded
+                raise
+            await self.release(table)
             await self._load(table, placement)
 
     async def _set_index(
