@@ -66,7 +66,7 @@ async def check_deeply(config: Config, database: str, chosen: Sequence[str]) -> 
             config = await stack.enter_async_context(_private(config, folder))
             if status := await check_setup(config):
                 return status
-            async with comparing(config, companion, folder, database, stop) as comparison:
+            async with open_comparison(config, companion, folder, database, stop) as comparison:
                 return max([await _check(comparison, area) for area in areas])
     except (Interrupted, asyncio.CancelledError):
         return _INTERRUPTED
@@ -119,7 +119,7 @@ async def _private(config: Config, folder: Path) -> AsyncIterator[Config]:
 
 
 @asynccontextmanager
-async def comparing(
+async def open_comparison(
     config: Config, companion: Companion, folder: Path, database: str, stop: asyncio.Event
 ) -> AsyncIterator[Comparison]:
     """All that it takes to run cases. At its end, nothing of them is left in Milvus."""

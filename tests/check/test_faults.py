@@ -12,7 +12,7 @@ import pytest
 import uvloop
 from pymilvus import MilvusClient, MilvusException
 
-from proxy.check import PREFIX, comparing
+from proxy.check import PREFIX, open_comparison
 from proxy.check.areas import AREAS
 from proxy.check.cases import Case
 from proxy.check.comparing import Findings
@@ -164,7 +164,7 @@ class Bench:
         relay = self._stack.enter_context(Relay(self._upstream, release))
         config = Config(milvus=MilvusConfig(uri=relay.uri, consistency="Bounded"))
         folder = self._folders.mktemp("check")
-        session = comparing(config, self._companion, folder, "default", asyncio.Event())
+        session = open_comparison(config, self._companion, folder, "default", asyncio.Event())
         self._open[release] = relay, await self._stack.enter_async_context(session)
         return self._open[release]
 
