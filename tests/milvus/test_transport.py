@@ -208,3 +208,13 @@ def test_capabilities_follow_a_server_that_is_replaced(run, tmp_path):
 )
 def test_the_operator_fills_in_only_what_the_server_leaves_open(version, release, has):
     assert capabilities_of(version, release).has(Feature.NULL_VECTORS) == has
+
+
+def test_a_read_goes_on_once_the_server_has_loaded_the_table_again(db, relay, t):
+    relay.fail("Query", 101, "collection not loaded", times=1)
+    assert rows(db, t) == [(1, 1)]
+    relay.fail("Query", 101, "collection not loaded")
+    relay.fail("GetLoadState", StatusCode.PERMISSION_DENIED)
+    with refused("55000", "GetLoadState"):
+        rows(db, t)
+    assert not relay.sent("LoadCollection")

@@ -14,9 +14,10 @@ from proxy.milvus.protos import Message, add_pairs, common_pb, milvus_pb
 from proxy.milvus.requests import Batch, Branch, Source
 from proxy.milvus.translate.columns import ReplyColumn, column_of, numbers, stored_name
 from proxy.milvus.translate.messages import Messages
-from proxy.milvus.transport import Fault, MilvusError, Transport
+from proxy.milvus.transport import Fault, MilvusError, Tolerating, Transport
 
 BATCH_ROWS = 2048
+_LOADING = common_pb.LoadStateLoading
 _FEWEST_INDEXED_ROWS = 1024  # a server builds no index for a smaller segment
 
 
@@ -141,14 +142,19 @@ class CollectionReader:
         return await self._transport.ask(method, request, self.collection.database)
 
     async def _load(self) -> None:
+        """Load the collection, or wait for a load that is under way, as after a restart."""
         name = self.collection.name
-        if not self._load_on_use:
+        if self._load_on_use:
+            await self._ask("LoadCollection", milvus_pb.LoadCollectionRequest(collection_name=name))
+        progress, state = milvus_pb.GetLoadStateRequest(collection_name=name), None
+        with Tolerating() if self._load_on_use else Tolerating(Fault.FORBIDDEN):
+            while (state := (await self._ask("GetLoadState", progress)).state) == _LOADING:
+                await asyncio.sleep(0.1)
+        if not self._load_on_use and state != common_pb.LoadStateLoaded:
+            unseen = "It may be loading. To wait for that takes the privilege GetLoadState."
             raise SqlError(
                 State.OBJECT_NOT_IN_PREREQUISITE_STATE,
                 f'table "{name}" is not loaded in Milvus',
+                detail=unseen if state is None else None,
                 hint="Load the collection, or turn on the setting milvus.load_on_use.",
             )
-        await self._ask("LoadCollection", milvus_pb.LoadCollectionRequest(collection_name=name))
-        progress = milvus_pb.GetLoadStateRequest(collection_name=name)
-        while (await self._ask("GetLoadState", progress)).state == common_pb.LoadStateLoading:
-            await asyncio.sleep(0.1)
