@@ -24,6 +24,7 @@ from proxy.ddl.steps import find_relation, stored
 from proxy.ddl.tables import require_table
 from proxy.errors import SqlError, State
 from proxy.milvus import system
+from proxy.milvus.transport import Fault, MilvusError
 from proxy.milvus.writes.access import system_grants, without_unneeded
 from proxy.session.context import Context
 from sqlparse_ext.roles import GrantOnTables, Privilege
@@ -35,7 +36,7 @@ async def grant_on_tables(context: Context, command: GrantOnTables) -> None:
         names = [roles.require(each, public=True) for each in command.grantees]
         tables = await _relations(context, command)
         if _grants_writes(command, tables):
-            await system.SystemCollection(context.engine, database).ensure()
+            await _ensure_system_collection(context)
         for name in names:
             if command.verb == "GRANT" and tables:
                 await roles.give_own_role(name)
@@ -46,6 +47,15 @@ async def grant_on_tables(context: Context, command: GrantOnTables) -> None:
             holdings = Holdings([*after, *inherited], database)
             for table in tables:
                 await _warn_if_ineffective(context, command, name, table, holdings)
+
+
+async def _ensure_system_collection(context: Context) -> None:
+    """A grantee may not make it. The caller need not be allowed to either, if it is there."""
+    try:
+        await system.SystemCollection(context.engine, context.database).ensure()
+    except MilvusError as error:
+        if error.fault is not Fault.FORBIDDEN or not await stored(context, system.NAME):
+            raise
 
 
 async def _relations(context: Context, command: GrantOnTables) -> list[Collection]:

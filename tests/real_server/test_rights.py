@@ -181,6 +181,37 @@ def test_roles_and_public(guarded, root, ann, login):
         root.execute("DROP ROLE staff")
 
 
+def test_the_ownership_privileges_are_enough_to_manage(admin, root, ann):
+    powers = [
+        ("managers", "Global", f"{verb}Ownership", "*", "*")
+        for verb in ("Select", "Create", "Manage", "Drop")
+    ]
+    root.execute("CREATE ROLE managers; GRANT managers TO ann; GRANT DELETE ON notes TO managers")
+    for each in powers:
+        admin.grant_privilege(*each)
+    try:
+        ann.execute(f"CREATE USER bob PASSWORD '{PASSWORD}'; GRANT INSERT ON notes TO bob")
+        assert grants(admin, "bob").keys() == {"notes", SYSTEM}
+        with refused("42501", "UpdateUser"):
+            ann.execute("ALTER USER bob PASSWORD 'another'")
+        ann.execute("REVOKE ALL ON notes FROM bob; DROP USER bob")
+        with refused("2BP01", "the SDK granted"):
+            root.execute("DROP ROLE managers")
+    finally:
+        for each in powers:
+            admin.revoke_privilege(*each)
+
+
+def test_grants_end_with_their_database(admin, root, login):
+    root.execute("CREATE DATABASE brief")
+    with login(*TOKEN.split(":"), "brief") as there:
+        there.execute("CREATE VIEW one AS SELECT 1")
+        there.execute("GRANT SELECT ON one TO ann")
+    assert admin.describe_role("ann", db_name="brief")["privileges"]
+    root.execute("DROP DATABASE brief WITH (FORCE)")
+    assert not admin.describe_role("ann", db_name="brief")["privileges"]
+
+
 def test_grants_follow_a_rename_and_end_with_their_table(admin, root, ann):
     root.execute(NOTES.replace("notes", "old"))
     root.execute("GRANT SELECT, INSERT ON old TO ann")
