@@ -1,7 +1,9 @@
 """The configuration: a TOML file, under PGMILVUS_* variables, under command-line flags."""
 
+import os
 import tomllib
 from collections.abc import Iterator, Mapping
+from hashlib import sha256
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,6 +12,7 @@ from msgspec import Meta, Struct
 
 from proxy.errors import StartupError, suggest
 
+JOURNALS = "pgmilvus.journals"
 _PREFIX = "PGMILVUS_"
 _NOT_SETTINGS = "PGMILVUS_TEST_"
 _MIB = 1 << 20
@@ -74,6 +77,8 @@ class MilvusConfig(Section, frozen=True):
     load_on_use: bool | None = None
     consistency: Literal["Strong", "Bounded", "Session", "Eventually"] | None = None
     window: Positive = 16_384
+    only_writer: bool = False
+    lease_seconds: Annotated[float, Meta(ge=1, le=600)] = 10
 
     @property
     def is_embedded(self) -> bool:
@@ -152,6 +157,7 @@ class Config(Section, frozen=True):
     password: str | None = None
     password_file: str | None = None
     users: tuple[UserConfig, ...] = ()
+    state_folder: Name | None = None
     tls: TlsConfig = TlsConfig()
     ops: OpsConfig = OpsConfig()
     log: LogConfig = LogConfig()
@@ -164,6 +170,15 @@ class Config(Section, frozen=True):
     def __post_init__(self) -> None:
         if self.default_model not in (None, *self.models):
             raise ValueError("default_model is not one of [models]")
+
+    @property
+    def journal_folder(self) -> Path:
+        """That of commits to this Milvus. An embedded one's journals stay with its data."""
+        if self.milvus.is_embedded:
+            return Path(self.milvus.uri).expanduser().absolute() / JOURNALS
+        default = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "pgmilvus")
+        server = sha256(self.milvus.uri.rpartition("@")[2].encode()).hexdigest()[:16]
+        return Path(self.state_folder or default, server).expanduser().absolute()
 
 
 def load_config(

@@ -94,6 +94,7 @@ class Feature(Enum):
     # Writes
     TRUNCATE = _Row("TruncateCollection", ("2.6.11",))
     OWN_KEYS = _Row("way to give the key of an auto_id field", tag="own-keys")
+    FENCES = _Row("way to refuse a write whose lease has lapsed", tag="fences")
     NONFINITE = _Row("NaN or infinity", tag="nonfinite")
 
 

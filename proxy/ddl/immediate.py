@@ -28,7 +28,7 @@ async def maintain(context: Context, command: milvus.Maintain) -> None:
     is_changed = any(name in change.touches for change in context.write_buffer.pending)
     if command.verb == "RELEASE" or is_changed:
         refuse_in_block(context, f"{command.verb} TABLE")
-    async with context.lock_table(name), administering(context) as admin:
+    async with context.locks.between_commits(name), administering(context) as admin:
         await _MAINTENANCE[command.verb](admin, name)
 
 
@@ -41,7 +41,7 @@ async def create_extension(context: Context, command: CreateExtension) -> None:
 async def create_partition(context: Context, command: milvus.CreatePartition) -> None:
     refuse_in_block(context, "CREATE PARTITION")
     table, name = await _partitioned(context, command.table), command.name
-    async with context.lock_table(table.name), administering(context) as admin:
+    async with context.locks.between_commits(table.name), administering(context) as admin:
         if name.text in await context.engine.partitions(table):
             message = f'partition "{name.text}" of table "{table.name}" already exists'
             error = SqlError(State.DUPLICATE_TABLE, message, position=name.position)
@@ -53,7 +53,7 @@ async def create_partition(context: Context, command: milvus.CreatePartition) ->
 async def drop_partition(context: Context, command: milvus.DropPartition) -> None:
     refuse_in_block(context, "DROP PARTITION")
     table, written = await _partitioned(context, command.table), command.name
-    async with context.lock_table(table.name), administering(context) as admin:
+    async with context.locks.between_commits(table.name), administering(context) as admin:
         known, name = await context.engine.partitions(table), written.text
         if name == DEFAULT_PARTITION:
             raise not_supported("the default partition cannot be dropped", written.position)
@@ -78,7 +78,7 @@ async def _partitioned(context: Context, written: Table) -> Collection:
 async def create_alias(context: Context, command: milvus.CreateAlias) -> None:
     refuse_in_block(context, "CREATE ALIAS")
     table, name = await require_table(context, command.table), checked_name(command.name, "alias")
-    async with context.lock_table(name), administering(context, name) as admin:
+    async with context.locks.between_commits(name), administering(context, name) as admin:
         present = await stored(context, name)
         if present and not (command.or_replace and present.real_name != name):
             raise duplicate_table(name, command.name.position)

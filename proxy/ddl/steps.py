@@ -13,6 +13,7 @@ from secrets import token_hex
 
 from proxy.catalog.schema import Collection
 from proxy.catalog.scope import SCHEMA
+from proxy.commit.staging import Staging
 from proxy.errors import SqlError, State
 from proxy.milvus.transport import Fault, Tolerating
 from proxy.milvus.writes import sequences
@@ -149,7 +150,8 @@ class Definition(PendingChange):
             for name in change.leaves
         }
 
-    async def apply(self) -> None:
+    async def stage(self, staging: Staging) -> None:
+        await staging.commit.apply()
         async with administering(self._context, *self.leaves) as admin:
             work = self._apply(admin)
             # A cancellation must not come between giving up a table and making its successor.
@@ -185,7 +187,7 @@ class Create(Definition):
         self._if_not_exists = if_not_exists
         self._needed = True
 
-    async def check(self) -> None:
+    async def check(self, staging: Staging) -> None:
         name, pending = self._table.name, self._context.write_buffer.pending
         others = [change for change in pending if change is not self]
         if self._if_not_exists and name not in self._defined and await stored(self._context, name):
@@ -239,7 +241,7 @@ class Empty(Definition):
         self.restarts = self.touches if restart else frozenset()
         self._name = table.name
 
-    async def check(self) -> None:
+    async def check(self, staging: Staging) -> None:
         await self._check_present(self._name)
 
     async def _apply(self, admin: Admin) -> None:
@@ -252,7 +254,7 @@ class Rename(Definition):
         super().__init__(context, {table.name: None, name: renamed})
         self.old, self.new = table.name, name
 
-    async def check(self) -> None:
+    async def check(self, staging: Staging) -> None:
         await self._check_present(self.old)
         await self._check_absent(self.new)
 
@@ -272,7 +274,7 @@ class Alter(Definition):
         if self.keeps_rows and table.name not in context.write_buffer.tables:
             self.defines = {}  # reads go on, and must be planned for what Milvus has
 
-    async def check(self) -> None:
+    async def check(self, staging: Staging) -> None:
         if self._name not in self._defined:
             self._change(await self._require(self._name))
 

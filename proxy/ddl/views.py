@@ -13,6 +13,7 @@ import orjson
 from proxy.catalog.schema import Collection, identifier
 from proxy.catalog.scope import SCHEMA
 from proxy.catalog.views import VERSION, View, ViewColumn, columns_of, is_view, view_of
+from proxy.commit.staging import Staging
 from proxy.companion.quoting import literal
 from proxy.ddl import steps
 from proxy.ddl.plan.tables import checked_name
@@ -50,7 +51,7 @@ class _Save(Definition):
         self.locks = frozenset(view_of(view).reads)
         self._view, self._or_replace = view, or_replace
 
-    async def check(self) -> None:
+    async def check(self, staging: Staging) -> None:
         for name in self.locks - self._defined:
             if not await stored(self._context, name):
                 message = f'"{name}" was dropped or renamed before this transaction committed'

@@ -31,7 +31,7 @@ from proxy.pgtypes import JSONB, TEXT, TIMESTAMPTZ
 from proxy.relational.text import Part
 from proxy.session.context import Context
 from proxy.session.prepared import Prepared
-from proxy.session.write_log import CALL_ROWS
+from proxy.session.table_commit import CALL_ROWS
 from sqlparse_ext.dml import Fragment, Insert, OnConflict, Selection
 from sqlparse_ext.expressions import Constant, Expression
 from sqlparse_ext.statements import Statement

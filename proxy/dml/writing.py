@@ -23,9 +23,10 @@ from proxy.milvus.writes.writer import Writer
 from proxy.pgtypes import PgType
 from proxy.search.running import with_lookups
 from proxy.session.context import Context
+from proxy.session.table_commit import CALL_ROWS
 from proxy.session.tables import require_partitioned
 from proxy.session.write_buffer import TableView
-from proxy.session.write_log import CALL_ROWS, Entry, Kind, digests, duplicate_key
+from proxy.session.write_log import Entry, Kind, digests, duplicate_key
 from sqlparse_ext.roles import Privilege
 from sqlparse_ext.statements import Table
 
@@ -86,7 +87,7 @@ class Writing:
     async def commits(self) -> int:
         """The table's count of commits, once none is under way. Take it before reading rows."""
         context, name = self.context, self._destination.collection.real_name
-        async with context.lock_table(name):
+        async with context.locks.between_commits(name):
             return context.commits(name)
 
     async def lock(self, keys: Sequence[Any], commits: int | None = None) -> bool:

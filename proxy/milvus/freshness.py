@@ -31,8 +31,8 @@ def share(times: WriteTimes) -> None:
     _latest = times
 
 
-def record_write(table: Collection, timestamp: int) -> None:
-    _latest[table.database, table.real_name] = timestamp, time.monotonic()
+def record_write(database: str, table: str, timestamp: int) -> None:
+    _latest[database, table] = timestamp, time.monotonic()
 
 
 def guarantee(table: Collection) -> int:

@@ -21,6 +21,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum
 from functools import cache
+from hashlib import sha256
 
 from google.protobuf.message import DecodeError
 
@@ -76,6 +77,12 @@ def outcome_unknown(error: MilvusError, what: str) -> SqlError:
         f"the outcome of {what} is unknown: {error.message}",
         hint="It was not sent again. Look at what is there before you repeat it.",
     )
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether Milvus was out of reach, so that the same call may succeed later."""
+    cause = error.__cause__ if isinstance(error.__cause__, MilvusError) else error
+    return isinstance(cause, MilvusError) and cause.fault in (Fault.UNAVAILABLE, Fault.TIMED_OUT)
 
 
 class Tolerating:
@@ -232,6 +239,9 @@ class Transport:
         self._endpoint = endpoint
         self._login = b64encode((endpoint.token or "").encode()).decode()
         self._credentials = (("authorization", self._login),) if self._login else ()
+        name, has_password, _ = (endpoint.token or "").partition(":")
+        # Who the calls are made as, without the secret. An API key is all secret.
+        self.user = name if has_password or not name else sha256(name.encode()).hexdigest()
         self.channel = Channel(endpoint, MAX_REPLY_BYTES)
         self.reply_bytes = 0  # of the latest reply: a caller's own, until it next waits
         self.before_closing: list[Callable[[], Awaitable[None]]] = []

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from proxy.catalog.schema import RESERVED_PREFIX, Collection, Field, Storage
@@ -80,10 +81,11 @@ class Context(SessionState):
     consulted: dict[str, Collection] = field(default_factory=dict)  # by the plan under way
 
     def __post_init__(self) -> None:
-        self.write_buffer, self.locks = WriteBuffer(self), Locks(self)
+        self.locks = Locks(self)
+        self.write_buffer = WriteBuffer(self, self.locks)
         self.temporaries, self.nuls = Temporaries(), StoredNuls(self.notice)
         self.workspace = Workspace(self, self.temporaries)
-        self.repeatable_reads = RepeatableReads(self)
+        self.repeatable_reads = RepeatableReads(self, self.locks)
 
     def next_statement(self) -> None:
         self.nuls.reset()
@@ -95,7 +97,15 @@ class Context(SessionState):
             return self.write_buffer.tables[name]
         if name.startswith(RESERVED_PREFIX):
             return None
+        if self.services.recovery.is_needed:
+            await self._await_recovery(name)
         return await self.engine.collection(self.database, name)
+
+    async def _await_recovery(self, name: str) -> None:
+        settle = partial(self.services.recovery.settle, self.engine, self.database)
+        await settle([name])
+        if (table := await self.engine.collection(self.database, name)) and table.real_name != name:
+            await settle([table.real_name])
 
     async def collection_names(self) -> list[str]:
         buffered = self.write_buffer.tables
@@ -130,7 +140,7 @@ class Context(SessionState):
 
 
 def refuse_in_block(context: Context, verb: str) -> None:
-    if context.transaction.in_block or context.write_buffer.pending:
+    if context.transaction.in_block or context.write_buffer.has_changes:
         raise SqlError(
             State.ACTIVE_SQL_TRANSACTION,
             f"{verb} cannot run inside a transaction block",

@@ -10,14 +10,15 @@ from contextlib import aclosing
 
 from proxy.catalog.schema import Collection
 from proxy.milvus.requests import Batch
+from proxy.session.locks import Locks
 from proxy.session.state import SessionState
 from proxy.session.transaction import Participant
 from proxy.session.write_log import serialization_error
 
 
 class RepeatableReads(Participant):
-    def __init__(self, state: SessionState) -> None:
-        self._state = state
+    def __init__(self, state: SessionState, locks: Locks) -> None:
+        self._state, self._locks = state, locks
         self.statement = 0  # counts the session's
         # By each name of a table: the statement that first read it, its real name and its commits.
         self._first: dict[str, tuple[int, str, int]] = {}
@@ -36,7 +37,7 @@ class RepeatableReads(Participant):
             return
         state, real_name = self._state, table.real_name
         state.transaction.enlist(self)
-        async with state.lock_table(real_name):  # a commit is counted only at its end
+        async with self._locks.between_commits(real_name):  # a commit is counted only at its end
             present = real_name, state.commits(real_name)
         for name in {table.name, real_name}:
             first = self._first.setdefault(name, (self.statement, *present))

@@ -18,7 +18,7 @@ from hashlib import blake2b
 from typing import Self
 from weakref import WeakValueDictionary
 
-DEFINITIONS, CONNECTIONS, SESSIONS_BEGUN = range(3)
+DEFINITIONS, CONNECTIONS, SESSIONS_BEGUN, JOURNALS = range(4)
 METRICS = range(8, 256)
 WRITE_TIMES = range(256, 1280, 2)  # a timestamp, and then when it came
 FAILURES = range(1280, 17_664, 2)  # a count, and then the time of the latest
@@ -149,6 +149,7 @@ class Coordinator:
         self.memory = memory
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._definitions = memory.column(DEFINITIONS)
+        self._journals = memory.column(JOURNALS)
         self.writes = WriteTimes(memory)
 
     @property
@@ -158,6 +159,14 @@ class Coordinator:
 
     def definitions_changed(self) -> None:
         self.memory.own[DEFINITIONS] += 1
+
+    @property
+    def journals(self) -> int:
+        """Grows whenever a commit has been found unfinished, or has been finished after all."""
+        return sum(self._journals)
+
+    def journals_changed(self) -> None:
+        self.memory.own[JOURNALS] += 1
 
     def commits(self, database: str, table: str) -> int:
         """Grows whenever a session has committed to the table, or to one that shares its cell."""

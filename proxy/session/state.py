@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, Protocol
 
 from proxy.cache import Cache
 from proxy.catalog.schema import Collection
+from proxy.commit.leases import Leases
+from proxy.commit.recovery import Recovery
 from proxy.companion import Companion
 from proxy.config import Config
 from proxy.embedding import Models
@@ -46,6 +48,7 @@ class Services:
     peers: Peers
     coordinator: Coordinator
     models: Models
+    recovery: Recovery
 
 
 class KnownDatabases(NamedTuple):
@@ -85,6 +88,7 @@ class Account:
         default_factory=lambda: defaultdict(MirroredDatabase)
     )
     sequences: Sequences = field(default_factory=Sequences)
+    leases: dict[str, Leases] = field(default_factory=dict)  # by database
     volatile_functions: frozenset[str] = frozenset()
     set_functions: Mapping[str, bool] = field(default_factory=dict)  # whether each aggregates
     # Of the catalog's tables by schema.name, and of the functions that return rows.
@@ -135,9 +139,15 @@ class SessionState:
     def engine(self) -> Engine:
         return self.account.engine
 
-    def lock_table(self, table: str) -> AbstractAsyncContextManager[None]:
-        """A brief lock, under which no other session of this proxy commits to the table."""
-        return self.services.coordinator.exclusive(f"{self.database}/{table}")
+    @property
+    def leases(self) -> Leases | None:
+        """None if no other proxy writes to this Milvus."""
+        home, own = self.services.recovery.home, self.account.leases
+        if home.lease_seconds is None:
+            return None
+        if self.database not in own:
+            own[self.database] = Leases(self.engine, self.database, home.proxy, home.lease_seconds)
+        return own[self.database]
 
     def lock_sequences(self, table: str) -> AbstractAsyncContextManager[None]:
         return self.services.coordinator.exclusive(f"{self.database}/{table}/next")

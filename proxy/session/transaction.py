@@ -12,10 +12,12 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import Enum
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 from proxy.errors import SqlError, State
+from proxy.milvus.transport import giving_up
 
+_Result = TypeVar("_Result")
 _ANSWER_SECONDS = 0.1
 _COMMIT_ORDER = attrgetter("commit_order")
 
@@ -86,15 +88,19 @@ class Transaction:
             await self.roll_back()  # whoever is left after a failure
             self.resume_cancellation()
 
-    async def finish(self, work: Coroutine[Any, Any, None]) -> None:
-        """Run work to its end, even if the statement is cancelled or the client is lost."""
-        task = asyncio.create_task(work)
+    async def finish(self, work: Coroutine[Any, Any, _Result]) -> _Result:
+        """Run work to its end, even if the statement is cancelled or the client is lost.
+
+        A cancellation only ends its waits for a Milvus that is out of reach or over a rate limit.
+        """
+        with giving_up(lambda _: self.is_cancelled):
+            task = asyncio.create_task(work)
         while not task.done():
             try:
                 await asyncio.wait([task])
             except asyncio.CancelledError:
                 self.put_off_cancellation()
-        task.result()
+        return task.result()
 
     def put_off_cancellation(self) -> None:
         self.is_cancelled = True
@@ -110,8 +116,8 @@ class Transaction:
         self.mark = 0
         self.savepoints.clear()
         self._started = None
-        while self._participants:
-            await self._participants.pop().roll_back(0)
+        while self._participants:  # in the order of a commit, so that the locks go last
+            await self._participants.pop(0).roll_back(0)
 
     async def fail(self) -> None:
         if self.in_block:

@@ -2,22 +2,24 @@
 
 Milvus has no transactions, so nothing is sent before COMMIT. The buffer is a list of pending
 changes: DDL, and runs of entries in a table's write log. A savepoint is a place in that list.
-COMMIT locks the tables, checks every change against Milvus, and only then applies them in order.
+COMMIT locks the tables, checks every change against Milvus, and makes a `Commit` of them.
 
 Meanwhile a `TableView` lays a table's log over its rows in Milvus, so that scans and counts see the
 transaction's own writes. Milvus cannot search buffered rows. Outside a block they are then
-committed early, and inside one the search becomes an exact scan or is refused.
+sent early, and undone if the transaction fails. Inside one the search becomes an exact scan or is
+refused.
 """
 
 import asyncio
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, aclosing
+from contextlib import aclosing
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 from proxy.catalog.schema import Collection, Field
+from proxy.commit.commit import Commit
+from proxy.commit.staging import Staging
 from proxy.conditions.filters import AllOf, Compare, Filter, OneOf, matches
 from proxy.errors import NotNative, SchemaChanged, SqlError, State
 from proxy.milvus.requests import (
@@ -31,12 +33,13 @@ from proxy.milvus.requests import (
     joined,
     stored_fields,
 )
-from proxy.milvus.transport import giving_up
 from proxy.milvus.writes import sequences
-from proxy.milvus.writes.writer import WRITE_SECONDS, Writer
+from proxy.milvus.writes.writer import Writer
+from proxy.session.locks import Locks
 from proxy.session.state import SessionState
+from proxy.session.table_commit import TableCommit
 from proxy.session.transaction import Participant
-from proxy.session.write_log import Entry, Kind, TableCommit, Version, WriteLog, serialization_error
+from proxy.session.write_log import Entry, Kind, Version, WriteLog, serialization_error
 
 Batches = AsyncGenerator[Batch, None]
 _ENTRIES_PER_YIELD = 64
@@ -172,7 +175,7 @@ async def _count(batches: Batches) -> Batches:
 class PendingChange:
     """One buffered change: DDL, or rows to write. Tables go by their real names.
 
-    `check` and `apply` run under the locks of its tables, and must not take those again.
+    `check` and `stage` run under the locks of its tables, and must not take those again.
     """
 
     mark = 0
@@ -183,11 +186,13 @@ class PendingChange:
     empties: frozenset[str] = frozenset()  # touched tables that it creates or truncates
     restarts: frozenset[str] = frozenset()  # touched tables whose sequences start over
     keeps_rows = False  # it changes no row and no column, so reads and writes can go on past it
+    is_void = False  # another change does its work
 
-    async def check(self) -> None:
-        """Raise if it can no longer be applied. All are checked before any is applied."""
+    async def check(self, staging: Staging) -> None:
+        """Raise if it can no longer be applied. All are checked before any is staged."""
 
-    async def apply(self) -> None:
+    async def stage(self, staging: Staging) -> None:
+        """Make it part of the commit."""
         raise NotImplementedError
 
 
@@ -202,9 +207,13 @@ class _Writes(PendingChange):
         self.start = self.stop = len(log)
         self.commit: TableCommit | None = None
 
-    async def check(self) -> None:
+    @property
+    def is_void(self) -> bool:  # type: ignore[override]
+        return not self.stop == len(self.log) > self.start
+
+    async def check(self, staging: Staging) -> None:
         state, writer, table = self._state, self.writer, self.writer.table
-        if self.stop == len(self.log) > self.start:
+        if not self.is_void:
             self.commit = TableCommit(self.log, writer)
         if self.view.is_empty:
             return
@@ -215,11 +224,21 @@ class _Writes(PendingChange):
         if not current or (current.identity, _shape(current)) != (table.identity, _shape(table)):
             raise serialization_error(table, "the definition")
         if self.commit:
-            await self.commit.check()
+            await self.commit.check(is_alone=staging.is_alone)
 
-    async def apply(self) -> None:
-        if self.commit:
-            await self._state.transaction.finish(self.commit.apply())
+    async def stage(self, staging: Staging) -> None:
+        if (rows := self.commit) is None:
+            return
+        commit, transaction = staging.commit, self._state.transaction
+        call = await rows.as_one_call() if staging.is_alone else None
+        if call and await transaction.finish(rows.send(commit, call)):
+            return
+        table, is_new = await staging.place_of(self.writer.table)
+        if is_new:
+            await rows.fill(commit, table)
+            return
+        async for step in rows.steps(commit.target, table, is_final=staging.is_final):
+            await commit.add(step)
 
     async def undo(self, *, ends: bool) -> None:
         if ends and not self.view.is_read:  # else the files close with their last reader
@@ -235,8 +254,10 @@ def _shape(table: Collection) -> list[object]:
 
 
 class WriteBuffer(Participant):
-    def __init__(self, state: SessionState) -> None:
-        self._state = state
+    def __init__(self, state: SessionState, locks: Locks) -> None:
+        self._state, self._locks = state, locks
+        self._commit: Commit | None = None  # once anything may have been sent
+        self._committed: set[str] = set()  # its tables
         self.pending: list[PendingChange] = []
         self.tables: dict[str, Collection | None] = {}  # as pending DDL defines them
         self._views: dict[str, TableView] = {}
@@ -246,6 +267,10 @@ class WriteBuffer(Participant):
         self.sources: dict[str, int] = {}  # the tables that writes have read, and their commits
         self.target: str | None = None  # the table that the running statement writes to
         self.half_written = False  # the running statement has buffered some of its rows
+
+    @property
+    def has_changes(self) -> bool:
+        return bool(self.pending or self._commit)
 
     def add(self, change: PendingChange) -> None:
         transaction = self._state.transaction
@@ -262,7 +287,7 @@ class WriteBuffer(Participant):
         """A table's view and writer, for a statement that is about to write to it."""
         state, name = self._state, table.real_name
         if self._view(name).is_altered:
-            await self._commit_early(table, "write to")
+            await self._send_early(table, "write to")
             raise SchemaChanged(table.name)
         state.transaction.enlist(self)
         view = self._views.setdefault(name, TableView())
@@ -313,32 +338,55 @@ class WriteBuffer(Participant):
         return not (is_changed and (self._state.transaction.in_block or self.half_written))
 
     async def commit(self) -> None:
-        coordinator, database = self._state.services.coordinator, self._state.database
-        async with AsyncExitStack() as locks:  # taken in order, so that none can deadlock
-            for name in sorted({n for each in self.pending for n in each.touches | each.locks}):
-                await locks.enter_async_context(self._state.lock_table(name))
-                locks.callback(coordinator.committed, database, name)
-            await self._check_and_apply()
+        if self.has_changes:
+            commit = await self._stage(is_final=True)
+            if commit.is_journalled:
+                await self._state.transaction.finish(commit.finish())
         await self.roll_back(0)
 
-    async def _check_and_apply(self) -> None:
-        for change in self.pending:
-            await change.check()
-        try:
+    async def _stage(self, *, is_final: bool) -> Commit:
+        state, recovery = self._state, self._state.services.recovery
+        engine, database = state.engine, state.database
+        tables = {name for each in self.pending for name in each.touches | each.locks}
+        await recovery.settle(engine, database, tables)
+        holds = await self._locks.commit_to(tables)
+        commit = self._commit = self._commit or Commit(recovery.home, engine, database)
+        self._committed |= tables
+        if state.config.workers > 1:
+            await recovery.settle_all_but(commit, engine, database, tables)
+        else:
+            await recovery.settle(engine, database, tables)
+        commit.cover(holds)
+        is_alone = sum(not each.is_void for each in self.pending) == 1 and not commit.is_journalled
+        staging = Staging(commit, is_alone=is_alone and is_final, is_final=is_final)
+        with commit.undecided():
             for change in self.pending:
-                with giving_up(partial(self._may_stop, change)):
-                    await change.apply()
+                await change.check(staging)
+            for change in self.pending:
+                await change.stage(staging)
                 for name in change.restarts:
                     await self._restart(name, self._drawn[change, name])
-        except SqlError as error:
-            raise self._partial(error) from None
-        except asyncio.CancelledError:
-            if not any(each.has_written for each in self._writers()):
-                raise
-            self._state.transaction.put_off_cancellation()
-            raise self._partial(SqlError(State.QUERY_CANCELED, "canceling COMMIT")) from None
+            await staging.close()
+        return commit
 
     async def roll_back(self, mark: int) -> None:
+        if not mark:
+            await self.abandon(0)
+        await self._drop_pending(mark)
+
+    async def abandon(self, mark: int) -> None:
+        """Undo what has been sent, unless it is committed. The tables' locks are still ours."""
+        if mark or (commit := self._commit) is None:
+            return
+        state, self._commit = self._state, None
+        try:
+            if commit.is_journalled:
+                await state.transaction.finish(commit.close())
+        finally:
+            while self._committed:
+                state.services.coordinator.committed(state.database, self._committed.pop())
+
+    async def _drop_pending(self, mark: int) -> None:
         self._runs.clear()
         redefined = False
         while self.pending and self.pending[-1].mark >= mark:
@@ -373,13 +421,13 @@ class WriteBuffer(Participant):
         if view.is_empty and not view.visible:
             return
         verb, is_nearest = "read" if view.is_altered else "search", isinstance(request, Nearest)
-        await self._commit_early(request.source.collection, verb, may_scan=is_nearest)
+        await self._send_early(request.source.collection, verb, may_scan=is_nearest)
         async with aclosing(self._state.engine.read(request)) as batches:
             async for batch in batches:
                 yield batch
 
-    async def _commit_early(self, table: Collection, verb: str, may_scan: bool = False) -> None:
-        """Commit now, for a statement that needs the changes in Milvus. Refused inside a block."""
+    async def _send_early(self, table: Collection, verb: str, may_scan: bool = False) -> None:
+        """Send all now, for a statement that needs it in Milvus. Refused inside a block."""
         transaction = self._state.transaction
         if transaction.in_block or self.half_written:
             message = f'cannot {verb} "{table.name}" in the transaction that has changed it'
@@ -392,11 +440,11 @@ class WriteBuffer(Participant):
                 hint="Commit first.",
             )
         is_defined = table.name in self.tables
-        try:
-            await self.commit()
-        finally:
-            transaction.resume_cancellation()
-        if is_defined or self.target:  # a running write has lost its log to that commit
+        commit = await self._stage(is_final=False)
+        with commit.undecided():
+            await commit.apply()
+        await self._drop_pending(0)
+        if is_defined or self.target:  # a running write has lost its log to that
             raise SchemaChanged(table.name)  # the statement starts anew, on the table as it now is
 
     async def _restart(self, name: str, drawn: dict[str, int]) -> None:
@@ -405,22 +453,3 @@ class WriteBuffer(Participant):
         table = await engine.collection(database, name)
         if table and (columns := sequences.counted_columns(table)):
             await sequences.restart(engine, table, {each: drawn.get(each, 0) for each in columns})
-
-    def _partial(self, error: SqlError) -> SqlError:
-        if any(isinstance(change, _Writes) for change in self.pending):
-            error.message += f" (rows applied before this, which stay: {self._applied()})"
-        return error
-
-    def _may_stop(self, change: PendingChange, waited: float) -> bool:
-        """Whether a cancellation ends a wait for Milvus. A commit that has begun holds out."""
-        if not self._state.transaction.is_cancelled:
-            return False
-        so_far = self.pending[: self.pending.index(change) + 1]
-        has_begun = any(not isinstance(e, _Writes) or e.writer.has_written for e in so_far)
-        return not has_begun or waited >= WRITE_SECONDS
-
-    def _writers(self) -> set[Writer]:
-        return {change.writer for change in self.pending if isinstance(change, _Writes)}
-
-    def _applied(self) -> int:
-        return sum(each.applied for each in self._writers())

@@ -1,21 +1,17 @@
-"""What one transaction has written to one table, and how COMMIT checks and sends it.
+"""What one transaction has written to one table.
 
-Both move to private temporary files as they grow, so memory does not follow the number of rows.
+The log and its index move to private temporary files as they grow, so memory stays flat.
 """
 
-import asyncio
 import errno
 import pickle
 import sqlite3
 import weakref
 from array import array
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import IntEnum
-from itertools import groupby
-from operator import itemgetter
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any, NamedTuple
 
@@ -24,8 +20,7 @@ import orjson
 from proxy.catalog.schema import Collection
 from proxy.config import Limits
 from proxy.errors import SqlError, State
-from proxy.milvus.requests import Records, joined
-from proxy.milvus.writes.writer import Writer
+from proxy.milvus.requests import Records
 
 _INDEX = """
     PRAGMA journal_mode = OFF;
@@ -34,8 +29,6 @@ _INDEX = """
     BEGIN;
 """
 _INDEX_BYTES_PER_KEY = 24
-_CALL_BYTES = 8 << 20
-CALL_ROWS = 4096
 
 
 class Kind(IntEnum):
@@ -190,103 +183,3 @@ def serialization_error(table: Collection, what: str) -> SqlError:
         detail=f'Another transaction has changed {what} of table "{table.real_name}".',
         hint="Nothing was written. Run the transaction again.",
     )
-
-
-class TableCommit:
-    """Checks and sends one log. Only each row's last state is sent, so order does not matter."""
-
-    def __init__(self, log: WriteLog, writer: Writer) -> None:
-        self._log = log
-        self._writer = writer
-        self._rewritten = not log.only_inserts
-        self._caught_up = False
-
-    async def check(self) -> None:
-        """Raise unless each row is as the transaction first found it: absent, or unchanged."""
-        for group in self._groups():
-            expected: dict[tuple[str, ...], dict[Any, tuple[Entry, int]]] = defaultdict(dict)
-            first = self._log.earliest(_keys(group)) if self._rewritten else {}
-            for number, entry in group.items():
-                expected[entry.watched] |= {
-                    key: (entry, place)
-                    for place, key in enumerate(entry.keys)
-                    if not first or first[key].entry == number
-                }
-            for watched, rows in expected.items():
-                await self._expect(watched, rows)
-
-    async def apply(self) -> None:
-        # Deletions go last, so that a failure on the way loses no row whose key has changed.
-        has_deletions = False
-        for group in self._groups():
-            has_deletions |= any(entry.kind is Kind.DELETE for entry in group.values())
-            for (is_stored, partition), parts in self._rows(group).items():
-                send = self._writer.overwrite if is_stored else self._writer.insert
-                rows = parts[0] if len(parts) == 1 else joined(parts, parts[0].columns)
-                await send(rows, partition)
-            await asyncio.sleep(0)
-        for group in self._groups() if has_deletions else ():
-            final = self._final(group, deleted=True)
-            if keys := [group[n].keys[place] for n, place, is_stored in final if is_stored]:
-                await self._writer.delete(keys)
-
-    async def _expect(self, watched: tuple[str, ...], rows: dict[Any, tuple[Entry, int]]) -> None:
-        """Check rows of which these columns were read. Those without any were inserted."""
-        table = self._writer.table
-        fields = [each for each in table.fields if each.name in watched] or [table.key]
-        # Only the first call waits for the newest writes, as that takes a tick.
-        found = await self._writer.fetch(list(rows), fields, newest=not self._caught_up)
-        self._caught_up |= bool(rows)
-        keys = found[table.key.name]
-        if watched:
-            current = dict(zip(keys, digests(found[name] for name in watched), strict=True))
-            for key, (entry, place) in rows.items():
-                if current.get(key) != entry.digests[place]:
-                    raise serialization_error(table, f"row {key}")
-        elif keys:
-            entry, place = rows[keys[0]]
-            if entry.conditional:
-                raise serialization_error(table, f"row {keys[0]}")
-            raise duplicate_key(table, keys[0], entry.lines[place] if entry.lines else None)
-
-    def _groups(self) -> Iterator[dict[int, Entry]]:
-        """Runs of entries, by number, that make about one call."""
-        group: dict[int, Entry] = {}
-        rows = weight = 0
-        for number in range(len(self._log)):
-            entry = self._log.entry(number)
-            rows, weight = rows + len(entry.keys), weight + self._log.weight(number)
-            if group and (rows > CALL_ROWS or weight > _CALL_BYTES):
-                yield group
-                group, rows, weight = {}, len(entry.keys), self._log.weight(number)
-            group[number] = entry
-        if group:
-            yield group
-
-    def _final(self, group: dict[int, Entry], *, deleted: bool) -> Iterator[tuple[int, int, bool]]:
-        """Where each row's last change is, and whether Milvus has a row under its key."""
-        log, keys = self._log, _keys(group) if self._rewritten else []
-        first, last = log.earliest(keys), log.latest(keys, len(log))
-        for number, entry in group.items():
-            if deleted != (entry.kind is Kind.DELETE):
-                continue
-            for place, key in enumerate(entry.keys):
-                if not last or last[key].entry == number:
-                    kind = first[key].kind if first else entry.kind
-                    yield number, place, kind is not Kind.INSERT
-
-    def _rows(self, group: dict[int, Entry]) -> dict[tuple[bool, str], list[Records]]:
-        """The rows to send, by whether Milvus has them and by partition."""
-        calls = defaultdict(list)
-        for number, final in groupby(self._final(group, deleted=False), itemgetter(0)):
-            rows, homes = self._log.rows(number), group[number].partitions
-            places = defaultdict(list)
-            for _, place, is_stored in final:
-                places[is_stored, homes[place]].append(place)
-            for call, chosen in places.items():
-                calls[call].append(rows.take(chosen))
-        return calls
-
-
-def _keys(group: dict[int, Entry]) -> list[Any]:
-    return [key for entry in group.values() for key in entry.keys]

@@ -97,7 +97,7 @@ class Admin:
             raise outcome_unknown(error, "TRUNCATE") if is_partial else error from None
         if not reply.timestamp:  # older releases give none for a delete by a filter
             reply = await self._engine.transport.look_up("AllocTimestamp")
-        freshness.record_write(table, reply.timestamp)
+        freshness.record_write(table.database, table.real_name, reply.timestamp)
 
     async def alter(self, old: Collection, new: Collection) -> None:
         name, before = old.real_name, {each.name: each.index for each in old.fields}

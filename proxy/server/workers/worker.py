@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -18,18 +19,21 @@ from pathlib import Path
 from msgspec.structs import asdict
 
 from proxy import processes
+from proxy.commit.commit import Home
+from proxy.commit.recovery import Recovery
 from proxy.companion import Companion
 from proxy.config import Config, ModelConfig
 from proxy.embedding import Models, require_extra
 from proxy.errors import StartupError
 from proxy.milvus import freshness
+from proxy.milvus.engine import Engine
 from proxy.milvus.rpc.channel import Endpoint
 from proxy.server.auth.accounts import Accounts
 from proxy.server.auth.gate import Gate
 from proxy.server.auth.policy import Policy, read_secret
 from proxy.server.listener import Listener, Registry, answer_calls, frame
 from proxy.server.monitoring import Meter
-from proxy.session.shared_memory import CONNECTIONS, Coordinator, SharedMemory
+from proxy.session.shared_memory import CONNECTIONS, JOURNALS, Coordinator, SharedMemory
 from proxy.session.state import Services
 
 Adopt = Callable[[Policy], None]
@@ -42,12 +46,17 @@ _GRACE_SECONDS = 30  # beyond the time for draining
 _log = logging.getLogger(__name__)
 
 
+def _proxy_name() -> str:
+    return f"{socket.gethostname()} (pid {os.getpid()}, {secrets.token_hex(3)})"
+
+
 @dataclass(slots=True)
 class Setup:
     config: Config
     endpoint: Endpoint
     policy: Policy
     addresses: list[Path] = field(default_factory=list)  # where workers answer each other
+    name: str = field(default_factory=_proxy_name)  # by which other proxies know it
 
 
 @asynccontextmanager
@@ -68,8 +77,11 @@ async def serving(
             stack.callback(calls.close)
         models = make_models(setup.config)
         stack.push_async_callback(models.close)
-        services = Services(setup.config, companion, registry, Coordinator(memory), models)
-        freshness.share(services.coordinator.writes)
+        coordinator = Coordinator(memory)
+        freshness.share(coordinator.writes)
+        recovery = Recovery(_home(setup, coordinator), coordinator)
+        services = Services(setup.config, companion, registry, coordinator, models, recovery)
+        await stack.enter_async_context(recovery.running(Engine(setup.endpoint)))
         accounts = Accounts(services, setup.endpoint, setup.policy.secret)
         stack.push_async_callback(accounts.close)
         gate, meter = Gate(setup.policy, accounts, memory), Meter(memory, setup.config.log)
@@ -82,6 +94,12 @@ async def serving(
             listener.gate = Gate(policy, accounts, memory)
 
         yield adopt
+
+
+def _home(setup: Setup, coordinator: Coordinator) -> Home:
+    milvus = setup.config.milvus
+    seconds = None if milvus.is_embedded or milvus.only_writer else milvus.lease_seconds
+    return Home(setup.config.journal_folder, setup.name, seconds, coordinator.journals_changed)
 
 
 def _tune_collector() -> None:
@@ -131,6 +149,7 @@ class _Child:
             process = await self.start()
         status = await process.wait()
         self._memory.row(self._number)[CONNECTIONS] = 0
+        self._memory.row(self._number)[JOURNALS] += 1  # so the others look for one that it left
         return status
 
     async def stop(self) -> None:

@@ -1,0 +1,100 @@
+"""What a commit is made of: steps that can be written down, repeated and undone.
+
+A step names its collection together with that collection's identity, and does nothing if another
+has that name by now. So all steps of a commit can be repeated from the first, or undone from the
+last, however far the commit had got.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import msgspec
+
+from proxy.catalog.capabilities import Feature
+from proxy.milvus import freshness
+from proxy.milvus.engine import Engine
+from proxy.milvus.protos import Message, milvus_pb, new_request
+from proxy.milvus.transport import TIMEOUT_SECONDS, Fault, MilvusError, Tolerating
+from proxy.milvus.writes.admin import Admin
+
+WRITE_SECONDS = 300.0
+FENCE = "pgmilvus.fence"
+
+
+@dataclass(eq=False, slots=True)
+class Target:
+    """The database that a commit goes to."""
+
+    engine: Engine
+    database: str
+    fence: str = ""  # the key of the claim under which it writes
+    max_bytes: float = math.inf  # of a request, once a server or a gateway has refused more
+    writes: int = 0  # the calls that have changed rows, or may have
+    admin: Admin = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.admin = Admin(self.engine, self.database)
+
+    async def identity(self, name: str) -> str | None:
+        """That of the collection which has this name now. An alias has none."""
+        with Tolerating(Fault.NO_COLLECTION):
+            reply = await self.engine.transport.look_up(
+                "DescribeCollection", self.database, collection_name=name
+            )
+            return str(reply.collectionID) if reply.schema.name in ("", name) else None
+        return None
+
+    async def write(self, method: str, table: str, request: bytes) -> Message:
+        """Make one call that changes rows. It is not sent again if it may have happened."""
+        if self.fence and (await self.engine.capabilities()).has(Feature.FENCES):
+            # A message that follows another on the wire is merged into it.
+            request += new_request(
+                method, base={"properties": {FENCE: self.fence}}
+            ).SerializeToString()
+        self.writes += 1
+        try:
+            reply = await self.engine.transport.call(method, request, self.database, WRITE_SECONDS)
+        except MilvusError as error:
+            self.writes -= not error.in_doubt
+            self.engine.forget(self.database, table)
+            raise
+        freshness.record_write(self.database, table, reply.timestamp)
+        return reply
+
+    async def denial(self, method: str, table: str) -> MilvusError | None:
+        """What Milvus would say to a write for lack of a privilege, asked by an invalid one."""
+        if not self.engine.transport.user:
+            return None
+        request = new_request(method, collection_name=table)
+        if isinstance(request, milvus_pb.DeleteRequest):
+            request.expr = "("
+        try:
+            await self.engine.transport.call_once(method, request, self.database, TIMEOUT_SECONDS)
+        except MilvusError as error:
+            return error if error.fault is Fault.FORBIDDEN else None
+        return None
+
+
+class Step(msgspec.Struct, tag=True, frozen=True):
+    """Its class name and its fields are part of the journal's format."""
+
+    writes_rows: ClassVar[bool] = False  # it changes nothing but through `Target.write`
+
+    @property
+    def is_reversible(self) -> bool:
+        return True
+
+    async def apply(self, target: Target, *, again: bool) -> "Step | None":
+        """Carry it out. If `again`, some or all of it may have been done before.
+
+        A step that only now learns how to undo itself returns another to take its place.
+        """
+        raise NotImplementedError
+
+    async def undo(self, target: Target) -> None:
+        """Take back as much of it as has been done, which may be nothing."""
+        raise NotImplementedError
+
+    async def clean_up(self, target: Target) -> None:
+        """Remove what was kept only for `undo`, once the whole commit stands."""
