@@ -230,9 +230,10 @@ class _Writes(PendingChange):
         if (rows := self.commit) is None:
             return
         commit, transaction = staging.commit, self._state.transaction
-        call = await rows.as_one_call() if staging.is_alone else None
-        if call and await transaction.finish(rows.send(commit, call)):
-            return
+        if staging.is_alone and (call := await rows.as_one_call()):
+            is_sent = await transaction.finish(rows.send(commit, call))
+            if is_sent:
+                return
         table, is_new = await staging.place_of(self.writer.table)
         if is_new:
             await rows.fill(commit, table)
