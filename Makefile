@@ -5,7 +5,7 @@ DURATION ?= 600
 STATEMENTS ?= 200000
 BIN := .venv/bin
 
-.PHONY: demo demo-embed test test-releases test-server lint bench differential fuzz pins system-packages
+.PHONY: demo demo-embed test test-slow test-releases test-server lint bench differential fuzz pins system-packages
 
 demo: .venv/installed
 	@scripts/install-system-packages demo
@@ -24,6 +24,9 @@ test-server: .venv/installed-dev
 
 test-releases: .venv/installed-dev system-packages
 	$(BIN)/pytest -n $(TEST_PROCESSES) --dist loadfile -m releases tests/check
+
+test-slow: .venv/installed-dev system-packages
+	$(BIN)/pytest -n $(TEST_PROCESSES) --dist loadfile -m slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
