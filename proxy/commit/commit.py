@@ -25,7 +25,7 @@ from proxy.commit.steps import Step, Target
 from proxy.errors import SqlError, State
 from proxy.milvus.engine import Engine
 from proxy.milvus.system import Claim, SystemCollection
-from proxy.milvus.transport import MilvusError, is_outage
+from proxy.milvus.transport import Fault, MilvusError, is_outage
 
 OUTAGE_SECONDS = 10.0  # that a client waits for its commit to be finished
 _PAUSE_SECONDS = 0.2
@@ -205,6 +205,8 @@ class Commit:
             try:
                 await self._apply(journal, number, again=self._is_resumed or bool(failed_at))
             except SqlError as error:
+                if isinstance(error, MilvusError) and error.fault is Fault.LEASE_LAPSED:
+                    raise GivenUp(self.name) from None  # as its claims never expire
                 is_first, failed_at = not failed_at, failed_at or time.monotonic()
                 may_pass = is_outage(error) and time.monotonic() < failed_at + patience
                 if not (may_pass or (is_first and getattr(error, "in_doubt", False))):
@@ -263,6 +265,7 @@ class Commit:
         except GivenUp:
             _log.warning("the commit %s was given up or had not begun: it is dropped", self.name)
         await self._claims.delete(self._own_claims())
+        self.target.fence = ""  # what is left concerns no other proxy
         if journal.finished and not journal.finished.is_undone:
             for number in range(len(journal)):
                 if number not in self._row_steps:

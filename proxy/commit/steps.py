@@ -11,7 +11,6 @@ from typing import ClassVar
 
 import msgspec
 
-from proxy.catalog.capabilities import Feature
 from proxy.milvus import freshness
 from proxy.milvus.engine import Engine
 from proxy.milvus.protos import Message, milvus_pb, new_request
@@ -19,7 +18,6 @@ from proxy.milvus.transport import TIMEOUT_SECONDS, Fault, MilvusError, Tolerati
 from proxy.milvus.writes.admin import Admin
 
 WRITE_SECONDS = 300.0
-FENCE = "pgmilvus.fence"
 
 
 @dataclass(eq=False, slots=True)
@@ -28,13 +26,21 @@ class Target:
 
     engine: Engine
     database: str
-    fence: str = ""  # the key of the claim under which it writes
     max_bytes: float = math.inf  # of a request, once a server or a gateway has refused more
     writes: int = 0  # the calls that have changed rows, or may have
     admin: Admin = field(init=False)
 
     def __post_init__(self) -> None:
         self.admin = Admin(self.engine, self.database)
+
+    @property
+    def fence(self) -> str:
+        """The key of the claim under which it writes."""
+        return self.admin.fence
+
+    @fence.setter
+    def fence(self, claim: str) -> None:
+        self.admin.fence = claim
 
     async def identity(self, name: str) -> str | None:
         """That of the collection which has this name now. An alias has none."""
@@ -47,11 +53,7 @@ class Target:
 
     async def write(self, method: str, table: str, request: bytes) -> Message:
         """Make one call that changes rows. It is not sent again if it may have happened."""
-        if self.fence and (await self.engine.capabilities()).has(Feature.FENCES):
-            # A message that follows another on the wire is merged into it.
-            request += new_request(
-                method, base={"properties": {FENCE: self.fence}}
-            ).SerializeToString()
+        request = await self.engine.fenced(method, request, self.fence)
         self.writes += 1
         try:
             reply = await self.engine.transport.call(method, request, self.database, WRITE_SECONDS)

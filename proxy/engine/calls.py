@@ -30,6 +30,7 @@ class Code(IntEnum):
     ALIAS_CONFLICT = 1601
     ALIAS_EXISTS = 1602
     FIELD_NOT_FOUND = 1700
+    LEASE_LAPSED = 40001  # our own
     UNEXPECTED = 65535
 
 

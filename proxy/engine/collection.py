@@ -33,7 +33,7 @@ from proxy.engine.schema import (
 from proxy.engine.segments import Snapshot, addresses_of
 from proxy.engine.storage import Storage, bytes_of, filled, has_room, need_room
 
-_LOGICAL_BITS = 18
+LOGICAL_BITS = 18
 _clock_lock, _latest_tick = threading.Lock(), 0
 
 # A scan is named by its snapshot and a counter. That lasts over a restart, and is less than a time.
@@ -48,7 +48,7 @@ def timestamp(count: int = 1) -> int:
     """The first of so many new ticks of Milvus's clock: milliseconds, and then a counter."""
     global _latest_tick
     with _clock_lock:
-        first = max(time.time_ns() // 1_000_000 << _LOGICAL_BITS, _latest_tick + 1)
+        first = max(time.time_ns() // 1_000_000 << LOGICAL_BITS, _latest_tick + 1)
         _latest_tick = first + count - 1
     return first
 

@@ -19,11 +19,12 @@ from proxy.engine.schema import PROPERTY, SPARSE, Field, Index, Schema, check_na
 
 Reply = dict[str, Any]
 
-# After the plus come the two things that it takes and a server refuses: keys for an auto_id field,
-# and NaN or infinity in a scalar field.
-RELEASE = (
-    "v2.6.18+pgmilvus.own-keys.nonfinite.exact-filters.exact-search.null-inputs.grouped-ranges"
+# After the plus comes what it does and a server does not. The proxy knows each as a feature's tag.
+_TAGS = (
+    *("own-keys", "nonfinite", "exact-filters", "exact-search", "null-inputs", "grouped-ranges"),
+    "fences",
 )
+RELEASE = f"v2.6.18+pgmilvus.{'.'.join(_TAGS)}"
 
 _DENSE_INDEXES = (
     *("FLAT", "HNSW", "HNSW_SQ", "HNSW_PQ", "HNSW_PRQ", "DISKANN", "SCANN"),

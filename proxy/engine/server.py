@@ -14,6 +14,7 @@ from proxy.engine import definitions, lite, rows, search
 from proxy.engine.calls import Cancelled, Code, Message, Refusal, working
 from proxy.engine.catalog import Catalog
 from proxy.engine.collection import Collection
+from proxy.engine.fences import Fences
 
 _SERVICE = milvus_pb2.DESCRIPTOR.services_by_name["MilvusService"]
 # A function is the handler of the call that it is named after: `create_index` answers CreateIndex.
@@ -46,7 +47,8 @@ def listen(catalog: Catalog, address: str) -> tuple[grpc.Server, int]:
     # The SDK pings while it is idle. By default gRPC would hang up on it, and fail its next call.
     options += [("grpc.http2.max_ping_strikes", 0), ("grpc.so_reuseport", 0)]
     server = grpc.server(ThreadPoolExecutor(_THREADS), options=options)
-    handlers = {name: _method(catalog, name) for name in HANDLERS}
+    fences = Fences()
+    handlers = {name: _method(catalog, fences, name) for name in HANDLERS}
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)]
     )
@@ -55,7 +57,7 @@ def listen(catalog: Catalog, address: str) -> tuple[grpc.Server, int]:
     return server, port
 
 
-def _method(catalog: Catalog, name: str) -> Any:
+def _method(catalog: Catalog, fences: Fences, name: str) -> Any:
     method, handle = _SERVICE.methods_by_name[name], HANDLERS[name]
     reply_type = getattr(milvus_pb2, method.output_type.name, None)  # or it is a bare Status
     takes_collection = Collection in inspect.get_annotations(handle).values()
@@ -65,8 +67,9 @@ def _method(catalog: Catalog, name: str) -> Any:
             with working(context.is_active):
                 named = "" if name in _IN_NO_DATABASE else _database_name(request, context)
                 database = catalog.database(named)
-                found = takes_collection and database.collection(request.collection_name)
-                reply = handle(found or database, request)
+                with fences.around(database, request):
+                    found = takes_collection and database.collection(request.collection_name)
+                    reply = handle(found or database, request)
         except Exception as error:
             status = _status(name, error)
             return reply_type(status=status) if reply_type else status

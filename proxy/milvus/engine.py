@@ -14,11 +14,11 @@ from itertools import chain
 from typing import Any
 from weakref import WeakValueDictionary
 
-from proxy.catalog.capabilities import Capabilities, capabilities_of
+from proxy.catalog.capabilities import Capabilities, Feature, capabilities_of
 from proxy.catalog.schema import RESERVED_PREFIX, Collection, Index
 from proxy.conditions.filters import NEVER
 from proxy.errors import SchemaChanged, SqlError, State, suggest
-from proxy.milvus.protos import Message, common_pb
+from proxy.milvus.protos import Message, common_pb, new_request
 from proxy.milvus.reads.hybrid import hybrid
 from proxy.milvus.reads.ranking import nearest
 from proxy.milvus.reads.reader import CollectionReader, Policy
@@ -30,6 +30,7 @@ from proxy.milvus.transport import Fault, MilvusError, Tolerating, Transport
 
 LIFETIME_SECONDS = 1.0
 VERSION_SECONDS = 10.0  # behind a gateway, a server can be replaced while the connection stays
+FENCE = "pgmilvus.fence"
 _MISSING = (Fault.NO_COLLECTION, Fault.NO_DATABASE, Fault.INVALID)  # INVALID: an impossible name
 
 _Key = tuple[str, str]
@@ -223,6 +224,13 @@ class Engine(Catalog):
         self._capabilities = known if known and known == found else found
         self._learnt_on, self._learnt_at = channel.current, time.monotonic()
         return self._capabilities
+
+    async def fenced(self, method: str, request: bytes, claim: str) -> bytes:
+        """A request that is refused once the claim with this key has lapsed, where that can be."""
+        if claim and (await self.capabilities()).has(Feature.FENCES):
+            # A message that follows another on the wire is merged into it.
+            request += new_request(method, base={"properties": {FENCE: claim}}).SerializeToString()
+        return request
 
     async def read(self, request: Read) -> AsyncGenerator[Batch, None]:
         """The rows, in batches that are never empty. SchemaChanged comes before any, or never."""

@@ -57,6 +57,7 @@ class Fault(Enum):
     TOO_LARGE = State.PROGRAM_LIMIT_EXCEEDED, "too much data for one Milvus call"
     RATE_LIMITED = State.INSUFFICIENT_RESOURCES, "Milvus is over a rate limit"
     OVERLOADED = State.INSUFFICIENT_RESOURCES, "Milvus is over a limit"
+    LEASE_LAPSED = State.SERIALIZATION_FAILURE, "this proxy's lease has lapsed"
     OTHER = State.SYSTEM_ERROR, "Milvus failed"
 
 
@@ -134,6 +135,7 @@ _CODES = {  # from Milvus's pkg/util/merr
     1700: Fault.NO_FIELD,
     10000: Fault.UNAVAILABLE,  # cancelled
     10001: Fault.TIMED_OUT,
+    40001: Fault.LEASE_LAPSED,  # the embedded engine's own
 }
 _OLDER_CODES = {
     common_pb.NotReadyServe: Fault.UNAVAILABLE,
@@ -305,6 +307,8 @@ class Transport:
         error = MilvusError(fault, reason[:1000], in_doubt=in_doubt)
         if fault is Fault.UNAVAILABLE:
             error.hint = f"Check that Milvus is running at {self._endpoint.uri}."
+        elif fault is Fault.LEASE_LAPSED:
+            error.hint = "Nothing was written. Run the transaction again."
         raise error
 
     async def close(self) -> None:

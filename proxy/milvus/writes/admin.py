@@ -37,6 +37,7 @@ class Admin:
         self._engine = engine
         self._database = database
         self.progress = "waiting for Milvus"  # in words, for whoever waits
+        self.fence = ""  # the key of the claim under which it changes anything
 
     # Tables
 
@@ -278,8 +279,9 @@ class Admin:
 
     async def _send(self, method: str, request: Message, *, inside: bool = True) -> Message:
         database = self._database if inside else ""
+        fenced = await self._engine.fenced(method, request.SerializeToString(), self.fence)
         try:
-            return await self._engine.transport.call(method, request, database)
+            return await self._engine.transport.call(method, fenced, database)
         except MilvusError as error:
             if error.in_doubt:
                 raise outcome_unknown(error, method) from None
