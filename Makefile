@@ -4,6 +4,11 @@ TARGETS ?= wire values copy sql
 DURATION ?= 600
 STATEMENTS ?= 200000
 BIN := .venv/bin
+RELEASES ?= $(shell $(BIN)/python -c 'from tests.support.releases import RELEASES; print(*RELEASES)')
+RELEASE_TESTS ?= tests/releases/test_ordinary.py tests/clients/test_conditions.py \
+	tests/search/test_recheck.py tests/search/test_reads.py tests/search/test_rules.py \
+	tests/explain/test_branch_parts.py tests/dml/test_statements.py tests/dml/test_traps.py \
+	tests/dml/test_transactions.py tests/dml/test_dynamic_keys.py tests/dml/test_copy.py
 
 .PHONY: demo demo-embed test test-releases test-server lint bench differential fuzz pins system-packages
 
@@ -22,7 +27,10 @@ test-server: .venv/installed-dev
 	@scripts/install-system-packages server
 	scripts/test-server
 
+# Searches, conditions and writes on each release that the relay plays, and then the deep check.
 test-releases: .venv/installed-dev system-packages
+	printf '%s\n' $(RELEASES) | \
+		xargs -t -P $(TEST_PROCESSES) -I {} $(BIN)/pytest -q --release {} $(RELEASE_TESTS)
 	$(BIN)/pytest -n $(TEST_PROCESSES) --dist loadfile -m releases tests/check
 
 lint: .venv/installed-dev

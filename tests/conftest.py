@@ -9,6 +9,7 @@ pytest_plugins = [
     "tests.support.postgres",
     "tests.support.relay",
     "tests.support.proxy",
+    "tests.support.matrix",
 ]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

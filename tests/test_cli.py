@@ -46,7 +46,7 @@ def test_password_makes_a_verifier(tmp_path):
 def test_check_passes_a_sound_setup(tmp_path, relay):
     done = run("check", "--milvus", relay.uri, cwd=tmp_path)
     assert done.returncode == 0, done.stdout
-    assert "ok   Milvus: v2.6.0" in done.stdout
+    assert f"ok   Milvus: {relay.release}" in done.stdout
     assert "ok   companion: PostgreSQL" in done.stdout
 
 

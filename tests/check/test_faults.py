@@ -36,6 +36,7 @@ NOTICED = {  # the release that plays it, and the area that differs
     "no_timestamps_or_geometry": (LATE, "types"),
     "no_icu_or_removepunct": (LATE, "searches"),
     "no_templates": (LATE, "conditions"),
+    "like_takes_only_a_prefix": (LATE, "conditions"),
     "no_pattern_templates": (LATE, "conditions"),
     "no_is_null": (LATE, "conditions"),
     "no_is_null_on_json_path": (LATE, "conditions"),

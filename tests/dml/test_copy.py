@@ -5,6 +5,7 @@ import struct
 import pytest
 from pgvector import Vector
 from pgvector.psycopg import register_vector
+from psycopg.generators import fetch_many
 
 from proxy import pgtypes as pg
 from proxy.catalog.schema import Field, Storage
@@ -157,7 +158,8 @@ def test_copy_in_the_extended_protocol(db, t):
     wire.put_copy_data(b"[1,2]\n")
     wire.put_copy_end()
     wire.flush()
-    assert [each.command_status for each in iter(wire.get_result, None)] == [b"COPY 1"]
+    results = db.wait(fetch_many(wire))  # unlike get_result, this lets a relay's threads run
+    assert [each.command_status for each in results] == [b"COPY 1"]
     assert rows(db, f"SELECT v FROM {t}") == [("[1,2]",)]
 
 

@@ -5,9 +5,11 @@ from uuid import UUID
 import psycopg
 import pytest
 
+from tests.support.matrix import refused_with
 from tests.support.outcomes import copy_in, outcome, rows
 from tests.support.proxy import refused
 
+TIMED = refused_with("no_timestamps_or_geometry")
 TABLE = """CREATE TABLE {t} (
     id int PRIMARY KEY, s varchar(5), n int DEFAULT 7, ok boolean NOT NULL DEFAULT true, f real,
     j jsonb, at timestamptz, tags text[], u uuid)"""
@@ -78,17 +80,22 @@ STATEMENTS = [
 ]
 
 
-def test_statements_agree_with_postgresql(either_proxy, oracle, name):
+@pytest.fixture
+def table(played):
+    return TABLE.replace("timestamptz", "text") if "no_timestamps_or_geometry" in played else TABLE
+
+
+def test_statements_agree_with_postgresql(either_proxy, oracle, name, table):
     with either_proxy.connect() as db:
-        for statement in TABLE, *STATEMENTS:
+        for statement in table, *STATEMENTS:
             sql, everything = statement.format(t=name), f"SELECT * FROM {name}"
             assert outcome(db, sql) == outcome(oracle, sql), sql
             assert outcome(db, everything) == outcome(oracle, everything), sql
 
 
-def test_statements_in_one_block_see_each_other(db, oracle, name):
+def test_statements_in_one_block_see_each_other(db, oracle, name, table):
     for connection in db, oracle:
-        connection.execute(TABLE.format(t=name))
+        connection.execute(table.format(t=name))
         connection.execute(STATEMENTS[0].format(t=name))
         connection.execute("BEGIN")
     for statement in STATEMENTS[1:-1]:
@@ -131,6 +138,7 @@ def test_a_search_as_the_source(db, t):
     assert rows(db, f"SELECT id, n, s FROM {t}") == [(1, 0, "far"), (2, 10, "far"), (3, 0, "far")]
 
 
+@TIMED
 def test_generated_values(db, name):
     db.execute(f"""CREATE TABLE {name} (
         u uuid PRIMARY KEY DEFAULT gen_random_uuid(), n int GENERATED ALWAYS AS IDENTITY,
@@ -188,7 +196,7 @@ def test_a_volatile_function_is_called_for_each_row(db, t):
     assert len(seen) == 18
 
 
-@pytest.mark.parametrize("order", ["MDY", "DMY", "YMD"])
+@pytest.mark.parametrize("order", ["MDY", pytest.param("DMY", marks=TIMED), "YMD"])
 def test_dates_are_read_in_the_order_of_datestyle(db, oracle, name, order):
     def outcome(connection, sql):
         try:
@@ -228,9 +236,11 @@ def test_a_key_keeps_the_name_of_its_constraint(db, name):
     assert db.execute(f"REINDEX TABLE {name}").statusmessage == "REINDEX"
 
 
+@TIMED
 def test_a_condition_may_hold_a_time_that_only_postgresql_reads(db, oracle, name):
+    for each in db, oracle:
+        each.execute(f"CREATE TABLE {name} (id int PRIMARY KEY, at timestamptz)")
     for sql in (
-        f"CREATE TABLE {name} (id int PRIMARY KEY, at timestamptz)",
         f"INSERT INTO {name} VALUES (1, '2024-01-01'), (2, NULL), (3, '2999-01-01')",
         f"DELETE FROM {name} WHERE at > 'infinity'",
         f"DELETE FROM {name} WHERE at > 'no time'",

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.matrix import refused_with
 from tests.support.papers import QUERY, SECOND_QUERY
 from tests.support.proxy import refused
 
@@ -14,14 +15,19 @@ TWO = f"dense <=> '{QUERY}' LIMIT 20, sparse <?> 'vitamin' LIMIT 20"
 SEARCH = f"FROM papers ORDER BY HYBRID ({TWO}) LIMIT 8 WITH (reranker = 'rrf')"
 WEIGHTED = "reranker = 'weighted', weights = '[0.9, 0.5, 0.25, 0.1]'"
 DECAY = "reranker = 'decay', field = 'year', origin = 2020, scale = 8, offset = 1"
+NO_DECAY = refused_with("rerank_functions_are_ignored", "no_nullable_reranker_input")
 RERANKERS = [
     "reranker = 'rrf'",
     "reranker = 'rrf', k = 1.5",
     WEIGHTED,
-    f"{WEIGHTED}, norm_score = false",
-    f"{DECAY}, function = 'gauss'",
-    f"{DECAY}, function = 'exp', score_mode = 'sum', norm_score = false",
-    f"{DECAY}, function = 'linear', score_mode = 'avg', decay = 0.3",
+    pytest.param(
+        f"{WEIGHTED}, norm_score = false", marks=refused_with("weighted_adds_raw_distances")
+    ),
+    pytest.param(f"{DECAY}, function = 'gauss'", marks=NO_DECAY),
+    pytest.param(
+        f"{DECAY}, function = 'exp', score_mode = 'sum', norm_score = false", marks=NO_DECAY
+    ),
+    pytest.param(f"{DECAY}, function = 'linear', score_mode = 'avg', decay = 0.3", marks=NO_DECAY),
 ]
 
 

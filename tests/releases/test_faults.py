@@ -181,6 +181,7 @@ def missing(client):
 # What to do, and the answer with the fault. A text is a part of the error, after its code.
 CASES = {
     "no_templates": (keys("id == {a}", a=1), "1100 token recognition"),
+    "like_takes_only_a_prefix": (keys('s like "%a%"'), "1100 cannot parse"),
     "no_pattern_templates": (keys("s like {a}", a="c%"), "1100 cannot parse"),
     "empty_list_template_fails": (keys("id in {a}", a=[]), "1100 cannot parse"),
     "no_is_null": (keys("n is null"), "1100 cannot parse"),
@@ -401,3 +402,8 @@ def test_a_comparison_under_not_fails_in_the_query_node(client):
 )
 def test_releases_differ(client, condition, found):
     assert [answer(client, faults_of(each), keys(condition)) for each in RELEASES] == found
+
+
+def test_the_engine_needs_no_fault_to_stop_a_linear_decay_at_its_floor(client):
+    found = answer(client, set(), lambda c: c.decayed("id", origin=-99, decay=0.25))
+    assert found == [(5, 1.25), (4, 1.0)]

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
-from tests.support.proxy import refused, start_proxy
+from tests.support.proxy import proxy_on, refused, start_proxy
 from tests.support.relay import template_values
 
 JSON = [
@@ -84,8 +84,9 @@ def oracle(postgres, proxy):
         psycopg.connect(f"{postgres} dbname=rechecks", autocommit=True) as oracle,
         proxy.connect() as db,
     ):
-        for connection, more in (oracle, "v text"), (db, vectors):
-            connection.execute(f"CREATE TABLE d ({COLUMNS}, {more})")
+        oracle.execute(f"CREATE TABLE d ({COLUMNS}, v text)")
+        db.execute(f"CREATE TABLE d ({COLUMNS}, {vectors}) WITH (enable_match = 'body')")
+        for connection in oracle, db:
             connection.cursor().executemany(
                 "INSERT INTO d (id, name, n, m, body, v) VALUES (%s, %s, %s, %s, %s, %s)",
                 [(*row, f"[{row[0]},0]") for row in ROWS],
@@ -156,13 +157,14 @@ def test_json_of_every_type_and_spelling(db, oracle):
     compare_json(db, oracle, json_predicates())
 
 
-@pytest.mark.parametrize("version", ["v2.5.0", "v2.6.2", "v3.0.0"])
-def test_json_on_releases_whose_filters_see_less(oracle, relay, monkeypatch, version):
-    monkeypatch.setattr(relay, "release", version)
-    relay.clear()
-    with start_proxy(relay.uri, milvus_consistency="Strong") as other, other.connect() as db:
+@pytest.mark.parametrize(("release", "tests_nulls"), [("v2.5.0", False), ("v2.5.26", True)])
+def test_json_on_releases_whose_filters_see_less(milvus_uri, oracle, release, tests_nulls):
+    with proxy_on(release, milvus_uri) as (other, relay), other.connect() as db:
         compare_json(db, oracle, list(json_predicates())[::4])
-    assert any("] is " in each.expr for each in scans(relay)) == (version != "v2.5.0")
+        assert any("] is " in each.expr for each in scans(relay)) == tests_nulls
+        relay.clear()
+        db.execute(FORMS[2].format("m->>'a' <> 'x'"))
+        assert bool(scans(relay)) != tests_nulls
 
 
 def test_the_row_budget_bounds_the_rows_in_doubt(milvus_uri, oracle):
@@ -277,7 +279,6 @@ def test_rows_are_filtered_before_they_are_ranked_in_one_call(relayed, relay):
     "condition",
     [
         "m->>'a' = 'x'",
-        "m->>'a' <> 'x'",
         """m @> '{"a": {"x": "y"}}'""",
         """m->'a' @> '["x"]'""",
         "m #>> '{a,x}' = 'y'",

@@ -10,12 +10,10 @@ from dataclasses import dataclass
 import psycopg
 import pytest
 
-from tests.support.engine import embedded_only
 from tests.support.raw import PASSWORD
-from tests.support.relay import FAULTS, Relay
+from tests.support.relay import Relay
 
 PGMILVUS = [sys.executable, "-m", "proxy"]
-_PROXIES = ["proxy", "relayed_proxy"]
 
 
 @dataclass
@@ -85,9 +83,9 @@ def refused(sqlstate, saying=""):
 
 @pytest.fixture(scope="session")
 def proxy(milvus_uri, request):
+    """On the Milvus under test. With --release, the relay stands between them."""
     if request.config.getoption("release"):
-        yield request.getfixturevalue("relayed_proxy")
-        return
+        milvus_uri = request.getfixturevalue("relay").uri
     with start_proxy(milvus_uri, milvus_consistency="Strong") as started:
         yield started
 
@@ -99,42 +97,9 @@ def relayed_proxy(relay):
         yield started
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="session", params=["proxy", "relayed_proxy"])
 def either_proxy(request):
     return request.getfixturevalue(request.param)
-
-
-def pytest_generate_tests(metafunc):
-    if "either_proxy" in metafunc.fixturenames:
-        both = ["relayed_proxy"] if metafunc.config.getoption("release") else _PROXIES
-        metafunc.parametrize("either_proxy", both, indirect=True, scope="session")
-
-
-def refused_with(*faults):
-    """Mark a test that a release with one of these faults must refuse, by its name."""
-    return pytest.mark.refused_with(*faults)
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", f"refused_with: {refused_with.__doc__}")
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_pyfunc_call(pyfuncitem):
-    marked = [name for mark in pyfuncitem.iter_markers("refused_with") for name in mark.args]
-    release = pyfuncitem.config.getoption("release")
-    if not (release and any(FAULTS[name].is_in(release) for name in marked)):
-        return (yield)
-    with refused("0A000", release):
-        yield
-    return True
-
-
-def pytest_collection_modifyitems(config, items):
-    if config.getoption("release"):
-        own = [each for each in items if embedded_only.mark in each.iter_markers()]
-        config.hook.pytest_deselected(items=own)
-        items[:] = [each for each in items if each not in own]
 
 
 @pytest.fixture

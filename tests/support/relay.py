@@ -164,10 +164,6 @@ def _options_of(request):
             yield pairs(getattr(each, name, ()))
 
 
-def pytest_addoption(parser):
-    parser.addoption("--release", help="put a relay that plays this release before every proxy")
-
-
 @pytest.fixture(scope="session")
 def release(pytestconfig):
     """Unless one is asked for, a release that has both timestamptz and the faults of early 2.6."""
@@ -175,6 +171,6 @@ def release(pytestconfig):
 
 
 @pytest.fixture(scope="session")
-def relay(milvus_uri, release, pytestconfig):
-    with Relay(milvus_uri, release, None if pytestconfig.getoption("release") else ()) as server:
+def relay(milvus_uri, release):
+    with Relay(milvus_uri, release) as server:
         yield server

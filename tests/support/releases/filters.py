@@ -92,6 +92,13 @@ def no_templates(call, test):
         raise _Malformed("token recognition error at: '{'")
 
 
+@fault(FILTERED, "parser/planparserv2/pattern_match.go; seen on 2.3.5", before="2.4")
+@each_test
+def like_takes_only_a_prefix(call, test):
+    if test.operator == "like" and re.search("%[^%]", str(*test.values)):
+        raise _Malformed(f"unsupported pattern: {test.values[0]}")
+
+
 @fault(FILTERED, "#49593, #49703", before="2.6.17")
 @each_test
 def no_pattern_templates(call, test):

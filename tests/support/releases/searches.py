@@ -170,8 +170,9 @@ def large_reply_is_refused(call):
         raise Refusal(UNEXPECTED, f"query results exceed the maxOutputSize Limit {most}")
 
 
-@fault("Query", "proxy/task_query.go")
+@fault("Query Search", "proxy/task_query.go, proxy/task_search.go")
 def iterator_with_timestamp_gets_none_back(call):
     yield
-    if call.request.guarantee_timestamp and is_on(pairs(call.request.query_params), "iterator"):
+    options = pairs(call.request.query_params if call.method == "Query" else _outer(call))
+    if call.request.guarantee_timestamp and is_on(options, "iterator"):
         call.reply.session_ts = 0
