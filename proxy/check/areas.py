@@ -167,6 +167,7 @@ _CONDITIONS = [
     *("n = ANY ('{}')", "n IN (1, 2) OR n <> 1", "n < small", "n % 2 = 1", "price = 0.1"),
     *("small < 100000 AND flag", "small = 100000 OR n = 1", "flag", "NOT flag", "flag IS NOT TRUE"),
     *("n IS NULL", "name IS NOT NULL", "n IS DISTINCT FROM 1", "NOT (NOT (n = 1) OR price <= 0)"),
+    *("small >= 5", "small NOT IN (2, -32768)"),
     # Text
     *("name = ''", "name <> 'café'", "name > 'caf'", "name = '𠮷野家'", "name >= '𠮷'"),
     "name IN ('it''s', 'a \"b\"', 'back\\slash', E'two\\nlines', '😀', '{v}')",
@@ -278,7 +279,7 @@ _NULL_TEXTS = Part(
 
 _NEAREST_ITEMS = "SELECT id FROM scratch ORDER BY vec <=> '[0, 1]' LIMIT 100"
 _RELOAD = _only_ours("RELEASE TABLE scratch; LOAD TABLE scratch")  # so no older segment answers
-_SCALAR_INDEXES = ("(n)", "(small)", "(price)", "(name)", "(flag)")
+_SCALAR_INDEXES = ("(n)", "(price)", "(name)", "USING gin (tags)")
 _INDEXES = [
     Part(
         _ITEMS,
@@ -293,7 +294,8 @@ _INDEXES = [
             "SELECT id, small FROM scratch ORDER BY id LIMIT 12",
             *_FILTERS,
             _only_ours("; ".join(f"CREATE INDEX ON scratch {each}" for each in _SCALAR_INDEXES)),
-            _only_ours("CREATE INDEX ON scratch USING gin (tags)"),
+            _only_ours("CREATE INDEX ON scratch USING stl_sort (small)"),
+            _only_ours("CREATE INDEX ON scratch USING bitmap (flag)"),
             _only_ours("CREATE INDEX scratch_near ON scratch USING hnsw (vec vector_cosine_ops)"),
             _RELOAD,
             *_FILTERS,
