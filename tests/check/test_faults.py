@@ -98,6 +98,7 @@ AVOIDED = {  # the area, and part of its statement on that ground
     "breadth_must_cover_the_limit": ("indexes", "LIMIT 100) hits"),
     "missing_partition_has_no_code": ("writes", "PARTITION missing"),
     "partition_key_forbids_partition_names": ("conditions", "UPDATE scratch SET colour"),
+    "large_reply_fails_in_a_segment": ("paging", "SELECT * FROM scratch"),
     "large_reply_is_refused": ("paging", "SELECT * FROM scratch"),
     "iterator_with_timestamp_gets_none_back": ("paging", "SELECT * FROM scratch"),
     "unknown_field_has_no_code": ("conditions", "UPDATE scratch SET colour"),

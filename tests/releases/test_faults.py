@@ -256,6 +256,7 @@ CASES = {
         lambda c: by_tenant(c).query("scratch", "id > 9", partition_names=["_default"])[:],
         "65535 partition key mode",
     ),
+    "large_reply_fails_in_a_segment": (read_too_much, "65535 exceed the limit size"),
     "large_reply_is_refused": (read_too_much, "65535 exceed the maxOutputSize Limit"),
     "iterator_with_timestamp_gets_none_back": (page_at_a_timestamp, [True, False]),
     "unknown_field_has_no_code": (

@@ -188,7 +188,7 @@ def no_float_for_an_integer(call, test):
 # What it misreads
 
 
-@fault(FILTERED, "parser/planparserv2/utils.go, convertHanToASCII")
+@fault(FILTERED, "parser/planparserv2/utils.go, convertHanToASCII; not on 2.3.5", since="2.4")
 @each_test
 def rare_han_loses_its_high_bits(call, test):
     def shortened(match):

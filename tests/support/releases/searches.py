@@ -163,6 +163,13 @@ def partition_key_forbids_partition_names(call):
         raise Refusal(UNEXPECTED, reason)
 
 
+@fault("Query", "core/src/segcore/SegmentInterface.cpp", before="2.6")
+def large_reply_fails_in_a_segment(call):
+    yield
+    if call.reply.ByteSize() > call.relay.max_output:
+        raise Refusal(UNEXPECTED, "query results exceed the limit size")
+
+
 @fault("Query", "proxy/task_query.go")
 def large_reply_is_refused(call):
     yield

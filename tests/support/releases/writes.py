@@ -26,7 +26,7 @@ def unknown_field_has_no_code(call):
             raise Refusal(UNEXPECTED, f"fieldName {each.field_name} not exist in collection schema")
 
 
-@fault("Insert Upsert", "pkg/util/typeutil/float_util.go, VerifyFloat")
+@fault("Insert Upsert", "pkg/util/typeutil/float_util.go, VerifyFloat; not on 2.3.5", since="2.4")
 def no_nan_or_infinity(call):
     for each in call.request.fields_data:
         for value in values_of(each) if each.type in (types.Float, types.Double) else ():
