@@ -64,6 +64,19 @@ def test_the_claims_of_format_1_still_count(db, sdk, name):
     assert draw(db, name) == 1
 
 
+def test_the_claims_of_format_1_do_not_stand_in_for_a_lost_position(db, sdk, name):
+    db.execute(f"CREATE TABLE {name} (id serial PRIMARY KEY, v vector(2))")
+    sdk.drop_collection_properties(name, [LINEAGE])
+    sdk.alter_collection_properties(name, {"pgmilvus.sequence.id.a.b": "1:70"})
+    db.execute(f"COMMENT ON TABLE {name} IS 'Described anew'")
+    assert draw(db, name) == 71
+    sdk.delete(SYSTEM, filter='subject like "sequence %.id"')
+    with refused("55000", "setval"):
+        db.execute(f"INSERT INTO {name} (v) SELECT '[1,1]' FROM generate_series(1, 99)")
+    db.execute(f"ALTER SEQUENCE {name}_id_seq RESTART WITH 200")
+    assert draw(db, name) == 200
+
+
 def test_a_lost_position_is_not_guessed_and_a_dropped_table_leaves_no_claim(db, sdk, name):
     db.execute(f"CREATE TABLE {name} (id serial PRIMARY KEY, v vector(2))")
 

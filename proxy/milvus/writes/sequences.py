@@ -9,6 +9,7 @@ The table names the lineage in a property, which follows it through a rename:
 
 Without that property the collection's identity is the lineage. Such a table may have claims in
 format 1, `pgmilvus.sequence.<column>.<anything> = 1:<last value>`, and new ranges begin past them.
+Those are outdated by the first new range, which `pgmilvus.sequence.<column>.moved = 2:` then says.
 """
 
 import asyncio
@@ -37,7 +38,7 @@ _PARTING_SECONDS = 2.0
 
 class _Lineage(NamedTuple):
     subject: str
-    floor: int | None  # the last value before the first claim; None if it began with a claim
+    floor: int | None  # the last value before the first claim; None if there must be a claim
 
 
 @dataclass(slots=True)
@@ -56,6 +57,8 @@ def _lineage(table: Collection, column: str) -> _Lineage:
             version, _, rest = value.partition(":")
             if (name, version) == (f"{prefix}lineage", "2"):
                 return _Lineage(f"sequence {rest}", None)
+            if (name, version) == (f"{prefix}moved", "2"):
+                continue
             if version != "1" or not rest.isdecimal():
                 raise SqlError(
                     State.OBJECT_NOT_IN_PREREQUISITE_STATE,
@@ -63,7 +66,8 @@ def _lineage(table: Collection, column: str) -> _Lineage:
                     hint="A newer pgmilvus may have written it.",
                 )
             floor = max(floor, int(rest))
-    return _Lineage(f"sequence {table.identity}.{column}", floor)
+    has_moved = f"{prefix}moved" in table.properties
+    return _Lineage(f"sequence {table.identity}.{column}", None if has_moved else floor)
 
 
 def counted_columns(table: Collection) -> list[str]:
@@ -131,6 +135,9 @@ async def _reserve(engine: Engine, table: Collection, field: Field, count: int) 
         others = [each for each in found if each != claim]
         if claim in found and all(int(each.value) <= taken for each in others):
             await claims.delete(others)
+            if lineage.floor is not None and not field.auto_id:
+                with suppress(SqlError):  # a user who only writes leaves this to the next
+                    await _set_properties(engine, table, {f"{field.name}.moved": "2:"})
             return _Range(table.database, claim, taken, taken + count)
         await asyncio.sleep(random.uniform(0, 0.05 * (attempt + 1)))
         found = await claims.read([lineage.subject])
@@ -148,13 +155,17 @@ async def restart(engine: Engine, table: Collection, used: Mapping[str, int]) ->
         Claim(f"sequence {names[column]}", "start", str(last)) for column, last in used.items()
     )
     await SystemCollection(engine, table.database).write(*first)
+    await _set_properties(engine, table, {f"{c}.lineage": f"2:{n}" for c, n in names.items()})
+    await remove(engine, table, list(used))
+
+
+async def _set_properties(engine: Engine, table: Collection, values: Mapping[str, str]) -> None:
     request = milvus_pb.AlterCollectionRequest(collection_name=table.real_name)
-    add_pairs(request.properties, **{f"{PREFIX}{c}.lineage": f"2:{n}" for c, n in names.items()})
+    add_pairs(request.properties, **{PREFIX + name: value for name, value in values.items()})
     try:
         await engine.transport.ask("AlterCollection", request, table.database, TIMEOUT_SECONDS)
     finally:
         engine.forget(table.database, table.real_name)
-    await remove(engine, table, list(used))
 
 
 async def remove(engine: Engine, table: Collection, columns: list[str]) -> None:
