@@ -101,6 +101,7 @@ class Feature(Enum):
 class Capabilities:
     version: str
     features: frozenset[Feature]
+    doubtful: frozenset[Feature] = frozenset()  # lacking only because the version is not whole
 
     def has(self, *features: Feature) -> bool:
         return self.features.issuperset(features)
@@ -112,6 +113,8 @@ class Capabilities:
             upgrade = f"Milvus {row.since[0]} is the first that has." if row.since else ""
             if upgrade and row.until != f"{_LAST}":
                 upgrade = f"Milvus has one from {row.since[0]}, and before {row.until}."
+            if feature in self.doubtful:
+                upgrade += " This server does not give its whole number: set milvus.release."
             hint = f"{upgrade} {otherwise}".strip() or None
             raise not_supported(f"Milvus {self.version} has no {row.what}", position, hint)
 
@@ -140,7 +143,12 @@ def capabilities_of(version: str, stated: str | None = None) -> Capabilities:
         if any(start <= oldest and newest < end for start, end in each.value.spans())
         or (each.value.tag and each.value.tag in tags.split("."))
     )
-    return Capabilities(version, features)
+    possible = frozenset(
+        each
+        for each in Feature
+        if any(start <= newest and oldest < end for start, end in each.value.spans())
+    )
+    return Capabilities(version, features, possible - features)
 
 
 def _possible_releases(version: str) -> tuple[_Release, _Release]:
