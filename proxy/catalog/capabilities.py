@@ -114,8 +114,8 @@ class Capabilities:
             if upgrade and row.until != f"{_LAST}":
                 upgrade = f"Milvus has one from {row.since[0]}, and before {row.until}."
             if feature in self.doubtful:
-                upgrade += " This server does not give its whole number: set milvus.release."
-            hint = f"{upgrade} {otherwise}".strip() or None
+                otherwise += " If this server has it, set milvus.release to its whole number."
+            hint = f"{upgrade} {otherwise.strip()}".strip() or None
             raise not_supported(f"Milvus {self.version} has no {row.what}", position, hint)
 
 
