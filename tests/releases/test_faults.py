@@ -181,6 +181,7 @@ def missing(client):
 # What to do, and the answer with the fault. A text is a part of the error, after its code.
 CASES = {
     "no_templates": (keys("id == {a}", a=1), "1100 token recognition"),
+    "like_takes_only_a_prefix": (keys('s like "%a%"'), "1100 cannot parse"),
     "no_pattern_templates": (keys("s like {a}", a="c%"), "1100 cannot parse"),
     "empty_list_template_fails": (keys("id in {a}", a=[]), "1100 cannot parse"),
     "no_is_null": (keys("n is null"), "1100 cannot parse"),
@@ -255,6 +256,7 @@ CASES = {
         lambda c: by_tenant(c).query("scratch", "id > 9", partition_names=["_default"])[:],
         "65535 partition key mode",
     ),
+    "large_reply_fails_in_a_segment": (read_too_much, "65535 exceed the limit size"),
     "large_reply_is_refused": (read_too_much, "65535 exceed the maxOutputSize Limit"),
     "iterator_with_timestamp_gets_none_back": (page_at_a_timestamp, [True, False]),
     "unknown_field_has_no_code": (
@@ -401,3 +403,8 @@ def test_a_comparison_under_not_fails_in_the_query_node(client):
 )
 def test_releases_differ(client, condition, found):
     assert [answer(client, faults_of(each), keys(condition)) for each in RELEASES] == found
+
+
+def test_the_engine_needs_no_fault_to_stop_a_linear_decay_at_its_floor(client):
+    found = answer(client, set(), lambda c: c.decayed("id", origin=-99, decay=0.25))
+    assert found == [(5, 1.25), (4, 1.0)]
