@@ -95,6 +95,7 @@ class State(StrEnum):
     SYSTEM_ERROR = "58000"
     IO_ERROR = "58030"
     INTERNAL_ERROR = "XX000"
+    DATA_CORRUPTED = "XX001"
 
 
 # The proxy knows few operators and casts. PostgreSQL has the last word on these.

@@ -21,7 +21,7 @@ from typing import Self
 from proxy.commit import journal as records
 from proxy.commit.journal import RUNNING, UNFINISHED, Journal
 from proxy.commit.leases import TRUSTED_PART, Hold, Terms, lease_lost, table_subject
-from proxy.commit.steps import Step, Target
+from proxy.commit.steps import Step, Target, uninterrupted
 from proxy.errors import SqlError, State
 from proxy.milvus.engine import Engine
 from proxy.milvus.system import Claim, SystemCollection
@@ -130,8 +130,8 @@ class Commit:
         """Decide the commit, and carry it out. After any error but 40003, nothing is written."""
         if (journal := self._journal) is None:
             return
+        await journal.add(records.Decision(self._applied))
         try:
-            await journal.add(records.Decision(self._applied))
             await journal.sync()
             refusal = await self._finish_or_reverse(journal, OUTAGE_SECONDS)
             if refusal is None:
@@ -157,6 +157,7 @@ class Commit:
         journal = self._journal
         assert journal is not None and journal.opening
         try:
+            await journal.sync()  # its maker may not have got that far
             if journal.decision and not (journal.reversal or journal.finished):
                 await self.check_claims()
                 # Another's rights must not carry out what its own user might have been denied.
@@ -183,7 +184,7 @@ class Commit:
             if claims := self._own_claims()[-len(names) :]:
                 await journal.sync()  # or a claim could outlive all word of it
                 started = time.monotonic()
-                await self._claims.write(*claims)
+                await uninterrupted(self._claims.write(*claims))
                 for hold in filter(None, map(self._holds.get, names)):
                     if not hold.is_valid:
                         raise lease_lost(hold.claim.subject)
@@ -217,8 +218,14 @@ class Commit:
                 self._applied, failed_at = number + 1, None
 
     async def _apply(self, journal: Journal, number: int, *, again: bool) -> None:
-        step, begun, writes = await journal.step(number), self._begun, self.target.writes
+        step = await journal.step(number)
         await self.check_claims()
+        applying = self._apply_step(journal, number, step, again=again)
+        # After the decision, no cancellation reaches a commit unless the proxy stops.
+        await (uninterrupted(applying) if step.writes_rows and not journal.decision else applying)
+
+    async def _apply_step(self, journal: Journal, number: int, step: Step, *, again: bool) -> None:
+        begun, writes = self._begun, self.target.writes
         self._begun = max(begun, number + 1)
         try:
             replacement = await step.apply(self.target, again=again)

@@ -1,8 +1,11 @@
 """The journal of one commit: a file in the state folder, locked by whoever is working on it.
 
-The file is a series of records, each a length, a CRC-32 and MessagePack. A record counts once it
-has been synced, and nothing is sent to Milvus before the record that tells of it counts. So a
-record that a crash has torn is simply the end of the file.
+After a line with the format's version comes the length up to which the file is known to have been
+synced, and then the records, each a length, a CRC-32 and MessagePack. Nothing is sent to Milvus
+before the record that tells of it has been synced. So a torn record past that length is simply the
+end of the file, and one before it is damage, which no guess can repair.
+
+Zeros follow the last record. They end the file, and keep room for the outcome on a full disk.
 
 Without a `Decision`, the steps are to be undone. With one, they are to be finished, unless a
 `Reversal` follows. After `Finished`, only cleaning up is left.
@@ -13,6 +16,7 @@ import errno
 import fcntl
 import os
 import struct
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,15 +27,19 @@ from typing import Any, Self
 
 import msgspec
 
-from proxy.commit.steps import Step
+from proxy.commit.steps import Step, uninterrupted
 from proxy.errors import SqlError, State
-from proxy.threads import run_in_thread_if_large
 
 VERSION = 1
 RUNNING, UNFINISHED = ".running", ".unfinished"
 _MAGIC = b"pgmilvus journal "
 _FIRST_LINE = b"%b%d\n" % (_MAGIC, VERSION)
+_SYNCED = struct.Struct("<Q")
+_START = len(_FIRST_LINE) + _SYNCED.size
 _HEAD = struct.Struct("<?II")  # whether it is a step, its length, and its checksum
+_RESERVE = bytes(256)
+_LARGE = 256 * 1024  # bytes that are worth a thread
+_CREATING_SECONDS = 60
 
 
 class _Record(msgspec.Struct, tag=True, frozen=True):
@@ -80,7 +88,7 @@ class Journal:
     def __init__(self, path: Path, descriptor: int) -> None:
         self.path, self.name = path, path.stem
         self._descriptor = descriptor
-        self._end = len(_FIRST_LINE)
+        self._end = _START
         self._places: list[int] = []  # of each step
         self._replaced: int | None = None
         self._is_listed = False  # its name has been synced too
@@ -101,7 +109,7 @@ class Journal:
             journal = cls(path, os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600))
             try:
                 journal.try_lock()
-                os.write(journal._descriptor, _FIRST_LINE)
+                os.write(journal._descriptor, _FIRST_LINE + _SYNCED.pack(0))
             except OSError:
                 journal.remove()
                 raise
@@ -125,7 +133,8 @@ class Journal:
     @property
     def has_begun(self) -> bool:
         """False while it is so new that its maker may not have locked it yet."""
-        return os.fstat(self._descriptor).st_size > 0
+        status = os.fstat(self._descriptor)
+        return status.st_size > 0 or status.st_mtime < time.time() - _CREATING_SECONDS
 
     @property
     def is_removed(self) -> bool:
@@ -133,8 +142,8 @@ class Journal:
 
     def read(self, *, verify: bool) -> None:
         """Take in the records. `verify` reads the steps too, and is needed before any is used."""
-        first = os.pread(self._descriptor, len(_FIRST_LINE), 0)
-        if first.startswith(_MAGIC) and first != _FIRST_LINE:
+        start, length = os.pread(self._descriptor, _START, 0), os.fstat(self._descriptor).st_size
+        if start.startswith(_MAGIC) and not _FIRST_LINE.startswith(start[: len(_FIRST_LINE)]):
             raise SqlError(
                 State.OBJECT_NOT_IN_PREREQUISITE_STATE,
                 f"the journal {self.path} has an unknown format",
@@ -142,13 +151,20 @@ class Journal:
             )
         while len(head := os.pread(self._descriptor, _HEAD.size, self._end)) == _HEAD.size:
             is_step, size, checksum = _HEAD.unpack(head)
-            if is_step and not verify:
-                self._note(None, size)
-                continue
-            data = os.pread(self._descriptor, size, self._end + _HEAD.size)
-            if not data or zlib.crc32(data) != checksum:
+            if not 0 < size <= length - self._end - _HEAD.size:
                 break
+            if verify or not is_step:
+                data = os.pread(self._descriptor, size, self._end + _HEAD.size)
+                if zlib.crc32(data) != checksum:
+                    break
             self._note(None if is_step else _read_record(data), size)
+        synced = int.from_bytes(start[len(_FIRST_LINE) :], "little")
+        if verify and self._end < synced:
+            raise SqlError(
+                State.DATA_CORRUPTED,
+                f"the journal {self.path} is damaged at byte {self._end}",
+                detail="Some of its commit may have been written.",
+            )
 
     async def step(self, number: int) -> Step:
         place = self._places[number]
@@ -159,14 +175,17 @@ class Journal:
         return step
 
     async def add(self, record: Record | Step) -> None:
-        data, is_step = msgspec.msgpack.encode(record), isinstance(record, Step)
+        data = msgspec.msgpack.encode(record)
         with _storing(self.path):
-            await _to_its_end(run_in_thread_if_large(len(data), self._write, data, is_step))
+            if len(data) > _LARGE:
+                await uninterrupted(asyncio.to_thread(self._write, record, data))
+            else:
+                self._write(record, data)
         self._note(None if isinstance(record, Step) else record, len(data))
 
     async def sync(self) -> None:
         with _storing(self.path):
-            await _to_its_end(asyncio.to_thread(self._sync))
+            await uninterrupted(asyncio.to_thread(self._sync))
 
     def rename(self, suffix: str) -> None:
         self.path = self.path.rename(self.path.with_suffix(suffix))
@@ -181,9 +200,11 @@ class Journal:
         if descriptor >= 0:
             os.close(descriptor)
 
-    def _write(self, data: bytes, is_step: bool) -> None:
-        head = _HEAD.pack(is_step, len(data), zlib.crc32(data))
-        if os.pwritev(self._descriptor, [head, data], self._end) < len(head) + len(data):
+    def _write(self, record: Record | Step, data: bytes) -> None:
+        head = _HEAD.pack(isinstance(record, Step), len(data), zlib.crc32(data))
+        is_outcome = isinstance(record, Decision | Reversal | Finished)
+        parts = [head, data, _RESERVE[: _HEAD.size] if is_outcome else _RESERVE]
+        if os.pwritev(self._descriptor, parts, self._end) < sum(map(len, parts)):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def _sync(self) -> None:
@@ -195,6 +216,7 @@ class Journal:
             finally:
                 os.close(folder)
             self._is_listed = True
+        os.pwrite(self._descriptor, _SYNCED.pack(self._end), len(_FIRST_LINE))
 
     def _note(self, record: Record | None, size: int) -> None:
         replaced, self._replaced = self._replaced, None
@@ -216,16 +238,6 @@ class Journal:
             case Finished():
                 self.finished = record
         self._end += _HEAD.size + size
-
-
-async def _to_its_end(work: Any) -> None:
-    """A thread cannot be cancelled, and the file must not be used or closed under it."""
-    task = asyncio.ensure_future(work)
-    try:
-        await asyncio.shield(task)
-    except asyncio.CancelledError:
-        await asyncio.wait([task])
-        raise
 
 
 @contextmanager

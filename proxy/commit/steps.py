@@ -5,19 +5,23 @@ has that name by now. So all steps of a commit can be repeated from the first, o
 last, however far the commit had got.
 """
 
+import asyncio
 import math
+from collections.abc import Coroutine
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
 from proxy.milvus import freshness
 from proxy.milvus.engine import Engine
 from proxy.milvus.protos import Message, milvus_pb, new_request
-from proxy.milvus.transport import TIMEOUT_SECONDS, Fault, MilvusError, Tolerating
+from proxy.milvus.transport import TIMEOUT_SECONDS, Fault, MilvusError, Tolerating, giving_up
 from proxy.milvus.writes.admin import Admin
 
 WRITE_SECONDS = 300.0
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(eq=False, slots=True)
@@ -100,3 +104,21 @@ class Step(msgspec.Struct, tag=True, frozen=True):
 
     async def clean_up(self, target: Target) -> None:
         """Remove what was kept only for `undo`, once the whole commit stands."""
+
+
+async def uninterrupted(work: Coroutine[Any, Any, _Result]) -> _Result:
+    """Run a call or a thread to its end, and only then pass a cancellation on.
+
+    Otherwise it could take effect after whatever undoes it. A wait between two tries does end.
+    """
+    cancellation = None
+    with giving_up(lambda _: cancellation is not None):
+        task = asyncio.create_task(work)
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancellation = error
+    if cancellation:
+        raise cancellation from None if task.cancelled() else task.exception()
+    return task.result()

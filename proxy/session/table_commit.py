@@ -106,7 +106,7 @@ class TableCommit:
             if obstacle := await self._denial(target, table, undoing or ()):
                 undoing = None
             if undoing is None and not is_final:
-                raise obstacle or self._irreversible()
+                raise self._irreversible(obstacle)
             if self._is_keyless and not change.stored:
                 for call in calls:
                     yield KeylessInsert(table, call, count, can_delete=undoing is not None)
@@ -179,11 +179,12 @@ class TableCommit:
                 return denial
         return None
 
-    def _irreversible(self) -> SqlError:
+    def _irreversible(self, denial: SqlError | None) -> SqlError:
+        why = f": {denial.message}" if denial else ""
         return SqlError(
-            State.FEATURE_NOT_SUPPORTED,
-            f'cannot delete from "{self._writer.table.name}" and search it in one transaction',
-            detail="The rows could not be put back as they were if a later statement failed.",
+            denial.sqlstate if denial else State.FEATURE_NOT_SUPPORTED,
+            f'cannot send the changes to "{self._writer.table.name}" before COMMIT{why}',
+            detail="This statement needs them in Milvus, where they could not be undone.",
             hint="Commit first.",
         )
 

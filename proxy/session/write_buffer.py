@@ -259,6 +259,7 @@ class WriteBuffer(Participant):
         self._state, self._locks = state, locks
         self._commit: Commit | None = None  # once anything may have been sent
         self._committed: set[str] = set()  # its tables
+        self._failure: SqlError | None = None  # of an early send, which cannot be made twice
         self.pending: list[PendingChange] = []
         self.tables: dict[str, Collection | None] = {}  # as pending DDL defines them
         self._views: dict[str, TableView] = {}
@@ -346,6 +347,8 @@ class WriteBuffer(Participant):
         await self.roll_back(0)
 
     async def _stage(self, *, is_final: bool) -> Commit:
+        if self._failure:
+            raise self._failure
         state, recovery = self._state, self._state.services.recovery
         engine, database = state.engine, state.database
         tables = {name for each in self.pending for name in each.touches | each.locks}
@@ -379,7 +382,7 @@ class WriteBuffer(Participant):
         """Undo what has been sent, unless it is committed. The tables' locks are still ours."""
         if mark or (commit := self._commit) is None:
             return
-        state, self._commit = self._state, None
+        state, self._commit, self._failure = self._state, None, None
         try:
             if commit.is_journalled:
                 await state.transaction.finish(commit.close())
@@ -441,9 +444,13 @@ class WriteBuffer(Participant):
                 hint="Commit first.",
             )
         is_defined = table.name in self.tables
-        commit = await self._stage(is_final=False)
-        with commit.undecided():
-            await commit.apply()
+        try:
+            commit = await self._stage(is_final=False)
+            with commit.undecided():
+                await commit.apply()
+        except SqlError as error:  # the router may try the statement another way
+            self._failure = error if self._commit and self._commit.is_journalled else None
+            raise
         await self._drop_pending(0)
         if is_defined or self.target:  # a running write has lost its log to that
             raise SchemaChanged(table.name)  # the statement starts anew, on the table as it now is

@@ -52,11 +52,11 @@ def test_a_lost_reply_is_never_answered_by_sending_again(remote, relay, t):
     assert (len(relay.sent("Insert")), count(remote, t)) == (1, 1)
 
 
-def test_a_failure_midway_tells_how_many_rows_were_applied(remote, relay, t):
+def test_a_refusal_midway_is_undone(remote, relay, t):
     relay.fail("Insert", 9, "quota exceeded", after=1)
-    with refused("53000", "which stay: 4096"):
+    with refused("53000", "quota exceeded"):
         copy_in(remote, f"COPY {t} (v) FROM STDIN", TWO_CALLS)
-    assert count(remote, t) == 4096
+    assert count(remote, t) == 0
 
 
 @pytest.mark.parametrize("way", ["cancel", "timeout", "vanish"])
