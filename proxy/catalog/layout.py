@@ -11,7 +11,7 @@ from proxy.catalog.schema import Collection, Embedding, Field, Index, SequenceKi
 from proxy.errors import SqlError, State
 
 PROPERTY = "pgmilvus.table"
-VERSION = 1
+_PLAIN, _WITH_DROPPED = VERSIONS = 1, 2  # a table has the lowest that can describe it
 HIDDEN = HIDDEN_TEXT, HIDDEN_VECTOR = "_pgmilvus_text", "_pgmilvus_vector"
 
 
@@ -59,6 +59,7 @@ class _Table(_Versioned, omit_defaults=True):
     comment: str
     columns: dict[str, _Column]
     key_name: str = ""
+    dropped: list[str] = []
 
 
 def nulls_need(field: Field, fields: Iterable[Field]) -> Feature:
@@ -71,7 +72,20 @@ def nulls_need(field: Field, fields: Iterable[Field]) -> Feature:
 
 def record(table: Collection) -> str:
     columns = {each.name: _column(each) for each in table.declared_fields}
-    return msgspec.json.encode(_Table(VERSION, table.comment, columns, table.key_name)).decode()
+    dropped = [each.name for each in table.dropped]
+    return _encode(_Table(_PLAIN, table.comment, columns, table.key_name), dropped)
+
+
+def restored(old: str, present: str, added: Iterable[str]) -> str:
+    """An earlier record again, in which the fields that have been added since are dropped."""
+    before, now = (msgspec.json.decode(each, type=_Table) for each in (old, present))
+    return _encode(before, {*before.dropped, *now.dropped, *added} - before.columns.keys())
+
+
+def _encode(table: _Table, dropped: Iterable[str]) -> str:
+    table.dropped = sorted(dropped)
+    table.version = _WITH_DROPPED if table.dropped else _PLAIN
+    return msgspec.json.encode(table).decode()
 
 
 def _column(field: Field) -> _Column:
@@ -99,13 +113,23 @@ def as_declared(table: Collection) -> Collection:
     if (text := table.properties.get(PROPERTY)) is None:
         return table
     try:
-        if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
-            raise UnknownMetadata(table.name, f"it has format version {version}, not {VERSION}")
+        if (version := msgspec.json.decode(text, type=_Versioned).version) not in VERSIONS:
+            raise UnknownMetadata(table.name, f"it has format version {version}, not 1 or 2")
         recorded = msgspec.json.decode(text, type=_Table)
     except msgspec.DecodeError as error:
         raise UnknownMetadata(table.name, str(error)) from None
-    fields = tuple(_field(table, each, recorded.columns.get(each.name)) for each in table.fields)
-    return replace(table, fields=fields, comment=recorded.comment, key_name=recorded.key_name)
+    dropped = tuple(each for each in table.fields if each.name in recorded.dropped)
+    shown = [each for each in table.fields if each not in dropped]
+    # A column that is added again takes its old field, but comes last.
+    places = {name: place for place, name in enumerate(recorded.columns)}
+    shown.sort(key=lambda each: places.get(each.name, len(places)))
+    fields = tuple(
+        _field(table, replace(each, number=number), recorded.columns.get(each.name))
+        for number, each in enumerate(shown, 1)
+    )
+    return replace(
+        table, fields=fields, dropped=dropped, comment=recorded.comment, key_name=recorded.key_name
+    )
 
 
 def _field(table: Collection, field: Field, column: _Column | None) -> Field:

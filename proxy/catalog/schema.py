@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from hashlib import sha256
 from typing import Any, Literal
 
 from proxy.catalog.column_types import Storage as Storage
@@ -10,6 +11,8 @@ from proxy.pgtypes import PgType
 
 DYNAMIC_FIELD = "$meta"
 RESERVED_PREFIX = "_pgmilvus_"  # of the collections that the proxy keeps for itself
+INCOMING_PREFIX = f"{RESERVED_PREFIX}incoming_"
+_LONGEST_NAME = 255
 VARCHAR_HEADER = 4  # PostgreSQL counts it into a varchar's typmod
 
 SequenceKind = Literal["serial", "by default", "always"]
@@ -117,6 +120,7 @@ class Collection:
     is_shadowed: bool = False
     is_strong: bool = False  # by its own consistency level, a read sees every earlier write
     has_filler: bool = False  # a hidden vector field, which every write has to fill
+    dropped: tuple[Field, ...] = ()  # fields that Milvus still has, and SQL does not show
 
     @property
     def key(self) -> Field:
@@ -141,6 +145,18 @@ class Collection:
         """The table with another version of one of its fields."""
         fields = tuple(changed if each.name == changed.name else each for each in self.fields)
         return replace(self, fields=fields)
+
+
+def incoming(table: str) -> str:
+    """The name under which a table's successor waits while the two change places."""
+    if len(name := INCOMING_PREFIX + table) <= _LONGEST_NAME:
+        return name
+    return RESERVED_PREFIX + sha256(table.encode()).hexdigest()
+
+
+def scratch_prefix(commit: str) -> str:
+    """How the names begin that a commit gives to collections on their way in or out."""
+    return f"{RESERVED_PREFIX}{commit}_"
 
 
 def identifier(name: str) -> str:

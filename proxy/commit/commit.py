@@ -289,6 +289,9 @@ class Commit:
             if step.is_reversible:  # others are applied only after a decision, for good
                 await self.check_claims()
                 await step.undo(self.target)
+                if number and not step.writes_rows:  # names may come back to what it looks for
+                    await journal.add(records.Reversal(number))
+                    await journal.sync()
         await self._mark_finished(journal, is_undone=True)
 
     def _hold_up_others(self) -> None:

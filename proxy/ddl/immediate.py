@@ -1,8 +1,13 @@
 """What does not wait for COMMIT: databases, partitions, aliases, loading, VACUUM and SHOW."""
 
-from proxy.catalog.schema import Collection
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+from proxy.catalog.schema import RESERVED_PREFIX, Collection
 from proxy.catalog.scope import Scope
 from proxy.catalog.views import is_view
+from proxy.commit.definitions import ReleasePartition
+from proxy.commit.staging import Staging
 from proxy.ddl import steps
 from proxy.ddl.plan.script import script
 from proxy.ddl.plan.tables import checked_name
@@ -13,6 +18,7 @@ from proxy.milvus.requests import DEFAULT_PARTITION
 from proxy.milvus.writes.admin import Admin
 from proxy.session.context import Context, refuse_in_block
 from proxy.session.tables import find_collection, may_be_catalog, require_collection
+from proxy.session.write_buffer import PendingChange
 from sqlparse_ext import milvus_commands as milvus
 from sqlparse_ext.ddl import CreateDatabase, CreateExtension, DropDatabase, Vacuum
 from sqlparse_ext.expressions import Column
@@ -20,6 +26,22 @@ from sqlparse_ext.statements import Table
 
 _DEFAULT_DATABASE = "default"
 _MAINTENANCE = {"LOAD": Admin.load, "RELEASE": Admin.release, "FLUSH": Admin.flush}
+
+
+class _Change(PendingChange):
+    def __init__(self, work: Callable[[Staging], Awaitable[None]], names: tuple[str, ...]) -> None:
+        self.locks, self._work = frozenset(names), work
+
+    async def stage(self, staging: Staging) -> None:
+        await self._work(staging)
+
+
+async def _commit(
+    context: Context, work: Callable[[Staging], Awaitable[None]], *names: str
+) -> None:
+    """Make a commit of its own, so that no proxy replaces these tables meanwhile."""
+    context.write_buffer.add(_Change(work, names))
+    await context.write_buffer.commit()
 
 
 async def maintain(context: Context, command: milvus.Maintain) -> None:
@@ -41,30 +63,41 @@ async def create_extension(context: Context, command: CreateExtension) -> None:
 async def create_partition(context: Context, command: milvus.CreatePartition) -> None:
     refuse_in_block(context, "CREATE PARTITION")
     table, name = await _partitioned(context, command.table), command.name
-    async with context.locks.between_commits(table.name), administering(context) as admin:
+
+    async def create(staging: Staging) -> None:
         if name.text in await context.engine.partitions(table):
             message = f'partition "{name.text}" of table "{table.name}" already exists'
             error = SqlError(State.DUPLICATE_TABLE, message, position=name.position)
             skip_or_raise(context, command.if_not_exists, error)
         else:
+            admin = staging.commit.without_journal().admin
             await admin.create_partition(table.name, checked_name(name, "partition"))
+
+    await _commit(context, create, table.name)
 
 
 async def drop_partition(context: Context, command: milvus.DropPartition) -> None:
     refuse_in_block(context, "DROP PARTITION")
     table, written = await _partitioned(context, command.table), command.name
-    async with context.locks.between_commits(table.name), administering(context) as admin:
-        known, name = await context.engine.partitions(table), written.text
-        if name == DEFAULT_PARTITION:
-            raise not_supported("the default partition cannot be dropped", written.position)
-        if name in known:
-            await admin.drop_partition(table.name, name)
-            context.services.coordinator.committed(context.database, table.name)
+    if (name := written.text) == DEFAULT_PARTITION:
+        raise not_supported("the default partition cannot be dropped", written.position)
+
+    async def drop(staging: Staging) -> None:
+        if name not in (known := await context.engine.partitions(table)):
+            message = f'partition "{name}" of table "{table.name}" does not exist'
+            hint = suggest(name, known)
+            error = SqlError(State.UNDEFINED_TABLE, message, position=written.position, hint=hint)
+            skip_or_raise(context, command.if_exists, error)
             return
-    message = f'partition "{written.text}" of table "{table.name}" does not exist'
-    hint = suggest(written.text, known)
-    error = SqlError(State.UNDEFINED_TABLE, message, position=written.position, hint=hint)
-    skip_or_raise(context, command.if_exists, error)
+        admin, place = staging.commit.target.admin, await staging.place_of(table.name)
+        # Milvus drops no partition that is loaded.
+        await staging.apply(ReleasePartition(place, name, await admin.placement(table.name)))
+        try:
+            await context.transaction.finish(admin.drop_partition(table.name, name))
+        except SqlError as error:
+            raise error from None  # this one call decides, so no journal can undo it if in doubt
+
+    await _commit(context, drop, table.name)
 
 
 async def _partitioned(context: Context, written: Table) -> Collection:
@@ -78,11 +111,15 @@ async def _partitioned(context: Context, written: Table) -> Collection:
 async def create_alias(context: Context, command: milvus.CreateAlias) -> None:
     refuse_in_block(context, "CREATE ALIAS")
     table, name = await require_table(context, command.table), checked_name(command.name, "alias")
-    async with context.locks.between_commits(name), administering(context, name) as admin:
+
+    async def create(staging: Staging) -> None:
         present = await stored(context, name)
         if present and not (command.or_replace and present.real_name != name):
             raise duplicate_table(name, command.name.position)
+        admin = staging.commit.without_journal().admin
         await admin.set_alias(name, table.name, exists=present is not None)
+
+    await _commit(context, create, name, table.name)
 
 
 async def drop_alias(context: Context, command: milvus.DropAlias) -> None:
@@ -98,8 +135,11 @@ async def drop_alias(context: Context, command: milvus.DropAlias) -> None:
         raise SqlError(State.WRONG_OBJECT_TYPE, message, position=position, hint=hint)
     else:
         await refuse_if_used(context, "drop", {alias.name: "alias"}, "Drop the views first.")
-        async with administering(context, alias.name) as admin:
-            await admin.drop_alias(alias.name)
+
+        async def drop(staging: Staging) -> None:
+            await staging.commit.without_journal().admin.drop_alias(name)
+
+        await _commit(context, drop, name, alias.real_name)
 
 
 async def create_database(context: Context, command: CreateDatabase) -> None:
@@ -109,7 +149,7 @@ async def create_database(context: Context, command: CreateDatabase) -> None:
         raise SqlError(State.INSUFFICIENT_PRIVILEGE, "permission denied to create database")
     if name in await context.engine.databases():
         raise SqlError(State.DUPLICATE_DATABASE, f'database "{name}" already exists')
-    async with administering(context, database=name) as admin:
+    async with administering(context, Admin(context.engine, name)) as admin:
         await admin.create_database()
 
 
@@ -126,8 +166,17 @@ async def drop_database(context: Context, command: DropDatabase) -> None:
     if name == _DEFAULT_DATABASE:
         raise not_supported("Milvus cannot drop its default database", command.name.position)
     await _clear_sessions(context, name, command.force)
-    async with administering(context, database=name) as admin:
-        await admin.drop_database()
+    admin = Admin(context.engine, name)
+    await admin.check_may_drop_database()
+    # Its tables go in one commit, so an interruption leaves all of them or an empty database.
+    inside = replace(context, database=name)
+    for table in await admin.collections():
+        if not table.startswith(RESERVED_PREFIX):
+            inside.write_buffer.add(steps.Drop(inside, table, await admin.aliases(table)))
+    await inside.write_buffer.commit()
+    await inside.locks.commit()
+    async with administering(context, admin):
+        await context.transaction.finish(admin.drop_database())
         await steps.move_grants(context, name)
 
 

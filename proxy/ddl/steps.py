@@ -2,22 +2,26 @@
 
 Milvus has no transactions, so a statement only looks its names up and plans the change. Later
 statements of the transaction see the tables as these will leave them. At COMMIT all changes are
-checked against Milvus before the first is applied.
+checked against Milvus, and then staged. One that is alone, and takes one call, is simply sent.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from secrets import token_hex
+from typing import Any
 
-from proxy.catalog.schema import Collection
+from proxy.catalog import layout
+from proxy.catalog.capabilities import Feature
+from proxy.catalog.schema import Collection, Index
 from proxy.catalog.scope import SCHEMA
-from proxy.commit.staging import Staging
+from proxy.commit.definitions import DeleteAll, SetIndexes, SetLayout, end_lineages
+from proxy.commit.staging import Staging, vanished
 from proxy.errors import SqlError, State
+from proxy.milvus.translate.schemas import field_schema, index_request
 from proxy.milvus.transport import Fault, Tolerating
 from proxy.milvus.writes import sequences
-from proxy.milvus.writes.access import Access
+from proxy.milvus.writes.access import Access, grants_stay
 from proxy.milvus.writes.admin import Admin
 from proxy.session.context import Context
 from proxy.session.tables import as_table, is_on_path
@@ -37,19 +41,14 @@ def skip_or_raise(context: Context, skip: bool, error: SqlError) -> None:
 
 
 @asynccontextmanager
-async def administering(
-    context: Context, *tables: str, database: str | None = None
-) -> AsyncIterator[Admin]:
-    """An `Admin` that reports its progress in notices. Afterwards all sessions reread schemas."""
-    admin = Admin(context.engine, database or context.database)
+async def administering(context: Context, admin: Admin | None = None) -> AsyncIterator[Admin]:
+    """An `Admin` that reports its progress in notices."""
+    admin = admin or Admin(context.engine, context.database)
     reporter = asyncio.create_task(_report(context, admin))
     try:
         yield admin
     finally:
         reporter.cancel()
-        for name in tables:
-            context.engine.forget(context.database, name)
-        context.services.coordinator.definitions_changed()
 
 
 async def _report(context: Context, admin: Admin) -> None:
@@ -73,8 +72,9 @@ async def move_grants(
             access = Access(context.engine.transport, context.database)
             await access.move_grants(database, table, new_name)
     except SqlError as error:  # the statement itself has been carried out
-        message = f'any grants on "{table or database}" stay under that name'
-        context.report(SqlError(State.WARNING, message, detail=error.message))
+        context.report(grants_stay(table or database, error))
+    finally:
+        context.engine.redefined(database)
 
 
 def duplicate_table(name: str, position: int | None = None) -> SqlError:
@@ -133,10 +133,6 @@ def with_pending_ddl(context: Context, table: Collection) -> Collection:
     return table
 
 
-def _removes_a_table(context: Context) -> bool:
-    return any(isinstance(change, Drop | Empty | Rename) for change in context.write_buffer.pending)
-
-
 class Definition(PendingChange):
     def __init__(self, context: Context, leaves: Mapping[str, Collection | None]) -> None:
         self._context = context
@@ -151,23 +147,22 @@ class Definition(PendingChange):
         }
 
     async def stage(self, staging: Staging) -> None:
-        await staging.commit.apply()
-        async with administering(self._context, *self.leaves) as admin:
-            work = self._apply(admin)
-            # A cancellation must not come between giving up a table and making its successor.
-            whole = _removes_a_table(self._context) and not self.keeps_rows
-            await (self._context.transaction.finish(work) if whole else work)
+        async with administering(self._context, staging.commit.target.admin):
+            await self._stage(staging)
 
-    async def _apply(self, admin: Admin) -> None:
+    async def _stage(self, staging: Staging) -> None:
         raise NotImplementedError
+
+    async def _send(
+        self, staging: Staging, call: Callable[[Admin], Coroutine[Any, Any, None]]
+    ) -> None:
+        """Make a commit of one call. Its client is told how that ended, even if it cancels."""
+        await self._context.transaction.finish(call(staging.commit.without_journal().admin))
 
     async def _require(self, name: str) -> Collection:
         table = await stored(self._context, name)
         if table is None or table.real_name != name:
-            raise SqlError(
-                State.SERIALIZATION_FAILURE,
-                f'table "{name}" was dropped or renamed before this transaction committed',
-            )
+            raise vanished(name)
         return table
 
     async def _check_present(self, name: str) -> None:
@@ -182,7 +177,7 @@ class Definition(PendingChange):
 class Create(Definition):
     def __init__(self, context: Context, table: Collection, if_not_exists: bool) -> None:
         super().__init__(context, {table.name: table})
-        self.empties = self.restarts = self.touches
+        self.empties, self.drawn = self.touches, {}
         self._table = table
         self._if_not_exists = if_not_exists
         self._needed = True
@@ -193,29 +188,12 @@ class Create(Definition):
         if self._if_not_exists and name not in self._defined and await stored(self._context, name):
             # Another session was first. That is fine, unless we have counted on an empty table.
             self._needed = any(name in change.touches for change in others)
-        if not self._needed:
-            self.restarts = frozenset()
-            return
-        await self._check_absent(name)
-        if _removes_a_table(self._context):
-            await self._rehearse()
-
-    async def _rehearse(self) -> None:
-        """Create a trial copy, so that a limit of Milvus's shows before an old table is dropped."""
-        trial = f"_pgmilvus_trial_{token_hex(8)}"
-        name, pending, final = self._table.name, self._context.write_buffer.pending, self._table
-        for change in pending[pending.index(self) :]:
-            if isinstance(change, Definition) and name in change.leaves:
-                if (left := change.leaves[name]) is None:
-                    break
-                final = left
-        admin = Admin(self._context.engine, self._context.database)
-        await admin.create(replace(final, name=trial, real_name=trial), load=False)
-        await admin.drop(trial)
-
-    async def _apply(self, admin: Admin) -> None:
         if self._needed:
-            await admin.create(self._table)
+            await self._check_absent(name)
+
+    async def _stage(self, staging: Staging) -> None:
+        if self._needed:
+            await staging.create(self._table, self.drawn or {})
 
 
 class Drop(Definition):
@@ -223,14 +201,19 @@ class Drop(Definition):
         super().__init__(context, dict.fromkeys([name, *aliases]))
         self._name, self._aliases = name, aliases
 
-    async def _apply(self, admin: Admin) -> None:
-        for alias in self._aliases:
-            await admin.drop_alias(alias)
-        table = await stored(self._context, self._name)
-        if table and table.real_name == self._name:  # or the name has become an alias
-            await admin.drop(self._name)
-            await move_grants(self._context, self._context.database, self._name)
-            await sequences.remove(self._context.engine, table, sequences.counted_columns(table))
+    async def _stage(self, staging: Staging) -> None:
+        context, name, target = self._context, self._name, staging.commit.target
+        if self._aliases or not staging.is_alone:
+            await staging.drop(name, self._aliases)
+        elif await target.identity(name) is not None:  # or it is gone, or has become an alias
+            lineages = await staging.lineages(name)
+
+            async def drop(admin: Admin) -> None:
+                await admin.drop(name)
+                await move_grants(context, context.database, name)
+                await end_lineages(target, lineages)
+
+            await self._send(staging, drop)
 
 
 class Empty(Definition):
@@ -238,14 +221,22 @@ class Empty(Definition):
         super().__init__(context, {table.name: table})
         self.defines = {}
         self.empties = self.touches
-        self.restarts = self.touches if restart else frozenset()
+        self.drawn = {} if restart else None
         self._name = table.name
 
     async def check(self, staging: Staging) -> None:
         await self._check_present(self._name)
 
-    async def _apply(self, admin: Admin) -> None:
-        await admin.truncate(await self._require(self._name))
+    async def _stage(self, staging: Staging) -> None:
+        table = await _staged(staging, name := self._name)
+        if not staging.is_alone or (self.drawn is not None and sequences.counted_columns(table)):
+            await staging.empty(table, self.drawn)
+        elif (await self._context.engine.capabilities()).has(Feature.TRUNCATE):
+            await self._send(staging, lambda admin: admin.truncate(name))
+        else:
+            is_loaded = await staging.commit.target.admin.placement(name) is not None
+            place, key = await staging.place_of(name), table.key
+            await staging.commit.add(DeleteAll(place, key.name, key.storage, is_loaded))
 
 
 class Rename(Definition):
@@ -258,7 +249,14 @@ class Rename(Definition):
         await self._check_present(self.old)
         await self._check_absent(self.new)
 
-    async def _apply(self, admin: Admin) -> None:
+    async def _stage(self, staging: Staging) -> None:
+        await (
+            self._send(staging, self._rename)
+            if staging.is_alone
+            else staging.rename(self.old, self.new)
+        )
+
+    async def _rename(self, admin: Admin) -> None:
         await admin.rename(self.old, self.new)
         await move_grants(self._context, self._context.database, self.old, self.new)
 
@@ -278,6 +276,39 @@ class Alter(Definition):
         if self._name not in self._defined:
             self._change(await self._require(self._name))
 
-    async def _apply(self, admin: Admin) -> None:
-        table = await self._require(self._name)
-        await admin.alter(table, self._change(table))
+    async def _stage(self, staging: Staging) -> None:
+        old, place = await _staged(staging, self._name), await staging.place_of(self._name)
+        new, admin = self._change(old), staging.commit.target.admin
+        had = {each.name: _built(each.index) for each in (*old.fields, *old.dropped)}
+        added = {
+            e.name: field_schema(e).SerializeToString() for e in new.fields if e.name not in had
+        }
+        reindexed = [e for e in new.fields if e.name in had and had[e.name] != _built(e.index)]
+        record = layout.record(new)
+        if staging.is_alone and not (added or reindexed):
+            await self._send(
+                staging, lambda to: to.set_property(place.name, layout.PROPERTY, record)
+            )
+            return
+        for field in reindexed:
+            # The SDK can give a JSON field several. SQL knows of the last.
+            before = [
+                each.SerializeToString() for each in await admin.indexes(place.name, field.name)
+            ]
+            after = before[:-1]
+            if field.index:
+                after.append(index_request("", field.name, field.index).SerializeToString())
+            placement = await admin.placement(place.name)
+            await staging.apply(SetIndexes(place, field.name, before, after, placement))
+        await staging.apply(SetLayout(place, layout.record(old), record, added))
+
+
+async def _staged(staging: Staging, name: str) -> Collection:
+    if (table := await staging.table(name)) is None:
+        raise vanished(name)
+    return table
+
+
+def _built(index: Index | None) -> object:
+    """What Milvus knows of an index."""
+    return index and (index.method, index.metric, dict(index.options))

@@ -12,7 +12,8 @@ import orjson
 
 from proxy.catalog.schema import Collection, identifier
 from proxy.catalog.scope import SCHEMA
-from proxy.catalog.views import VERSION, View, ViewColumn, columns_of, is_view, view_of
+from proxy.catalog.views import PROPERTY, VERSION, View, ViewColumn, columns_of, is_view, view_of
+from proxy.commit.definitions import SetView
 from proxy.commit.staging import Staging
 from proxy.companion.quoting import literal
 from proxy.ddl import steps
@@ -20,7 +21,7 @@ from proxy.ddl.plan.tables import checked_name
 from proxy.ddl.steps import Definition, duplicate_table, find_relation, skip_or_raise, stored
 from proxy.ddl.tables import drop_dependents
 from proxy.errors import SqlError, State, not_supported
-from proxy.milvus.translate.schemas import holder
+from proxy.milvus.translate.schemas import blueprint_of, holder
 from proxy.milvus.transport import MilvusError
 from proxy.milvus.writes.admin import Admin
 from proxy.pgtypes import by_oid
@@ -57,23 +58,35 @@ class _Save(Definition):
                 message = f'"{name}" was dropped or renamed before this transaction committed'
                 raise SqlError(State.SERIALIZATION_FAILURE, message)
         if self._view.name not in self._defined:
-            await self._is_there()
+            self._check_against(await stored(self._context, self._view.name))
 
-    async def _apply(self, admin: Admin) -> None:
-        if not await self._is_there():
-            try:
-                await admin.create_view(self._view)
-                return
-            except MilvusError:
-                if not await self._is_there():  # unless another proxy was faster
-                    raise
-        await admin.replace_view(self._view)
+    async def _stage(self, staging: Staging) -> None:
+        name, record = self._view.name, self._view.properties[PROPERTY]
+        self._check_against(present := await staging.table(name))
+        if present and staging.is_alone:
+            await self._send(staging, lambda admin: admin.set_property(name, PROPERTY, record))
+        elif present:
+            place = await staging.place_of(name)
+            await staging.apply(SetView(place, present.properties[PROPERTY], record))
+        elif staging.is_alone:
+            await self._send(staging, self._create)
+        else:
+            await staging.create(self._view, {})
 
-    async def _is_there(self) -> bool:
-        if present := await stored(self._context, self._view.name):
+    async def _create(self, admin: Admin) -> None:
+        name = self._view.name
+        try:
+            await admin.create(blueprint_of(self._view).named(name, {}))
+        except MilvusError:
+            if (present := await stored(self._context, name)) is None:
+                raise
+            self._check_against(present)  # made by a proxy that takes no leases
+            await admin.set_property(name, PROPERTY, self._view.properties[PROPERTY])
+
+    def _check_against(self, present: Collection | None) -> None:
+        if present:
             _check_replaceable(present, self._or_replace)
             _check_columns(view_of(present), view_of(self._view))
-        return present is not None
 
 
 async def create_view(context: Context, command: CreateView) -> None:

@@ -7,15 +7,15 @@ So `Engine` checks a failed read against a fresh description before it blames th
 import asyncio
 import math
 import time
-from collections.abc import AsyncGenerator, Callable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext, suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 from weakref import WeakValueDictionary
 
 from proxy.catalog.capabilities import Capabilities, Feature, capabilities_of
-from proxy.catalog.schema import RESERVED_PREFIX, Collection, Index
+from proxy.catalog.schema import INCOMING_PREFIX, RESERVED_PREFIX, Collection, Index, incoming
 from proxy.conditions.filters import NEVER
 from proxy.errors import SchemaChanged, SqlError, State, suggest
 from proxy.milvus.protos import Message, common_pb, new_request
@@ -31,6 +31,8 @@ from proxy.milvus.transport import Fault, MilvusError, Tolerating, Transport
 LIFETIME_SECONDS = 1.0
 VERSION_SECONDS = 10.0  # behind a gateway, a server can be replaced while the connection stays
 FENCE = "pgmilvus.fence"
+SWAP_SECONDS = 5.0  # that a statement waits for a table that is between two collections
+_SWAP_POLL_SECONDS = 0.02
 _MISSING = (Fault.NO_COLLECTION, Fault.NO_DATABASE, Fault.INVALID)  # INVALID: an impossible name
 
 _Key = tuple[str, str]
@@ -64,7 +66,8 @@ class Catalog:
     async def collection_names(self, database: str) -> list[str]:
         """The names of a database's collections and aliases, without the proxy's own."""
         collections = await self.transport.look_up("ShowCollections", database)
-        names = [*collections.collection_names, *await self.aliases(database)]
+        names = {each.removeprefix(INCOMING_PREFIX) for each in collections.collection_names}
+        names.update(await self.aliases(database))
         return sorted(name for name in names if not name.startswith(RESERVED_PREFIX))
 
     async def aliases(self, database: str, collection: str = "") -> list[str]:
@@ -87,6 +90,31 @@ class Catalog:
             self._refreshes.add(task)
             task.add_done_callback(self._refreshes.discard)
         return entry.collection
+
+    async def after_swap(self, database: str, name: str) -> Collection | None:
+        """Look again for a table that was missing, or had a scratch name behind its alias."""
+        deadline = time.monotonic() + SWAP_SECONDS
+        while True:
+            is_awaited = False
+            with Tolerating(*_MISSING):
+                is_awaited = (await self._ask("HasCollection", database, incoming(name))).value
+            found = await self._fetch(database, name)
+            if not (found.real_name.startswith(RESERVED_PREFIX) if found else is_awaited):
+                return found
+            if time.monotonic() > deadline:
+                raise SqlError(
+                    State.OBJECT_NOT_IN_PREREQUISITE_STATE,
+                    f'table "{name}" is being replaced by a commit that is unfinished',
+                    hint="Start the proxy that began it again, or see `pgmilvus commits --help`.",
+                )
+            await asyncio.sleep(_SWAP_POLL_SECONDS)
+
+    def redefined(self, database: str) -> None:
+        """Expire all of a database's collections, as a definition in it may have changed."""
+        self._forgotten += 1
+        for (place, _), entry in self._entries.items():
+            if place == database:
+                entry.expires_at = 0.0
 
     def forget(self, database: str, name: str) -> None:
         """Expire a collection under all its names. The object is kept, in case nothing changed."""
@@ -232,24 +260,38 @@ class Engine(Catalog):
             request += new_request(method, base={"properties": {FENCE: claim}}).SerializeToString()
         return request
 
+    def scanning(self, table: Collection) -> AbstractAsyncContextManager[None]:
+        """Held by a scan that may take several pages. Only a proxy's engines wait for them."""
+        return nullcontext()
+
+    def between_scans(
+        self, database: str, tables: Iterable[str]
+    ) -> AbstractAsyncContextManager[None]:
+        """Held while the rows behind these names are exchanged."""
+        return nullcontext()
+
     async def read(self, request: Read) -> AsyncGenerator[Batch, None]:
         """The rows, in batches that are never empty. SchemaChanged comes before any, or never."""
         capabilities = await self.capabilities()
         collection = request.source.collection
         flushed = self._flushed_rows.get((collection.database, collection.name), math.inf)
         reader = CollectionReader(
-            self.transport, capabilities, self._policy, request.source, flushed
+            self.transport, capabilities, self._policy, request.source, flushed, self.scanning
         )
         batches, started = _READS[type(request)](reader, request), False
         if isinstance(request, Hybrid) and request.grouping:
             batches = _as_one(batches)
         try:
-            first = await self._first(batches, request)
-            if first is not None:
+            batch = await self._first(batches, request)
+            while True:
+                if reader.unconfirmed > 0:
+                    reader.unconfirmed = 0
+                    await self._confirm(collection)
+                if batch is None:
+                    return
                 started = True
-                yield first
-                async for batch in batches:
-                    yield batch
+                yield batch
+                batch = await self._next(batches, collection)
         except SchemaChanged as change:
             self.forget(collection.database, collection.name)
             if started:
@@ -271,6 +313,35 @@ class Engine(Catalog):
                 await self.verify(source.collection)
                 await self._verify_partitions(source)
             raise
+
+    async def _next(self, batches: AsyncGenerator[Batch, None], table: Collection) -> Batch | None:
+        try:
+            return await anext(batches, None)
+        except MilvusError as error:
+            if error.fault not in _OUT_OF_REACH:
+                await self._confirm(table)
+            raise
+
+    async def confirmed(
+        self, table: Collection, batches: AsyncGenerator[Batch, None]
+    ) -> AsyncGenerator[Batch, None]:
+        """A statement's further read of a table, which must not meet the table's successor."""
+        async with aclosing(batches):
+            first = await anext(batches, None)
+            await self._confirm(table)
+            if first is not None:
+                yield first
+            async for batch in batches:
+                yield batch
+
+    async def _confirm(self, table: Collection) -> None:
+        """Raise SchemaChanged if another collection has taken the table's name."""
+        with Tolerating(*_MISSING):
+            reply = await self._ask("DescribeCollection", table.database, table.name)
+            if table.identity in ("", str(reply.collectionID)):
+                return
+        self.forget(table.database, table.name)
+        raise SchemaChanged(table.name)
 
     async def _verify_partitions(self, source: Source) -> None:
         if not source.partitions:

@@ -35,6 +35,11 @@ def record_write(database: str, table: str, timestamp: int) -> None:
     _latest[database, table] = timestamp, time.monotonic()
 
 
+def carry_over(database: str, table: str, new_name: str) -> None:
+    if write := _latest.get((database, table)):
+        _latest[database, new_name] = max(write, _latest.get((database, new_name)) or write)
+
+
 def guarantee(table: Collection) -> int:
     """The timestamp that a read must see, or 0 if there has been no write of late."""
     if (write := _latest.get((table.database, table.real_name))) is None:

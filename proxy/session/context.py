@@ -79,6 +79,7 @@ class Context(SessionState):
     open_cursors: Callable[[], Sequence[dict[str, object]]] = list  # the rows of pg_cursors
     query: str = ""  # the text of the statement under way
     consulted: dict[str, Collection] = field(default_factory=dict)  # by the plan under way
+    _tables_read: set[str] = field(default_factory=set, init=False)  # by this statement
 
     def __post_init__(self) -> None:
         self.locks = Locks(self)
@@ -89,6 +90,7 @@ class Context(SessionState):
 
     def next_statement(self) -> None:
         self.nuls.reset()
+        self._tables_read.clear()
         self.repeatable_reads.statement += 1
 
     async def collection(self, name: str) -> Collection | None:
@@ -99,7 +101,10 @@ class Context(SessionState):
             return None
         if self.services.recovery.is_needed:
             await self._await_recovery(name)
-        return await self.engine.collection(self.database, name)
+        found = await self.engine.collection(self.database, name)
+        if found is None or found.real_name.startswith(RESERVED_PREFIX):
+            return await self.engine.after_swap(self.database, name)
+        return found
 
     async def _await_recovery(self, name: str) -> None:
         settle = partial(self.services.recovery.settle, self.engine, self.database)
@@ -134,8 +139,13 @@ class Context(SessionState):
     def _read(self, request: Read) -> AsyncGenerator[Batch, None]:
         buffer = self.write_buffer
         batches = (buffer if buffer.pending or buffer.target else self.engine).read(request)
+        table = request.source.collection
+        if table.identity in self._tables_read and table.real_name != buffer.target:
+            batches = self.engine.confirmed(table, batches)
+        elif table.identity:
+            self._tables_read.add(table.identity)
         if self.repeatable_reads.are_promised:
-            return self.repeatable_reads.checked(request.source.collection, batches)
+            return self.repeatable_reads.checked(table, batches)
         return batches
 
 

@@ -19,6 +19,7 @@ from typing import Any
 
 from proxy.catalog.schema import Collection, Field
 from proxy.commit.commit import Commit
+from proxy.commit.rows import Keyed
 from proxy.commit.staging import Staging
 from proxy.conditions.filters import AllOf, Compare, Filter, OneOf, matches
 from proxy.errors import NotNative, SchemaChanged, SqlError, State
@@ -33,7 +34,6 @@ from proxy.milvus.requests import (
     joined,
     stored_fields,
 )
-from proxy.milvus.writes import sequences
 from proxy.milvus.writes.writer import Writer
 from proxy.session.locks import Locks
 from proxy.session.state import SessionState
@@ -184,7 +184,7 @@ class PendingChange:
     touches: frozenset[str] = frozenset()  # tables that read otherwise once it is applied
     locks: frozenset[str] = frozenset()  # others that it needs to itself
     empties: frozenset[str] = frozenset()  # touched tables that it creates or truncates
-    restarts: frozenset[str] = frozenset()  # touched tables whose sequences start over
+    drawn: dict[str, int] | None = None  # the last values of sequences that it starts over
     keeps_rows = False  # it changes no row and no column, so reads and writes can go on past it
     is_void = False  # another change does its work
 
@@ -234,12 +234,15 @@ class _Writes(PendingChange):
             is_sent = await transaction.finish(rows.send(commit, call))
             if is_sent:
                 return
-        table, is_new = await staging.place_of(self.writer.table)
-        if is_new:
-            await rows.fill(commit, table)
-            return
-        async for step in rows.steps(commit.target, table, is_final=staging.is_final):
-            await commit.add(step)
+
+        async def send(table: Keyed, is_new: bool) -> None:
+            if is_new:
+                await rows.fill(commit, table)
+                return
+            async for step in rows.steps(commit.target, table, is_final=staging.is_final):
+                await commit.add(step)
+
+        await staging.write(self.writer.table, send)
 
     async def undo(self, *, ends: bool) -> None:
         if ends and not self.view.is_read:  # else the files close with their last reader
@@ -264,7 +267,6 @@ class WriteBuffer(Participant):
         self.tables: dict[str, Collection | None] = {}  # as pending DDL defines them
         self._views: dict[str, TableView] = {}
         self._earlier: dict[PendingChange, dict[str, TableView]] = {}  # the views before some DDL
-        self._drawn: dict[tuple[PendingChange, str], dict[str, int]] = {}
         self._runs: dict[WriteLog, _Writes] = {}  # the open run of each write log
         self.sources: dict[str, int] = {}  # the tables that writes have read, and their commits
         self.target: str | None = None  # the table that the running statement writes to
@@ -362,14 +364,12 @@ class WriteBuffer(Participant):
             await recovery.settle(engine, database, tables)
         commit.cover(holds)
         is_alone = sum(not each.is_void for each in self.pending) == 1 and not commit.is_journalled
-        staging = Staging(commit, is_alone=is_alone and is_final, is_final=is_final)
+        staging = Staging(commit, state.report, is_alone=is_alone and is_final, is_final=is_final)
         with commit.undecided():
             for change in self.pending:
                 await change.check(staging)
             for change in self.pending:
                 await change.stage(staging)
-                for name in change.restarts:
-                    await self._restart(name, self._drawn[change, name])
             await staging.close()
         return commit
 
@@ -404,7 +404,6 @@ class WriteBuffer(Participant):
             self.tables = {name: t for change in self.pending for name, t in change.defines.items()}
         if not mark:
             self._views.clear()
-            self._drawn.clear()
             self.sources.clear()
 
     def _view(self, name: str) -> TableView:
@@ -412,8 +411,8 @@ class WriteBuffer(Participant):
 
     def _after(self, change: PendingChange, name: str) -> TableView:
         before = self._view(name)
-        if name in change.restarts:
-            return TableView(is_empty=True, drawn=self._drawn.setdefault((change, name), {}))
+        if change.drawn is not None:
+            return TableView(is_empty=True, drawn=change.drawn)
         if change.keeps_rows:
             return before
         untouched = before.is_empty and not before.log and change.defines.get(name)
@@ -454,10 +453,3 @@ class WriteBuffer(Participant):
         await self._drop_pending(0)
         if is_defined or self.target:  # a running write has lost its log to that
             raise SchemaChanged(table.name)  # the statement starts anew, on the table as it now is
-
-    async def _restart(self, name: str, drawn: dict[str, int]) -> None:
-        engine, database = self._state.engine, self._state.database
-        engine.forget(database, name)
-        table = await engine.collection(database, name)
-        if table and (columns := sequences.counted_columns(table)):
-            await sequences.restart(engine, table, {each: drawn.get(each, 0) for each in columns})

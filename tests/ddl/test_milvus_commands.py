@@ -1,6 +1,7 @@
 import psycopg
 import pytest
 
+from tests.support.engine import collections
 from tests.support.operator import user
 from tests.support.proxy import refused, start_proxy
 from tests.support.raw import PASSWORD
@@ -55,7 +56,7 @@ def test_aliases(db, witness):
     db.execute("DROP ALIAS live; DROP ALIAS IF EXISTS live; CREATE ALIAS last FOR newer")
     assert witness.list_aliases("newer")["aliases"] == ["last"]
     db.execute("DROP TABLE newer CASCADE")
-    assert witness.list_collections() == ["items"]
+    assert collections(witness) == ["items"]
 
 
 def test_databases(db, proxy, sdk):

@@ -99,11 +99,19 @@ def test_a_server_before_2_6_11_truncates_by_deleting(server, relay, witness):
     assert (len(relay.sent("Delete")), list(witness.query("items", limit=5))) == (1, [])
 
 
-def test_a_definition_is_not_sent_again_after_a_lost_reply(server, relay):
-    relay.fail("CreateCollection", grpc.StatusCode.UNAVAILABLE)
+def test_a_definition_of_one_call_is_not_sent_again_after_a_lost_reply(server, relay):
+    server.execute(ITEMS)
+    relay.fail("RenameCollection", grpc.StatusCode.UNAVAILABLE)
     with refused("40003", "is unknown"):
-        server.execute(ITEMS)
+        server.execute("ALTER TABLE items RENAME TO others")
+    assert len(relay.sent("RenameCollection")) == 1
+
+
+def test_a_table_whose_reply_is_lost_is_found_and_not_made_again(server, relay):
+    relay.lose_reply("CreateCollection")
+    server.execute(ITEMS)
     assert len(relay.sent("CreateCollection")) == 1
+    assert server.execute("TABLE items").fetchall() == []
 
 
 def test_a_failed_build_brings_the_old_index_back(server, relay, witness):

@@ -117,9 +117,23 @@ def add_column(
     stored = field.default is not None
     if field.default_call or (stored and not field.storage.row.is_plain):
         raise not_supported("Milvus cannot give this default to existing rows", position, hint)
+    field = replace(field, stored_default=stored)
+    if any(e.name == field.name and _in_milvus(e) != _in_milvus(field) for e in table.dropped):
+        raise not_supported(
+            f'column "{field.name}" was added before with another type or default',
+            position,
+            "That was undone, but Milvus keeps the field. Declare it as then, or use another name.",
+        )
     fields = list(table.fields)
-    fields.insert(len(fields) - table.has_dynamic_fields, replace(field, stored_default=stored))
-    return replace(table, fields=_numbered(fields))
+    fields.insert(len(fields) - table.has_dynamic_fields, field)
+    dropped = tuple(each for each in table.dropped if each.name != field.name)
+    return replace(table, fields=_numbered(fields), dropped=dropped)
+
+
+def _in_milvus(field: Field) -> object:
+    """What Milvus knows of a field that has been added."""
+    default = field.type.output(field.default, pg.Style()) if field.stored_default else None
+    return field.storage, field.element, field.max_length, field.max_capacity, default
 
 
 def comment(table: Collection, command: Comment) -> Collection:

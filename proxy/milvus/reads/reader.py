@@ -2,15 +2,16 @@
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
 from proxy.catalog.capabilities import Capabilities, Feature
-from proxy.catalog.schema import Field, Storage
+from proxy.catalog.schema import Collection, Field, Storage
 from proxy.errors import SchemaChanged, SqlError, State
-from proxy.milvus.protos import Message, add_pairs, common_pb, milvus_pb
+from proxy.milvus.protos import Message, add_pairs, as_dict, common_pb, milvus_pb
 from proxy.milvus.requests import Batch, Branch, Source
 from proxy.milvus.translate.columns import ReplyColumn, column_of, numbers, stored_name
 from proxy.milvus.translate.messages import Messages
@@ -56,8 +57,10 @@ class CollectionReader:
         policy: Policy,
         source: Source,
         flushed_rows: float = math.inf,
+        scanning: Callable[[Collection], AbstractAsyncContextManager[object]] = nullcontext,
     ) -> None:
         """`flushed_rows` are those in the collection's flushed segments, dead ones included."""
+        self.scanning = scanning
         self._flushed_rows = flushed_rows
         self._transport = transport
         self._load_on_use = policy.load_on_use
@@ -66,6 +69,8 @@ class CollectionReader:
         self.collection = source.collection
         self.messages = Messages(source, capabilities, policy.consistency)
         self.snapshot = 0  # what the calls of a longer read all see, once the first has said
+        # Calls go by name. This counts those after the first that another collection may have met.
+        self.unconfirmed = -1
 
     @property
     def reply_bytes(self) -> int:
@@ -86,6 +91,11 @@ class CollectionReader:
         return can.has(Feature.EXACT_SEARCH) or (is_small and can.has(Feature.SHORT_REPLIES))
 
     async def call(self, method: str, request: Message) -> Message:
+        reply = await self._call(method, request)
+        self.unconfirmed += 1
+        return reply
+
+    async def _call(self, method: str, request: Message) -> Message:
         try:
             return await self._ask(method, request)
         except MilvusError as error:
@@ -100,10 +110,15 @@ class CollectionReader:
     async def call_in_snapshot(self, method: str, request: Message, options: Message) -> Message:
         """Make a call of an iterator, all of which see one state. `options` are the request's."""
         if not self.capabilities.has(Feature.SNAPSHOTS):
+            self.unconfirmed = max(self.unconfirmed, 0)  # more will follow
             return await self.call(method, request)
         add_pairs(options, iterator=True)
         request.guarantee_timestamp = self.snapshot or request.guarantee_timestamp
-        reply = await self.call(method, request)
+        if "collection_id" in as_dict(options):  # which Milvus checks
+            reply = await self._call(method, request)
+            self.unconfirmed = max(self.unconfirmed, 0)
+        else:
+            reply = await self.call(method, request)
         # An iterator that names a time reads at that time, and is told no other.
         self.snapshot = self.snapshot or reply.session_ts or request.guarantee_timestamp
         return reply

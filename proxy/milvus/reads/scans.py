@@ -8,6 +8,7 @@ which skips nothing, and ends with its limit or with an empty page.
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,13 +87,19 @@ class Cursor:
 
 
 async def scan(reader: CollectionReader, request: Scan) -> AsyncGenerator[Batch, None]:
-    outputs, left = request.source.outputs, request.limit
-    if request.filter == NEVER or left == 0:
+    if request.filter == NEVER or request.limit == 0:
         return
     if (whole := await _in_one_call(reader, request)) is not None:
         async for batch in paced(whole, request.offset):
             yield batch
         return
+    async with reader.scanning(reader.collection), aclosing(_pages(reader, request)) as batches:
+        async for batch in batches:
+            yield batch
+
+
+async def _pages(reader: CollectionReader, request: Scan) -> AsyncGenerator[Batch, None]:
+    outputs, left = request.source.outputs, request.limit
     cursor, size = Cursor(reader, request.filter), _PageSize(rows_per_call(outputs))
     unwanted = request.offset if request.offset < size.rows else 0  # these cost less than a call
     await cursor.skip(request.offset - unwanted)

@@ -1,7 +1,9 @@
 """Tables and views as the messages that define them in Milvus, and Milvus's descriptions back."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass
 from secrets import token_hex
 from typing import Any
 
@@ -54,6 +56,62 @@ FILLER = Field(
     index=Index(layout.HIDDEN_VECTOR, "FLAT", Metric.L2),
 )
 FILLING = bytes(8)
+
+Placement = dict[str, Any]  # the fields of a LoadCollection that say where the replicas go
+
+
+@dataclass(frozen=True, slots=True)
+class Blueprint:
+    """All that it takes to make a collection, under any name."""
+
+    request: Message  # a CreateCollection
+    indexes: Sequence[Message] = ()  # each a CreateIndex
+    partitions: Sequence[str] = ()
+    placement: Placement | None = None  # None if it is not to be loaded
+
+    def named(self, name: str, properties: Mapping[str, str]) -> Message:
+        """The request for a collection of this name, which has these properties too."""
+        request = deepcopy(self.request)
+        schema = schema_pb.CollectionSchema.FromString(request.schema)
+        request.collection_name = schema.name = name
+        request.schema = schema.SerializeToString()
+        merged = as_dict(request.properties) | dict(properties)
+        del request.properties[:]
+        request.properties.extend(common_pb.KeyValuePair(key=k, value=v) for k, v in merged.items())
+        return request
+
+
+def blueprint_of(table: Collection) -> Blueprint:
+    if views.is_view(table):
+        request = rowless_request("A view of pgmilvus, which holds no rows")
+        request.properties.add(key=views.PROPERTY, value=table.properties[views.PROPERTY])
+        return Blueprint(request)
+    indexes = [index_request("", e.name, e.index) for e in all_fields(table) if e.index]
+    return Blueprint(create_request(table), indexes, placement={})
+
+
+def twin_request(described: Message) -> Message:
+    """The CreateCollection for a collection like one that Milvus has described."""
+    schema = deepcopy(described.schema)
+    for made_by_milvus in "properties", "fields", "version":
+        schema.ClearField(made_by_milvus)
+    schema.fields.extend(e for e in described.schema.fields if not e.name.startswith("$"))
+    is_routed = any(each.is_partition_key for each in schema.fields)
+    return milvus_pb.CreateCollectionRequest(
+        schema=schema.SerializeToString(),
+        shards_num=described.shards_num,
+        consistency_level=described.consistency_level,
+        properties=described.properties,
+        num_partitions=described.num_partitions if is_routed else 0,
+    )
+
+
+def twin_index_request(described: Message) -> Message:
+    return milvus_pb.CreateIndexRequest(
+        field_name=described.field_name,
+        index_name=described.index_name,
+        extra_params=sorted(described.params, key=lambda pair: pair.key),
+    )
 
 
 def all_fields(table: Collection) -> tuple[Field, ...]:
@@ -134,17 +192,12 @@ def holder(database: str, name: str, view: views.View) -> Collection:
     return Collection(database, name, name, "", _FIELDS, properties={views.PROPERTY: view.record()})
 
 
-def create_view_request(view: Collection) -> Message:
+def rowless_request(description: str) -> Message:
     # A server takes a second request for the very same collection as done. So no two are alike.
-    description = f"A view of pgmilvus, which holds no rows ({token_hex(8)})"
     schema = schema_pb.CollectionSchema(
-        name=view.name, description=description, fields=map(field_schema, view.fields)
+        description=f"{description} ({token_hex(8)})", fields=map(field_schema, _FIELDS)
     )
-    request = milvus_pb.CreateCollectionRequest(
-        collection_name=view.name, schema=schema.SerializeToString(), shards_num=1
-    )
-    request.properties.add(key=views.PROPERTY, value=view.properties[views.PROPERTY])
-    return request
+    return milvus_pb.CreateCollectionRequest(schema=schema.SerializeToString(), shards_num=1)
 
 
 _NUMBERS = {name.upper(): number for name, number in schema_pb.DataType.items()}

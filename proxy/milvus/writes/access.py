@@ -2,11 +2,12 @@
 
 import secrets
 from base64 import b64encode
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from copy import copy
 from typing import Any, NamedTuple
 
 from proxy.catalog.privileges import ANY, ON_COLLECTION, QUERY, WRITES, Grant, Holdings
+from proxy.errors import SqlError, State
 from proxy.milvus import system
 from proxy.milvus.protos import Message, common_pb, milvus_pb, new_request
 from proxy.milvus.rpc.channel import Endpoint
@@ -78,6 +79,24 @@ def without_unneeded(before: set[Grant], after: set[Grant], role: str, database:
     return after - system_grants(role, database) if writes(before) and not writes(after) else after
 
 
+def after_renames(before: set[Grant], database: str, fates: Mapping[str, str | None]) -> set[Grant]:
+    """All roles' grants once some tables have these new names, or none."""
+    by_role: dict[str, set[Grant]] = {}
+    for each in before:
+        by_role.setdefault(each.role, set()).add(each)
+    after = set()
+    for role, own in by_role.items():
+        gone = {each for each in own if each.name in fates and each.is_on(database, each.name)}
+        moved = {each._replace(name=name) for each in gone if (name := fates[each.name])}
+        after |= without_unneeded(own, own - gone | moved, role, database)
+    return after
+
+
+def grants_stay(name: str, cause: SqlError) -> SqlError:
+    message = f'any grants on "{name}" stay under that name'
+    return SqlError(State.WARNING, message, detail=cause.message)
+
+
 class Access:
     """Milvus judges these calls by the caller's privileges in `database`."""
 
@@ -136,18 +155,23 @@ class Access:
         for each in sorted(before - after, key=lambda grant: (grant.privilege != QUERY, grant)):
             await self._operate(each, milvus_pb.Revoke)
 
+    async def all_grants(self) -> set[Grant]:
+        return set(await self.grants(await self._members(), self._database))
+
+    async def adjust(self, give: set[Grant], take: set[Grant]) -> None:
+        """Make those of these changes that have not been made. It is safe to repeat."""
+        roles = {each.role for each in give | take}.intersection(await self._members())
+        before = set(await self.grants(roles, self._database))
+        await self.change(before, before - take | {each for each in give if each.role in roles})
+
     async def move_grants(self, database: str, table: str | None, new_name: str | None) -> None:
         """Have all roles' grants follow a table to a new name, or go. No table means every one."""
-        for role in await self._members():
-            before = set(await self.grants([role], database))
-            if table is None:  # only OperatePrivilegeV2 knows groups
-                gone = {e for e in before if e.database == database and not e.is_group}
-            else:
-                gone = {each for each in before if each.is_on(database, table)}
-            moved = {each._replace(name=new_name) for each in gone} if new_name else set()
-            await self.change(
-                before, without_unneeded(before, before - gone | moved, role, database)
-            )
+        before = set(await self.grants(await self._members(), database))
+        if table is None:  # only OperatePrivilegeV2 knows groups
+            after = {each for each in before if each.database != database or each.is_group}
+        else:
+            after = after_renames(before, database, {table: new_name})
+        await self.change(before, after)
 
     async def _members(self) -> dict[str, set[str]]:
         roles = await self._ask("SelectRole", new_request("SelectRole", include_user_info=True))
@@ -174,7 +198,9 @@ class Access:
             for password in filter(None, passwords):  # in case a release quotes the request
                 error.message = error.message.replace(_encoded(password), "***")
                 error.message = error.message.replace(password, "***")
-            raise outcome_unknown(error, method) if error.in_doubt else error from None
+            if error.in_doubt:
+                raise outcome_unknown(error, method) from error
+            raise
 
 
 def _encoded(password: str) -> str:

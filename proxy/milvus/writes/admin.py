@@ -2,22 +2,27 @@
 
 import asyncio
 import re
+import secrets
+from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from typing import Any
 
-from proxy.catalog import layout, views
-from proxy.catalog.capabilities import Feature
-from proxy.catalog.schema import Collection, Index, Storage
+from proxy import pgtypes
+from proxy.catalog.schema import RESERVED_PREFIX, Collection, Field, Storage
 from proxy.errors import SqlError, State, not_supported
 from proxy.milvus import freshness
 from proxy.milvus.engine import Engine
 from proxy.milvus.protos import Message, as_dict, common_pb, milvus_pb, new_request
+from proxy.milvus.requests import DEFAULT_PARTITION
 from proxy.milvus.translate import schemas
 from proxy.milvus.translate.expressions import write_literal, write_name
+from proxy.milvus.translate.schemas import Blueprint, Placement
 from proxy.milvus.transport import Fault, MilvusError, Tolerating, outcome_unknown
 
 _POLL_SECONDS = 0.1
-_RELEASES = 10
+_LINGER_SECONDS = 2.0
+_HARMLESS = ("LoadCollection", "Flush")  # if they arrive late
+_RELEASES = _SWEEPS = 10
 _DEFAULT_GROUP = "__default_resource_group"
 # Refusals that only their words tell apart. A server's limits are its own settings.
 _REFUSALS = {
@@ -29,8 +34,6 @@ _REFUSALS = {
     re.compile(r"there is no vector index"): (State.OBJECT_NOT_IN_PREREQUISITE_STATE, None),
 }
 
-_Placement = dict[str, Any]  # the fields of a LoadCollection that say where the replicas go
-
 
 class Admin:
     def __init__(self, engine: Engine, database: str) -> None:
@@ -41,23 +44,37 @@ class Admin:
 
     # Tables
 
-    async def create(self, table: Collection, *, load: bool = True) -> None:
-        """Make the table ready for searches, or leave nothing of it."""
-        name = table.real_name
-        await self._send("CreateCollection", schemas.create_request(table))
-        try:
-            await self._verify(table)
-            for field in schemas.all_fields(table):
-                if field.index:
-                    await self._build(name, field.name, field.index)
-            if load:
-                await self._load(name, {})
-        except BaseException:
-            with suppress(SqlError):
-                await self.drop(name)
-            raise
+    async def collections(self) -> list[str]:
+        return list((await self._ask("ShowCollections")).collection_names)
 
-    async def _verify(self, table: Collection) -> None:
+    async def describe(self, name: str) -> Message | None:
+        """The collection that a name or an alias means now."""
+        with Tolerating(Fault.NO_COLLECTION):
+            return await self._ask("DescribeCollection", collection_name=name)
+        return None
+
+    async def blueprint_of(self, table: str) -> Blueprint:
+        """What makes an empty collection like this one, whoever made that."""
+        request = schemas.twin_request(await self._ask("DescribeCollection", collection_name=table))
+        partitions = []
+        if not request.num_partitions:
+            partitions = (await self._ask("ShowPartitions", collection_name=table)).partition_names
+        named = [each for each in partitions if each != DEFAULT_PARTITION]
+        return Blueprint(request, await self.indexes(table), named, await self.placement(table))
+
+    async def create(self, request: Message) -> None:
+        await self._send("CreateCollection", request)
+
+    async def equip(self, table: str, blueprint: Blueprint) -> None:
+        """Make a new collection ready for use."""
+        for partition in blueprint.partitions:
+            await self.create_partition(table, partition)
+        for index in blueprint.indexes:
+            await self._build(table, index)
+        if blueprint.placement is not None:
+            await self._load(table, blueprint.placement)
+
+    async def verify(self, table: Collection) -> None:
         reply = await self._ask("DescribeCollection", collection_name=table.real_name)
         described = schemas.collection_of(self._database, table.real_name, reply, {})
         if lost := next(schemas.what_was_lost(table, described), None):
@@ -70,27 +87,17 @@ class Admin:
     async def rename(self, table: str, name: str) -> None:
         await self._do("RenameCollection", oldName=table, newName=name, newDBName=self._database)
 
-    async def truncate(self, table: Collection) -> None:
-        name = table.real_name
-        if (await self._engine.capabilities()).has(Feature.TRUNCATE):
-            await self._do("TruncateCollection", collection_name=name)
-        elif await self._placement(name) is not None:
-            await self._delete_all(table)
-        else:  # Milvus finds the rows to delete by a query, which needs them loaded
-            try:
-                await self._load(name, {})
-                await self._delete_all(table)
-            finally:
-                with suppress(SqlError):
-                    await self.release(name)
+    async def truncate(self, table: str) -> None:
+        async with self._engine.between_scans(self._database, [table]):
+            await self._do("TruncateCollection", collection_name=table)
 
-    async def _delete_all(self, table: Collection) -> None:
-        key = table.key
+    async def delete_all(self, table: str, key_name: str, key_storage: Storage) -> None:
+        key = Field(key_name, 1, pgtypes.TEXT, key_storage, primary=True)
         column, pivot = write_name(key), write_literal("" if key.storage is Storage.VARCHAR else 0)
         every = f"{column} >= {pivot} or {column} < {pivot}"
         try:
             reply = await self._do(
-                "Delete", collection_name=table.real_name, expr=every, consistency_level="Strong"
+                "Delete", collection_name=table, expr=every, consistency_level="Strong"
             )
         except MilvusError as error:
             # Milvus deletes page by page as it finds the rows, and checks its quotas for each.
@@ -98,23 +105,20 @@ class Admin:
             raise outcome_unknown(error, "TRUNCATE") if is_partial else error from None
         if not reply.timestamp:  # older releases give none for a delete by a filter
             reply = await self._engine.transport.look_up("AllocTimestamp")
-        freshness.record_write(table.database, table.real_name, reply.timestamp)
+        freshness.record_write(self._database, table, reply.timestamp)
 
-    async def alter(self, old: Collection, new: Collection) -> None:
-        name, before = old.real_name, {each.name: each.index for each in old.fields}
-        for field in new.fields:
-            if field.name not in before:
-                schema = schemas.field_schema(field).SerializeToString()
-                await self._do("AddCollectionField", collection_name=name, schema=schema)
-            elif _built(before[field.name]) != _built(field.index):
-                await self._replace_index(name, field.name, before[field.name], field.index)
-        recorded = common_pb.KeyValuePair(key=layout.PROPERTY, value=layout.record(new))
-        await self._do("AlterCollection", collection_name=name, properties=[recorded])
+    async def add_field(self, table: str, schema: bytes) -> None:
+        await self._do("AddCollectionField", collection_name=table, schema=schema)
+
+    async def set_property(self, table: str, key: str, value: str) -> None:
+        await self._do(
+            "AlterCollection", collection_name=table, properties=[{"key": key, "value": value}]
+        )
 
     async def load(self, table: str) -> None:
-        await self._load(table, await self._placement(table) or {})
+        await self._load(table, await self.placement(table) or {})
 
-    async def _load(self, table: str, placement: _Placement) -> None:
+    async def _load(self, table: str, placement: Placement) -> None:
         self.progress = f'loading "{table}"'
         await self._do("LoadCollection", collection_name=table, **placement)
         while (state := await self._load_state(table)) == common_pb.LoadStateLoading:
@@ -124,7 +128,7 @@ class Admin:
         if state != common_pb.LoadStateLoaded:
             raise MilvusError(Fault.NOT_LOADED, f'Milvus gave up loading "{table}", or released it')
 
-    async def _placement(self, table: str) -> _Placement | None:
+    async def placement(self, table: str) -> Placement | None:
         """How the table is loaded, or None. A load that does not repeat it would undo it."""
         if await self._load_state(table) == common_pb.LoadStateNotLoad:
             return None
@@ -136,10 +140,10 @@ class Admin:
                 return {"replica_number": len(groups), "resource_groups": named}
         return {}
 
-    async def _load_again(self, table: str, placement: _Placement | None) -> None:
+    async def load_again(self, table: str, placement: Placement | None) -> None:
         """Start to load the table as it was before a change that failed."""
         if placement is not None:
-            with suppress(SqlError):
+            with Tolerating(Fault.FORBIDDEN, Fault.INVALID, Fault.OVERLOADED, Fault.OTHER):
                 await self._do("LoadCollection", collection_name=table, **placement)
 
     async def release(self, table: str) -> None:
@@ -159,29 +163,21 @@ class Admin:
         reply = await self._ask("GetCollectionStatistics", collection_name=table)
         return int(as_dict(reply.stats).get("row_count", -1))
 
-    # Views
-
-    async def create_view(self, view: Collection) -> None:
-        await self._send("CreateCollection", schemas.create_view_request(view))
-
-    async def replace_view(self, view: Collection) -> None:
-        recorded = common_pb.KeyValuePair(key=views.PROPERTY, value=view.properties[views.PROPERTY])
-        await self._do("AlterCollection", collection_name=view.name, properties=[recorded])
-
     # Partitions, aliases and databases
 
     async def create_partition(self, table: str, name: str) -> None:
         await self._do("CreatePartition", collection_name=table, partition_name=name)
 
+    async def release_partition(self, table: str, name: str) -> None:
+        await self._do("ReleasePartitions", collection_name=table, partition_names=[name])
+
     async def drop_partition(self, table: str, name: str) -> None:
-        """Release a partition and drop it. Milvus drops none that is loaded."""
-        placement = await self._placement(table)
-        try:
-            await self._do("ReleasePartitions", collection_name=table, partition_names=[name])
-            await self._do("DropPartition", collection_name=table, partition_name=name)
-        except BaseException:
-            await self._load_again(table, placement)  # or reads would pass over the partition
-            raise
+        await self._do("DropPartition", collection_name=table, partition_name=name)
+
+    async def aliases(self, table: str) -> list[str]:
+        """A server's description has them too, for a user who may not list them."""
+        described = await self._ask("DescribeCollection", collection_name=table)
+        return sorted({*described.aliases, *await self._engine.aliases(self._database, table)})
 
     async def set_alias(self, name: str, table: str, *, exists: bool) -> None:
         await self._do("AlterAlias" if exists else "CreateAlias", alias=name, collection_name=table)
@@ -193,34 +189,47 @@ class Admin:
         request = milvus_pb.CreateDatabaseRequest(db_name=self._database)
         await self._send("CreateDatabase", request, inside=False)
 
+    async def check_may_drop_database(self) -> None:
+        """Raise Milvus's denial, if any, which it gives also for a database that is not there."""
+        request = milvus_pb.DropDatabaseRequest(db_name=RESERVED_PREFIX + secrets.token_hex(8))
+        if self._engine.transport.user:
+            with Tolerating(*set(Fault) - {Fault.FORBIDDEN}):
+                await self._engine.transport.call("DropDatabase", request)
+
     async def drop_database(self) -> None:
-        """Drop the database with all that is in it. Milvus itself drops only an empty one."""
-        for table in (await self._ask("ShowCollections")).collection_names:
-            for alias in await self._engine.aliases(self._database, table):
-                await self.drop_alias(alias)
-            await self.drop(table)
-            self._engine.forget(self._database, table)
+        """Drop the database with what is left in it. Milvus itself drops only an empty one."""
         request = milvus_pb.DropDatabaseRequest(db_name=self._database)
-        await self._send("DropDatabase", request, inside=False)
+        for left in reversed(range(_SWEEPS)):
+            for table in await self.collections():
+                for alias in await self.aliases(table):
+                    await self.drop_alias(alias)
+                await self.drop(table)
+            try:
+                await self._send("DropDatabase", request, inside=False)
+                return
+            except MilvusError:  # the renewal of a lease may have made the system collection again
+                if not (left and await self.collections()):
+                    raise
 
     # Indexes
 
-    async def _replace_index(
-        self, table: str, column: str, old: Index | None, new: Index | None
-    ) -> None:
-        """Give a column another index. After a failure or a cancellation, put the old one back."""
-        placement = await self._placement(table)
-        try:
-            await self._set_index(table, column, new)
-        except BaseException:
-            with suppress(SqlError):
-                await self._set_index(table, column, old, wait=False)
-            await self._load_again(table, placement)
-            raise
-        if placement is not None:
-            await self._load_new_index(table, placement)
+    async def indexes(self, table: str, column: str | None = None) -> list[Message]:
+        """The requests that would make a table's indexes again, or those of one column."""
+        return list(map(schemas.twin_index_request, await self._describe_indexes(table, column)))
 
-    async def _load_new_index(self, table: str, placement: _Placement) -> None:
+    async def set_indexes(
+        self, table: str, column: str, wanted: Sequence[Message], *, wait: bool = True
+    ) -> None:
+        """Leave a column with just these indexes. To drop one, the table is released."""
+        present = await self.indexes(table, column)
+        for each in present:
+            if each not in wanted:
+                await self._drop_index(table, column, each.index_name)
+        for each in wanted:
+            if each not in present:
+                await self._build(table, each, wait=wait)
+
+    async def load_new_index(self, table: str, placement: Placement) -> None:
         try:
             await self._load(table, placement)
         except MilvusError as error:
@@ -228,14 +237,6 @@ class Admin:
                 raise
             await self.release(table)
             await self._load(table, placement)
-
-    async def _set_index(
-        self, table: str, column: str, index: Index | None, *, wait: bool = True
-    ) -> None:
-        if present := await self._describe_index(table, column):
-            await self._drop_index(table, column, present.index_name)
-        if index:
-            await self._build(table, column, index, wait=wait)
 
     async def _drop_index(self, table: str, column: str, name: str) -> None:
         for left in reversed(range(_RELEASES)):
@@ -249,22 +250,26 @@ class Admin:
                 if not left or "loaded" not in error.message:  # a reader has loaded it again
                     raise
 
-    async def _build(self, table: str, column: str, index: Index, *, wait: bool = True) -> None:
-        self.progress = building = f'building the index on "{column}"'
-        await self._send("CreateIndex", schemas.index_request(table, column, index))
-        while wait and (state := await self._describe_index(table, column)):
+    async def _build(self, table: str, index: Message, *, wait: bool = True) -> None:
+        self.progress = building = f'building the index on "{index.field_name}"'
+        request = milvus_pb.CreateIndexRequest()
+        request.CopyFrom(index)
+        request.collection_name = table
+        await self._send("CreateIndex", request)
+        while wait:
+            states = await self._describe_indexes(table, index.field_name)
+            if (state := next((e for e in states if e.state != common_pb.Finished), None)) is None:
+                return
             if state.state == common_pb.Failed:
                 raise MilvusError(Fault.OTHER, state.index_state_fail_reason)
-            if state.state == common_pb.Finished:
-                return
             self.progress = f"{building}: {state.indexed_rows} of {state.total_rows} rows"
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _describe_index(self, table: str, column: str) -> Message | None:
+    async def _describe_indexes(self, table: str, column: str | None) -> list[Message]:
         with Tolerating(Fault.NO_INDEX):
             reply = await self._ask("DescribeIndex", collection_name=table)
-            return next((e for e in reply.index_descriptions if e.field_name == column), None)
-        return None
+            return [each for each in reply.index_descriptions if column in (None, each.field_name)]
+        return []
 
     # Calls
 
@@ -280,17 +285,26 @@ class Admin:
     async def _send(self, method: str, request: Message, *, inside: bool = True) -> Message:
         database = self._database if inside else ""
         fenced = await self._engine.fenced(method, request.SerializeToString(), self.fence)
+        call = self._engine.transport.call(method, fenced, database)
         try:
-            return await self._engine.transport.call(method, fenced, database)
+            return await (call if method in _HARMLESS else _lingering(call))
         except MilvusError as error:
             if error.in_doubt:
-                raise outcome_unknown(error, method) from None
+                raise outcome_unknown(error, method) from error
             for words, (sqlstate, hint) in _REFUSALS.items():
                 if words.search(error.message):
                     error.sqlstate, error.hint = sqlstate, hint
             raise
+        finally:
+            self._engine.redefined(self._database)
 
 
-def _built(index: Index | None) -> object:
-    """What Milvus knows of an index."""
-    return index and (index.method, index.metric, dict(index.options))
+async def _lingering(call: Coroutine[Any, Any, Message]) -> Message:
+    """Give a cancelled change a moment to end, or it might overtake its own undoing."""
+    task = asyncio.create_task(call)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        with suppress(SqlError, TimeoutError):
+            await asyncio.wait_for(task, _LINGER_SECONDS)
+        raise

@@ -14,7 +14,7 @@ format 1, `pgmilvus.sequence.<column>.<anything> = 1:<last value>`, and new rang
 import asyncio
 import random
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -68,6 +68,38 @@ def _lineage(table: Collection, column: str) -> _Lineage:
 
 def counted_columns(table: Collection) -> list[str]:
     return [each.name for each in table.fields if each.sequence]
+
+
+def lineages(table: Collection, columns: Iterable[str]) -> list[str]:
+    """The subjects of the claims of these columns' sequences."""
+    return [_lineage(table, each).subject for each in columns]
+
+
+class Start(NamedTuple):
+    """Where a sequence starts in a collection that is yet to be made."""
+
+    column: str
+    lineage: str  # the subject of its claims
+    last: int | None  # the value before its first, unless its claims tell
+    is_new: bool
+
+    @property
+    def claim(self) -> Claim | None:
+        return None if self.last is None else Claim(self.lineage, "start", str(self.last))
+
+
+def begin(used: Mapping[str, int]) -> list[Start]:
+    """New lineages, which go on after these values."""
+    return [Start(c, f"sequence {secrets.token_hex(8)}", last, True) for c, last in used.items()]
+
+
+def carry_on(table: Collection, columns: Iterable[str]) -> list[Start]:
+    """A table's own lineages, for its successor. The ranges in proxies' hands still count."""
+    return [Start(column, *_lineage(table, column), False) for column in columns]
+
+
+def properties(starts: Iterable[Start]) -> dict[str, str]:
+    return {f"{PREFIX}{e.column}.lineage": e.lineage.replace("sequence ", "2:", 1) for e in starts}
 
 
 class Sequences:

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,10 +23,11 @@ _DEFAULT_DATABASE = "default"
 _KEEP_UNUSED_SECONDS = 300
 _TRUST_LIST_SECONDS = 30
 _ANSWER_SECONDS = 5
+_SCAN_SECONDS = 10  # that a commit waits for the scans of a table that it replaces
 
 
 class _CoordinatedEngine(Engine):
-    """An engine that drops a cached schema as soon as any session of the proxy has run DDL."""
+    """An engine that knows of the definitions and the scans of all sessions of the proxy."""
 
     def __init__(self, coordinator: Coordinator, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -41,6 +42,30 @@ class _CoordinatedEngine(Engine):
         if (collection := await super().collection(database, name)) is None:
             self._described_at.pop(key, None)
         return collection
+
+    def redefined(self, database: str) -> None:
+        super().redefined(database)
+        self._coordinator.definitions_changed()
+
+    @asynccontextmanager
+    async def scanning(self, table: Collection) -> AsyncIterator[None]:
+        coordinator, group = self._coordinator, f"{table.database}/{table.real_name}/scans"
+        async with AsyncExitStack() as held:
+            async with coordinator.exclusive(f"{group}/gate"):
+                await held.enter_async_context(coordinator.memory.joined(group))
+            yield
+
+    @asynccontextmanager
+    async def between_scans(self, database: str, tables: Iterable[str]) -> AsyncIterator[None]:
+        coordinator, groups = self._coordinator, [f"{database}/{e}/scans" for e in sorted(tables)]
+        async with AsyncExitStack() as held:
+            with suppress(TimeoutError):  # then those scans fail
+                async with asyncio.timeout(_SCAN_SECONDS):
+                    for group in groups:
+                        await held.enter_async_context(coordinator.exclusive(f"{group}/gate"))
+                    for group in groups:
+                        await coordinator.memory.others_gone(group, is_member=False)
+            yield
 
 
 async def choose_database(account: Account, definitions: int, user: str, wanted: str) -> str:
