@@ -1,10 +1,11 @@
 """The databases, collections and aliases of a folder."""
 
+import json
 import shutil
 import threading
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -12,10 +13,20 @@ from uuid import uuid4
 from proxy.engine import lite
 from proxy.engine.calls import Code, Refusal, holding
 from proxy.engine.collection import Collection, save_definition, timestamp
+from proxy.engine.disk import need_room, sync
 from proxy.engine.schema import VERSION, Record, Schema, check_name, schema_record
-from proxy.engine.storage import need_room, sync
 
 DEFAULT_DATABASE = "default"
+
+
+class _Lite(lite.MilvusLite):  # type: ignore[misc]
+    def _save_aliases(self, database_name: str = DEFAULT_DATABASE) -> None:
+        """Lite's own syncs nothing, so a loss of power could leave the file empty."""
+        path = Path(self._aliases_path(database_name))
+        new = path.with_suffix(".json.tmp")
+        new.write_text(json.dumps(self._aliases(database_name), indent=2, sort_keys=True))
+        sync(new)
+        sync(new.replace(path).parent)
 
 
 class Catalog:
@@ -23,7 +34,10 @@ class Catalog:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.lite = lite.MilvusLite(str(folder))
+        self.lite = _Lite(str(folder))
+        for parent in folder.absolute().parents:  # they may be new
+            with suppress(OSError):
+                sync(parent)
         self.lock = threading.RLock()  # for changes of what exists
         self._databases = {name: Database(self, name) for name in self.lite.list_databases()}
 
@@ -47,7 +61,7 @@ class Catalog:
         with holding(self.lock):
             if name in self._databases:
                 self.lite.drop_database(name)
-                del self._databases[name]
+                sync(self._databases.pop(name).folder.parent)
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -70,6 +84,12 @@ class Database:
         self._lite = catalog.lite
         self.properties: dict[str, Any] = self._lite.describe_database(name)["properties"]
         self._open: dict[str, Collection] = {}
+        collections = Path(self._lite._collections_root(name))
+        collections.mkdir(exist_ok=True)
+        self.folder = collections.parent
+        # It is new, or an engine may have died before it had synced a change.
+        sync(collections, self.folder, *([] if name == DEFAULT_DATABASE else [self.folder.parent]))
+        self._finish_renames()
 
     @property
     def names(self) -> list[str]:
@@ -103,7 +123,6 @@ class Database:
             need_room(self.catalog.folder)
             record = Record(VERSION, identity, identity, described, {}, loaded=False)
             save_definition(scratch, name, schema, properties, record)
-            sync(scratch)
             sync(scratch.rename(self._vacant(name)).parent)
 
     def drop(self, name: str) -> None:
@@ -114,7 +133,6 @@ class Database:
                     raise Refusal(f"collection {name} cannot be dropped: it has aliases {aliases}")
                 found.drop(trash)
                 del self._open[name]
-                sync(self._folder(name).parent)
 
     def rename(self, old: str, new: str) -> None:
         check_name(new, "collection")
@@ -123,15 +141,15 @@ class Database:
             found, aliases = self.collection(old), self.aliases(old)
             if self.find(new):
                 raise Refusal(f"duplicated new collection name {new}")
-            found.move(self._vacant(new))
-            self._open[new] = self._open.pop(old)
-            for alias in aliases:
-                self._lite.alter_alias(new, alias, self.name)
-            sync(self._folder(new).parent)
+            with found.moving(self._vacant(new)):
+                self._open[new] = self._open.pop(old)
+                for alias in aliases:
+                    self._lite.alter_alias(new, alias, self.name)
 
     def set_properties(self, properties: dict[str, str], removed: list[str]) -> None:
         with holding(self.catalog.lock):
             self._lite.alter_database_properties(self.name, properties, removed)
+            sync(self.folder)
             current = self._lite.describe_database(self.name)["properties"]
             self.properties.clear()  # its collections look at this very dict
             self.properties.update(current)
@@ -166,6 +184,16 @@ class Database:
     def close(self) -> None:
         for collection in self._open.values():
             collection.close()
+
+    def _finish_renames(self) -> None:
+        """Point aliases at collections that a crash has left between two names."""
+        with suppress(ValueError):  # a damaged file fails the calls that need it, not the start
+            names, targets = self.names, self._lite._aliases(self.name)
+            lost = {alias: target for alias, target in targets.items() if target not in names}
+            for name in names if lost else ():
+                earlier = lite.load_schema(str(self._folder(name) / lite.SCHEMA_FILENAME))[0]
+                for alias in (each for each in lost if lost[each] == earlier):
+                    self._lite.alter_alias(name, alias, self.name)
 
     def _check_no_alias(self, name: str) -> None:
         if name in self.aliases():

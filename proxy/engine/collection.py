@@ -1,7 +1,8 @@
 """One collection: its definition, its current snapshot, and the changes to both.
 
 Changes take turns under one lock. Each logs first and shows its snapshot afterwards, so whatever a
-read sees is safe from a crash.
+read sees is safe from a crash of the process. The log is synced outside that lock, before a call
+is answered.
 """
 
 import threading
@@ -20,6 +21,7 @@ import pyarrow as pa
 
 from proxy.engine import lite
 from proxy.engine.calls import Code, Message, Refusal, heartbeat, holding, working
+from proxy.engine.disk import has_room, need_room, sync
 from proxy.engine.schema import (
     PROPERTY,
     SEQ,
@@ -31,7 +33,7 @@ from proxy.engine.schema import (
     schema_record,
 )
 from proxy.engine.segments import Snapshot, addresses_of
-from proxy.engine.storage import Storage, bytes_of, filled, has_room, need_room
+from proxy.engine.storage import Storage, bytes_of, filled
 
 LOGICAL_BITS = 18
 _clock_lock, _latest_tick = threading.Lock(), 0
@@ -134,6 +136,7 @@ class Collection:
     def __init__(self, folder: Path, identity: int, defaults: Mapping[str, Any]) -> None:
         """Open the collection in a folder. `defaults` are the properties of its database."""
         self.name, self._defaults = folder.name, defaults
+        sync(folder)  # an engine may have died before it had
         stored = lite.load_schema(str(folder / lite.SCHEMA_FILENAME))[1]
         self.schema, record = read_record(stored, identity)
         self.properties: dict[str, Any] = stored.properties
@@ -214,6 +217,10 @@ class Collection:
             after = replace(before.without(addresses), seq=before.seq + 1)
             self._storage.log_deletion(self.schema, before.take(addresses, [key])[key], after.seq)
             self._show(after)
+
+    def sync(self) -> None:
+        """Return once every row that a call has written or seen so far is on the disk."""
+        self._storage.sync()
 
     def flush(self) -> None:
         with self.changing():
@@ -300,22 +307,24 @@ class Collection:
                 self._snapshot = None
                 self.scans.drop_ended()
 
-    def move(self, folder: Path) -> None:
+    @contextmanager
+    def moving(self, folder: Path) -> Iterator[None]:
+        """Rename its folder. Its definition keeps the old name until the block has ended."""
         with self.changing():
-            self._storage.wait()
             self._save(self.schema, self.properties)  # which fixes its identity
-            self._storage.folder.rename(folder)
             self._storage.move(folder, self.schema)
             self.name = folder.name
+            yield
             self._save(self.schema, self.properties)
 
     def drop(self, trash: Path) -> None:
         """Move its folder to the trash, whole, with one rename."""
         with self.changing():
             self._storage.wait()
+            self._storage.close_log()
             self._storage.folder.rename(trash)
             self._is_dropped = True
-            self._storage.discard_log()
+            sync(self._storage.folder.parent)
 
     def close(self) -> None:
         """Flush its rows or, if the disk has no room for that, leave them in the log."""
@@ -324,6 +333,7 @@ class Collection:
             if self._snapshot and has_room(storage.folder, storage.logged_bytes):
                 storage.flush(self._snapshot)
             storage.wait()
+            storage.close_log()
 
     def _save(self, layout: Schema, properties: dict[str, Any], **changes: Any) -> None:
         record = msgspec.structs.replace(self.record, **changes)
@@ -337,3 +347,4 @@ def save_definition(
     recorded = {**properties, PROPERTY: msgspec.json.encode(record).decode()}
     stored = replace(schema.stored, properties=recorded)
     lite.save_schema(stored, name, str(folder / lite.SCHEMA_FILENAME))
+    sync(folder)

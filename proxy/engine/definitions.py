@@ -22,7 +22,7 @@ Reply = dict[str, Any]
 # After the plus comes what it does and a server does not. The proxy knows each as a feature's tag.
 _TAGS = (
     *("own-keys", "nonfinite", "exact-filters", "exact-search", "null-inputs", "grouped-ranges"),
-    "fences",
+    *("fences", "later-syncs"),
 )
 RELEASE = f"v2.6.18+pgmilvus.{'.'.join(_TAGS)}"
 
@@ -197,6 +197,8 @@ def flush(database: Database, request: Message) -> Reply:
 
 
 def get_flush_state(database: Database, request: Message) -> Reply:
+    if found := database.find(request.collection_name):
+        found.sync()
     return {"flushed": True}  # Flush answers only when it is done
 
 

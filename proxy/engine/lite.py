@@ -1,6 +1,6 @@
 """Everything that the engine takes from Milvus Lite.
 
-Lite keeps the folder's layout, the log, the manifest, the filter parser and the fusion of branches.
+Lite keeps the folder's layout, the manifest, the filter parser and the fusion of branches.
 Few of these names are public, so its release is pinned, and `check` stops the start if one is gone.
 """
 
@@ -17,6 +17,9 @@ from milvus_lite.constants import (
     DEFAULT_NUM_PARTITIONS,
     DEFAULT_PARTITION,
     PARTITION_KEY_BUCKET_PREFIX,
+    SEQ_FORMAT_WIDTH,
+    WAL_DATA_TEMPLATE,
+    WAL_DELTA_TEMPLATE,
     WAL_SIZE_LIMIT,
 )
 from milvus_lite.db import SCHEMA_FILENAME
@@ -50,7 +53,10 @@ from milvus_lite.storage.wal import WAL
 from milvus_lite.storage.wal import _cleanup_old_wals as remove_logs
 
 _PRIVATE_METHODS = {
-    MilvusLite: ("_collection_dir", "_database_staging_root"),
+    MilvusLite: (
+        *("_collection_dir", "_collections_root", "_database_staging_root"),
+        *("_aliases", "_aliases_path", "_save_aliases"),
+    ),
     Parser: (
         "_peek",
         "_consume",

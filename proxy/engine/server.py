@@ -14,7 +14,7 @@ from proxy.engine import definitions, lite, rows, search
 from proxy.engine.calls import Cancelled, Code, Message, Refusal, working
 from proxy.engine.catalog import Catalog
 from proxy.engine.collection import Collection
-from proxy.engine.fences import Fences
+from proxy.engine.fences import SYSTEM, Fences
 
 _SERVICE = milvus_pb2.DESCRIPTOR.services_by_name["MilvusService"]
 # A function is the handler of the call that it is named after: `create_index` answers CreateIndex.
@@ -26,6 +26,7 @@ HANDLERS: dict[str, Callable[[Any, Message], Any]] = {
     if name[0] != "_" and (call := name.title().replace("_", "")) in _SERVICE.methods_by_name
 }
 _THREADS = 16
+_LATER = ("pgmilvus-sync", "later")
 _MAX_MESSAGE_BYTES = 256 << 20
 _IN_NO_DATABASE = ("CreateDatabase", "DropDatabase", "ListDatabases", "GetVersion", "CheckHealth")
 # What clients older than Milvus 2.3.2 look at. pymilvus still does for a schema mismatch.
@@ -70,6 +71,8 @@ def _method(catalog: Catalog, fences: Fences, name: str) -> Any:
                 with fences.around(database, request):
                     found = takes_collection and database.collection(request.collection_name)
                     reply = handle(found or database, request)
+                if found and not _syncs_later(found, context):
+                    found.sync()
         except Exception as error:
             status = _status(name, error)
             return reply_type(status=status) if reply_type else status
@@ -88,6 +91,11 @@ def _method(catalog: Catalog, fences: Fences, name: str) -> Any:
 def _database_name(request: Message, context: grpc.ServicerContext) -> str:
     own: str = getattr(request, "db_name", "")
     return own or str(dict(context.invocation_metadata()).get("dbname", ""))
+
+
+def _syncs_later(found: Collection, context: grpc.ServicerContext) -> bool:
+    """Whether the client does without a sync for now. It will ask for one with GetFlushState."""
+    return found.name != SYSTEM and _LATER in context.invocation_metadata()
 
 
 def _status(method: str, error: Exception) -> Message:

@@ -3,15 +3,9 @@
 Every row and every tombstone has a sequence number, and the highest one for a key decides. A flush
 writes the live rows that the files lack. A compaction writes all live rows, and the files that were
 there go. Both write from a snapshot, and take effect at once when the manifest is saved.
-
-Rows that are logged behind a torn record would be lost in the next crash. So writes are refused
-while room is short, and if one fails all the same, the process ends: the next starts from the log.
 """
 
 import json
-import os
-import shutil
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
@@ -28,11 +22,12 @@ import pyarrow.parquet as pq
 from pymilvus.grpc_gen import schema_pb2 as types
 
 from proxy.engine import lite
-from proxy.engine.calls import Code, Refusal, heartbeat, working
+from proxy.engine.calls import Refusal, heartbeat, working
+from proxy.engine.disk import has_room, need_room, or_exit, sync
+from proxy.engine.log import ROWS, TOMBSTONES, Log, read_log
 from proxy.engine.schema import DENSE, DYNAMIC, PARTITION, SEQ, Field, Schema
 from proxy.engine.segments import Snapshot, matrix_of
 
-RESERVE_BYTES = 64 << 20  # for the largest write, once in the log and once flushed
 _LOGGED_WRITES = 20_000  # before a flush: each one has to be replayed after a crash
 _FILE_COST_ROWS = 1000  # a file counts as so many dead rows, so that small ones get merged
 _BATCH_BYTES = 8 << 20
@@ -41,37 +36,17 @@ _flusher = ThreadPoolExecutor(2, "flush")
 _check_json = msgspec.json.Decoder(msgspec.Raw).decode
 
 
-def has_room(folder: Path, needed: float = 0) -> bool:
-    return shutil.disk_usage(folder).free > RESERVE_BYTES + needed
-
-
-def need_room(folder: Path, needed: float = 0) -> None:
-    if not has_room(folder, needed):
-        raise Refusal("the disk that holds its folder is full", Code.QUOTA_EXCEEDED)
-
-
-@contextmanager
-def _or_exit() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        try:
-            print(f"The embedded Milvus cannot write: {error}", file=sys.stderr, flush=True)
-        finally:  # that message may go to the same disk
-            os._exit(os.EX_IOERR)
-
-
 def bytes_of(snapshot: Snapshot) -> float:
     return sum(part.size * part.segment.row_bytes for part in snapshot.parts)
 
 
 class Storage:
-    """A collection's files and log. One thread at a time uses it, and calls `read` first."""
+    """A collection's files and log. But for `sync`, one thread uses it at a time, `read` first."""
 
     def __init__(self, folder: Path, schema: Schema) -> None:
         self.folder = folder
         self.manifest = _manifest(folder, schema)
-        self._log: Any = None
+        self._log: Log | None = None
         self._flushing: Future[None] | None = None
         self._tombstones: list[pa.RecordBatch] = []  # those that only the log has
         self._flushed_seq = 0
@@ -80,7 +55,7 @@ class Storage:
 
     @property
     def logged_bytes(self) -> int:
-        return self._recovered_bytes + (self._log.size_bytes if self._log else 0)
+        return self._recovered_bytes + (self._log.size if self._log else 0)
 
     @property
     def is_flush_due(self) -> bool:
@@ -113,16 +88,17 @@ class Storage:
         return replace(snapshot, seq=max(seq, self.manifest.current_seq))
 
     def log_rows(self, schema: Schema, rows: pa.RecordBatch) -> None:
-        stored = _to_stored(schema, rows)
-        with self._logging(schema) as log:
-            log.write_insert(stored)
+        self._append(ROWS, _to_stored(schema, rows))
 
     def log_deletion(self, schema: Schema, keys: pa.Array, seq: int) -> None:
         columns = [keys, np.full(len(keys), seq, np.uint64), [lite.ALL_PARTITIONS] * len(keys)]
         tombstones = pa.record_batch(columns, lite.build_wal_delta_schema(schema.stored))
-        with self._logging(schema) as log:
-            log.write_delete(tombstones)
+        self._append(TOMBSTONES, tombstones)
         self._tombstones.append(tombstones)
+
+    def sync(self) -> None:
+        if log := self._log:
+            log.sync()
 
     def flush(self, snapshot: Snapshot) -> None:
         """Begin to move the log into files, and compact those if they are mostly dead."""
@@ -147,16 +123,19 @@ class Storage:
             while self._flushing and wait([self._flushing], 0.1).not_done:
                 heartbeat()
 
-    def discard_log(self) -> None:
-        self.wait()
+    def close_log(self) -> None:
+        """The next write begins another."""
         if self._log:
-            with suppress(OSError):  # the disk may be full
-                self._log.close_and_delete()
+            self._log.close()
+        self._recovered_bytes, self._log = self.logged_bytes, None
 
     def move(self, folder: Path, schema: Schema) -> None:
-        """Follow the folder to its new name. The next write begins another log there."""
-        self._recovered_bytes, self._log = self.logged_bytes, None
+        """Rename its folder."""
+        self.wait()
+        self.close_log()
+        self.folder.rename(folder)
         self.folder, self.manifest = folder, _manifest(folder, schema)
+        sync(folder.parent)
 
     def save_indexes(self, specs: Iterable[Any]) -> None:
         """Lite's index files go with their index, or it would take them for the new one's."""
@@ -165,15 +144,16 @@ class Storage:
         for path in self.folder.glob("partitions/*/indexes/*"):
             if f"indexes/{path.name}" not in pinned.get(path.parent.parent.name, ()):
                 path.unlink()
+                sync(path.parent)
         for spec in (None, *specs):  # None clears them
             self.manifest.set_index_spec(spec)
-        with _or_exit():
+        with or_exit():
             self.manifest.save()
 
     def add_partition(self, name: str) -> None:
         self.wait()
         self.manifest.add_partition(name)
-        with _or_exit():
+        with or_exit():
             self.manifest.save()
 
     def _listed(self, files: dict[str, list[str]]) -> Iterator[tuple[str, Path]]:
@@ -191,36 +171,32 @@ class Storage:
 
     def _recover(self) -> list[pa.Table]:
         """The logged rows. Their tombstones are kept for the next flush."""
+        self.close_log()
         tables, self._tombstones, self._logged_writes = [], [], 0
         for number in self._log_numbers():
-            rows, tombstones = lite.WAL.recover(str(self.folder / "wal"), number)
+            rows, tombstones = read_log(self.folder / "wal", number)
             tables += [pa.Table.from_batches(rows)] if rows else []
             self._tombstones += tombstones
             self._logged_writes += len(rows) + len(tombstones)
-        self._log, self._recovered_bytes = None, lite.WAL.existing_size_bytes(self.folder / "wal")
+        self._recovered_bytes = lite.WAL.existing_size_bytes(self.folder / "wal")
         return tables
 
-    @contextmanager
-    def _logging(self, schema: Schema) -> Iterator[Any]:
+    def _append(self, kind: str, batch: pa.RecordBatch) -> None:
         need_room(self.folder, self.logged_bytes)
-        with _or_exit():
-            if self._log is None:
-                deletions = lite.build_wal_delta_schema(schema.stored)
-                folder, number = str(self.folder / "wal"), self._next_log_number()
-                self._log = lite.WAL(folder, schema.arrow, deletions, number, sync_mode="none")
-            yield self._log
+        self._log = self._log or Log(self.folder / "wal", self._next_log_number())
+        self._log.append(kind, batch)
         self._logged_writes += 1
 
     def _begin(self, snapshot: Snapshot, *, compacts: bool, dropped: Sequence[str] = ()) -> None:
-        log, tombstones, next_log = self._log, self._tombstones, self._next_log_number()
+        self.close_log()
+        tombstones, self._tombstones, next_log = self._tombstones, [], self._next_log_number()
         after, self._flushed_seq = -1 if compacts else self._flushed_seq, snapshot.seq
-        self._log, self._tombstones = None, []
         self._logged_writes = self._recovered_bytes = 0
         # A write that comes while the manifest is saved must find the same next number.
         self.manifest.active_wal_number = next_log
 
         def write() -> None:
-            with working(), _or_exit():
+            with working(), or_exit():
                 if compacts:
                     self._unlist_files(dropped)
                 else:
@@ -228,9 +204,9 @@ class Storage:
                 self._write_rows(snapshot, after)
                 self.manifest.current_seq = snapshot.seq
                 self.manifest.save()
-                if log:
-                    log.close_and_delete()
-                lite.remove_logs(str(self.folder / "wal"), next_log - 1)
+                if (logs := self.folder / "wal").exists():
+                    lite.remove_logs(str(logs), next_log - 1)
+                    sync(logs)  # Lite would replay them if they came back
                 lite.remove_unlisted_files(str(self.folder), self.manifest)
 
         self._flushing = _flusher.submit(write)
@@ -281,8 +257,7 @@ class Storage:
         path = next(each for each in paths if not each.exists())
         with pq.ParquetWriter(path, layout, use_dictionary=False, write_statistics=False) as file:
             yield file
-        for each in (path, *path.parents[:3]):
-            sync(each)
+        sync(path, *path.parents[:4])
         add = self.manifest.add_data_file if kind == "data" else self.manifest.add_delta_file
         add(partition, f"{kind}/{path.name}")
 
@@ -293,14 +268,6 @@ def _manifest(folder: Path, schema: Schema) -> Any:
         if not manifest.has_partition(name := f"{lite.PARTITION_KEY_BUCKET_PREFIX}{number}"):
             manifest.add_partition(name)
     return manifest
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _live(key: str, rows: list[pa.Table], deleted: list[pa.Table]) -> tuple[list[np.ndarray], int]:

@@ -213,6 +213,19 @@ def giving_up(condition: Callable[[float], bool]) -> Iterator[None]:
         _gives_up.reset(token)
 
 
+_headers: ContextVar[tuple[tuple[str, str], ...]] = ContextVar("headers", default=())
+
+
+@contextmanager
+def without_syncs() -> Iterator[None]:
+    """Let the embedded engine answer before its log is on the disk."""
+    token = _headers.set((("pgmilvus-sync", "later"),))
+    try:
+        yield
+    finally:
+        _headers.reset(token)
+
+
 class _Backoff:
     """The pauses between the tries of one call."""
 
@@ -282,7 +295,7 @@ class Transport:
         self, method: str, request: Message, database: str = "", timeout: float | None = None
     ) -> Message:
         path, decode = _method(method)
-        metadata: tuple[tuple[str, str], ...] = self._credentials
+        metadata = self._credentials + _headers.get()
         if database:
             if not (database.isascii() and database.isprintable()):
                 raise MilvusError(Fault.NO_DATABASE, database)
