@@ -61,7 +61,8 @@ def main(folder: Path, address: str) -> None:
         print(error, flush=True)
         sys.exit(1)
     gc.freeze()  # or each full collection would go through all that the libraries have made
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    # A service manager signals all processes at once, and a proxy needs its engine to the last.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN if socket else lambda *_: sys.exit())
     try:
         print("ready", port, flush=True)
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # nobody reads that pipe any more

@@ -2,6 +2,9 @@
 
 A connection is one task. A cancel request or a timeout cancels that task, and `Interrupt` turns the
 cancellation into an error for the client. The loss of the socket cancels it for good.
+
+A commit that can no longer be stopped runs to its end, and the client is told of it. If the
+connection is being terminated, that happens afterwards.
 """
 
 import asyncio
@@ -18,14 +21,16 @@ from proxy.errors import FatalError, SqlError, State, not_supported
 from proxy.pgtypes import DataRows
 from proxy.server.monitoring import Meter
 from proxy.server.parsing.parser import Lifted, Parser
-from proxy.server.stream import Stream
+from proxy.server.stream import SHUTDOWN, Stream
 from proxy.session.prepared import Columns, Formats, Prepared, Result, spread
 from proxy.session.session import Parsed, Portal, Session, check_described
-from proxy.session.settings import Settings, milliseconds
+from proxy.session.settings import milliseconds
+from proxy.session.state import SessionState
 from proxy.wire import backend, frontend
 from sqlparse_ext.statements import Statement
 
 _IDLE_SETTING = "idle_in_transaction_session_timeout"
+_PARTING_SECONDS = 1.0  # for the Sync that follows a commit's tag
 _STARTS_STATEMENT = {frontend.SimpleQuery, frontend.Parse, frontend.Bind, frontend.Execute}
 
 _log = logging.getLogger(__name__)
@@ -67,27 +72,37 @@ class Alarm:
 class Interrupt:
     """Inside `with`, an interruption cancels whatever is awaited and comes out as a SqlError."""
 
-    __slots__ = ("_active", "_cause", "_ceiling", "_seconds", "_settings", "_task", "alarm")
-
-    def __init__(self, task: asyncio.Task[None], settings: Settings, ceiling: float) -> None:
+    def __init__(self, task: asyncio.Task[None], session: SessionState, ceiling: float) -> None:
         self.alarm = Alarm(self._time_out)
+        self.is_fatal = False  # the connection is being terminated
         self._task = task
-        self._settings = settings
+        self._settings, self._transaction = session.settings, session.transaction
         self._ceiling = self._seconds = ceiling or math.inf
         self._active = False
         self._cause: str | None = None
 
     def cancel(self, cause: str = "user request") -> None:
-        if self._active and self._cause is None:
+        if self._active and self._cause is None and not self._transaction.is_committed:
             self._cause = cause
             self._task.cancel()
+
+    def terminate(self) -> bool:
+        """Make the running statement the last. False if there is none, or it asks for that."""
+        self.is_fatal = True
+        if is_running := self._active and asyncio.current_task() is not self._task:
+            self.cancel()
+        return is_running
+
+    def check_not_fatal(self) -> None:
+        if self.is_fatal:
+            raise FatalError(State.ADMIN_SHUTDOWN, SHUTDOWN) from None
 
     def _time_out(self) -> None:
         is_ours = self._seconds == self._ceiling
         self.cancel("statement timeout" + " (limits.statement_seconds)" * is_ours)
 
     def __enter__(self) -> None:
-        self._active = True
+        self._active, self._transaction.is_committed = True, False
         timeout = self._settings.statement_timeout
         self._seconds = timeout if 0 < timeout < self._ceiling else self._ceiling
         self.alarm.set(time.monotonic() + self._seconds)
@@ -96,6 +111,7 @@ class Interrupt:
         cause, self._cause, self._active = self._cause, None, False
         # If the connection was lost as well, that cancellation goes on.
         if cause and self._task.uncancel() == 0 and kind is asyncio.CancelledError:
+            self.check_not_fatal()
             raise SqlError(State.QUERY_CANCELED, f"canceling statement due to {cause}") from None
 
 
@@ -104,7 +120,7 @@ class Dialogue:
         self._limits = limits = session.context.config.limits
         self.session, self.context, self._parser = session, session.context, parser
         self.cancel_key, self.connected = secrets.token_bytes(4), datetime.now(UTC)
-        self.interrupt = Interrupt(stream.task, session.context.settings, limits.statement_seconds)
+        self.interrupt = Interrupt(stream.task, session.context, limits.statement_seconds)
         self.idle = True  # between cycles: nothing has been asked since ReadyForQuery
         self.stream = stream
         self._transaction = session.context.transaction
@@ -123,6 +139,7 @@ class Dialogue:
                 if handle := _HANDLERS.get(type(message)):  # COPY data after an error is dropped
                     self.idle = False
                     if type(message) in _STARTS_STATEMENT:
+                        self.interrupt.check_not_fatal()
                         self._transaction.start_statement()
                     await handle(self, message)
                 del message  # an idle connection is not to keep it
@@ -139,6 +156,14 @@ class Dialogue:
         self._draining = True
         if self.idle and not self._transaction.in_block:
             self.stream.dismiss()
+
+    def terminate(self) -> None:
+        """End the connection, as soon as the client knows what has become of its statement."""
+        if self.interrupt.terminate():
+            asyncio.get_running_loop().call_later(_PARTING_SECONDS, self.terminate)
+        elif not self.stream.task.done():
+            self.stream.terminate()
+            self.stream.task.cancel()  # now, or it could begin a commit before it hears of that
 
     async def close(self) -> None:
         self.interrupt.alarm.close()
@@ -157,7 +182,9 @@ class Dialogue:
             self.stream.send(backend.parameter_status(name, value))
         self.stream.send(backend.ready_for_query(self._transaction.status))
         self.idle, self.context.query = True, ""
-        if self._transaction.in_block:
+        if self.interrupt.is_fatal:
+            self.stream.dismiss()
+        elif self._transaction.in_block:
             own = milliseconds(self.context.settings[_IDLE_SETTING]) / 1000
             times = filter(None, (own, self._limits.idle_in_transaction_seconds))
             self._idle_alarm.set(time.monotonic() + min(times, default=float("inf")))
@@ -177,16 +204,18 @@ class Dialogue:
         if not statements:
             self.stream.send(backend.EMPTY_QUERY_RESPONSE)
             if not self._transaction.in_block:
-                await self._transaction.commit()
+                with self.interrupt:
+                    await self._transaction.commit()
         for statement in statements:
+            self.interrupt.check_not_fatal()
             started, count = time.monotonic(), 0
             try:
                 with self.interrupt:
+                    if statement is not statements[0] and self.stream.should_yield():
+                        await self.stream.flush()
                     tag, count = await self._run_whole(await self._portal_for(statement))
                     if statement is statements[-1] and not self._transaction.in_block:
                         await self._transaction.commit()  # so that no tag precedes its failure
-                    elif self.stream.should_yield():
-                        await self.stream.flush()
             finally:
                 self._measure(statement.text, started, count)
             self.stream.send(backend.command_complete(tag))

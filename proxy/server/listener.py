@@ -176,7 +176,7 @@ class Registry:
             return None
         owner = dialogue.context.user
         if owner == user:
-            (dialogue.stream.terminate if terminate else dialogue.interrupt.cancel)()
+            (dialogue.terminate if terminate else dialogue.interrupt.cancel)()
         return owner
 
 
@@ -213,7 +213,7 @@ class Listener:
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=self._limits.drain_seconds)
         for dialogue in self._registry.dialogues.values():
-            dialogue.stream.terminate()
+            dialogue.terminate()
         while self._tasks:
             await asyncio.wait(self._tasks)
         await self._parser.close()

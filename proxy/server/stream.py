@@ -64,7 +64,7 @@ class Tls:
         return self.pending()
 
 
-_SHUTDOWN = "terminating connection due to administrator command"
+SHUTDOWN = "terminating connection due to administrator command"
 _READ_AHEAD = 256 * 1024
 _WRITE_BATCH = 64 * 1024
 _MESSAGES_PER_YIELD = 32
@@ -193,13 +193,13 @@ class Stream(asyncio.Protocol):
                 case _:
                     raise SqlError(State.PROTOCOL_VIOLATION, "unexpected message during COPY")
 
-    def dismiss(self, sqlstate: str = State.ADMIN_SHUTDOWN, why: str = _SHUTDOWN) -> None:
+    def dismiss(self, sqlstate: str = State.ADMIN_SHUTDOWN, why: str = SHUTDOWN) -> None:
         """Take no more messages, and end the connection once the client has all its answers."""
         self.send(backend.error_response(SqlError(sqlstate, why), "FATAL"))
         self.decoder = Decoder(0)
         self._hang_up()
 
-    def terminate(self, sqlstate: str = State.ADMIN_SHUTDOWN, why: str = _SHUTDOWN) -> None:
+    def terminate(self, sqlstate: str = State.ADMIN_SHUTDOWN, why: str = SHUTDOWN) -> None:
         self.dismiss(sqlstate, why)
         self.close()
 

@@ -51,6 +51,7 @@ class Transaction:
     _received: float = field(default_factory=time.time)
     _started: float | None = None
     is_cancelled: bool = False  # but that has been put off
+    is_committed: bool = False  # by the running statement, which nothing may fail any more
 
     @property
     def in_block(self) -> bool:
@@ -82,6 +83,7 @@ class Transaction:
     async def commit(self) -> None:
         try:
             while self._participants:
+                self.is_committed = self._participants[0].commit_order > 0
                 await self._participants[0].commit()
                 del self._participants[0]
         finally:

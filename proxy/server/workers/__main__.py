@@ -19,6 +19,12 @@ from proxy.server.workers.worker import READY, serving
 from proxy.session.shared_memory import SharedMemory
 
 
+def _give_signs_of_life() -> None:
+    with suppress(BrokenPipeError):  # the supervisor was killed
+        os.write(sys.stdout.fileno(), b"stopping\n")
+    asyncio.get_running_loop().call_later(1, _give_signs_of_life)
+
+
 async def _work(worker: int, memory: int, *listening: int) -> None:
     loop, orders = asyncio.get_running_loop(), asyncio.StreamReader()
     pipe, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(orders), sys.stdin)
@@ -34,6 +40,7 @@ async def _work(worker: int, memory: int, *listening: int) -> None:
         with suppress(EOFError):
             while True:
                 adopt(await read_frame(orders))
+        _give_signs_of_life()
     setup.addresses[worker].unlink(missing_ok=True)
     with suppress(OSError):  # the last one out, in case the supervisor was killed
         setup.addresses[worker].parent.rmdir()

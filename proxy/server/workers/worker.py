@@ -12,7 +12,7 @@ import sys
 import tempfile
 from asyncio.subprocess import Process
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -41,7 +41,7 @@ Adopt = Callable[[Policy], None]
 _YOUNG_OBJECTS = 10_000  # more than a batch of rows, or the searches in flight, keep alive
 READY = "ready"
 _RESTARTS = 6  # that fail in a row, before the whole proxy gives up
-_GRACE_SECONDS = 30  # beyond the time for draining
+_SILENT_SECONDS = 30  # before a worker that is stopping counts as hung
 
 _log = logging.getLogger(__name__)
 
@@ -155,8 +155,13 @@ class _Child:
     async def stop(self) -> None:
         for each in self._sockets:
             each.close()
-        seconds = self._setup.config.limits.drain_seconds + _GRACE_SECONDS
-        await processes.stop(self._name, self._process, seconds)
+        if (process := self._process) and process.stdin and process.stdout:
+            process.stdin.close()
+            # A commit may take any time to finish. Meanwhile the worker gives signs of life.
+            with suppress(TimeoutError):
+                while await asyncio.wait_for(process.stdout.readline(), _SILENT_SECONDS):
+                    pass
+            await processes.stop(self._name, process, _SILENT_SECONDS * process.stdout.at_eof())
 
 
 @asynccontextmanager
