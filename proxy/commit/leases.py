@@ -1,19 +1,21 @@
 """Leases, by which the proxies in front of one Milvus take turns at a table or an advisory lock.
 
-A lease is a claim in the system collection that expires on Milvus's clock. To take one, a worker
-writes a claim that *holds*, and reads all claims on the subject. If no other proxy's holds, the
-lease is ours. Otherwise it leaves a claim that *waits*, and tries again once the way is clear.
-The workers of one proxy do not stand in each other's way here, as their locks keep them apart.
+To take a lease, a worker writes a claim that holds, and reads all claims on the subject. If no
+other proxy's is in the way, its *turn* begins. Otherwise it leaves a claim that waits, and tries
+again once those who came before it are done. The workers of one proxy do not stand in each other's
+way here, as their locks keep them apart.
 
-A lease is kept and renewed until another proxy waits for it, so a proxy that is alone pays nothing
-for a write. Transactions then have to leave it. Those that came for rows hold it *softly*: they
-lose it after `PATIENCE_SECONDS`, as their commit takes it again and checks the rows. A *firm* hold,
-that of a commit or an explicit lock, is never taken away.
+A turn goes on until another proxy waits, so a proxy that is alone pays nothing for a write. Then
+no further transaction is let in, and the turn ends with the last one. Those that came for rows
+hold it *softly*: they lose it after `PATIENCE_SECONDS`, as their commit takes it again and checks
+the rows. A *firm* hold, that of a commit or an explicit lock, is never taken away.
 
-A claim that *commits* never expires. It keeps other proxies out while a journal is unfinished.
+One task makes all calls, in rounds: it ends the turns that are over, writes and renews our claims,
+and reads everyone's. A transaction only looks at what that task has left in memory.
 """
 
 import asyncio
+import contextvars
 import math
 import secrets
 import time
@@ -21,10 +23,11 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal
+from functools import partial
 
-import msgspec
-
+from proxy.commit.claims import Terms as Terms
+from proxy.commit.claims import new_timestamp, terms_of
+from proxy.commit.claims import table_subject as table_subject
 from proxy.errors import SqlError, State
 from proxy.milvus.engine import Engine
 from proxy.milvus.system import Claim, SystemCollection
@@ -33,38 +36,16 @@ from proxy.milvus.transport import Fault, MilvusError
 PATIENCE_SECONDS = 5.0
 # The rest of a lease's time is for calls that are on their way, and for jumps of Milvus's clock.
 TRUSTED_PART, _RENEWED_PART = 0.6, 0.2
-_LEAST_TURN_SECONDS = 0.05
-_BUSY_SECONDS = 0.1
-_CONTESTED_POLL, _ACTIVE_POLL, _IDLE_POLL = 0.01, 0.2, 1.0
+_SHORTEST_TURN, _LONGEST_TURN = 0.05, 1.0  # that is granted although others wait
+_BUSY_SECONDS = 0.1  # that a holder has to leave, before those who do not wait are refused
+_QUEUE_SECONDS = 2.0  # that a free lease is left to an earlier waiter, who may have stopped
+_CONTEST_SECONDS, _ACTIVE_SECONDS = 1.0, 5.0  # for which a contest, and a use, count as recent
+_WAITING_PAUSE, _ACTIVE_PAUSE, _IDLE_PAUSE = 0.01, 0.2, 1.0
+_MISSES = 3
 _PARTING_SECONDS = 2.0
-_LOGICAL_BITS = 18
 
-
-class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The value of a claim. Times are Milvus's, in milliseconds."""
-
-    state: Literal["holds", "waits", "commits"]
-    proxy: str
-    expires: int = 0
-    since: int = 0  # when it began to wait
-    holding: frozenset[str] = frozenset()  # the firm holds of the transactions that wait
-    busy: bool = False  # it has been asked for, and is still in use
-
-    def claim(self, subject: str, owner: str) -> Claim:
-        return Claim(subject, owner, msgspec.json.encode(self).decode())
-
-
-def terms_of(claim: Claim) -> Terms:
-    try:
-        return msgspec.json.decode(claim.value, type=Terms)
-    except msgspec.DecodeError:
-        message = f'the claim "{claim.key}" in the system collection has an unknown format'
-        hint = "A newer pgmilvus may have written it."
-        raise SqlError(State.OBJECT_NOT_IN_PREREQUISITE_STATE, message, hint=hint) from None
-
-
-def table_subject(table: str) -> str:
-    return f"table {table}"
+# Unlike `time.monotonic`, this runs on while the machine sleeps, as Milvus's clock does.
+_clock = partial(time.clock_gettime, getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
 def lease_lost(subject: str) -> SqlError:
@@ -80,21 +61,58 @@ def lease_lost(subject: str) -> SqlError:
 class Hold:
     """One transaction's use of a lease."""
 
-    _lease: "_Lease"
-    claim: Claim
+    _turn: "_Turn"
     is_firm: bool
 
     @property
+    def claim(self) -> Claim:
+        return self._turn.claim
+
+    @property
     def is_valid(self) -> bool:
-        held = self._lease.held
-        return held is not None and held.owner == self.claim.owner
+        return self._turn.is_valid
 
     def release(self) -> None:
-        lease = self._lease
-        lease.holds.discard(self)
-        lease.used_at = time.monotonic()
-        if lease.leaving_since and not lease.holds:
-            lease.wake()
+        turn = self._turn
+        turn.holds.discard(self)
+        turn.used_at = _clock()
+        if turn.used_at >= turn.closes_at and not turn.holds:
+            turn.wake()
+
+
+@dataclass(eq=False, slots=True)
+class _Turn:
+    """The time for which a worker has a lease without a break."""
+
+    claim: Claim
+    wake: Callable[[], None]
+    valid_until: float
+    granted_until: float  # it stays open so long, whoever waits
+    used_at: float
+    holds: set[Hold] = field(default_factory=set)
+    wanted_at: float = math.inf  # when another proxy was first seen waiting
+    asked: int = 0  # the latest `since` of those who wait
+
+    @property
+    def is_valid(self) -> bool:
+        return _clock() < self.valid_until
+
+    @property
+    def closes_at(self) -> float:
+        """From then on, no transaction is let in."""
+        return max(self.wanted_at, self.granted_until)
+
+    @property
+    def is_open(self) -> bool:
+        return _clock() < min(self.valid_until, self.closes_at)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.holds) and _clock() > self.wanted_at + _BUSY_SECONDS
+
+    def grant(self, is_firm: bool) -> Hold:
+        self.holds.add(hold := Hold(self, is_firm))
+        return hold
 
 
 @dataclass(eq=False, slots=True)
@@ -103,67 +121,56 @@ class _Waiter:
     is_firm: bool
     holding: Collection[str]
     waits: bool
+    since: int = 0  # the timestamp of its first round
 
 
 @dataclass(eq=False, slots=True)
 class _Lease:
-    """Times other than `since` are those of `time.monotonic`."""
+    """A subject that a worker has its turn at, or waits for."""
 
     subject: str
     keep_seconds: float
     on_taken: Callable[[int], None]
-    wake: Callable[[], None]
-    holds: set[Hold] = field(default_factory=set)
-    waiters: list[_Waiter] = field(default_factory=list)
-    claim: Claim | None = None  # the one that Milvus has of us
-    terms: Terms | None = None
-    written_at: float = -math.inf
-    deadline: float = -math.inf  # until when the lease is surely ours
-    is_clear: bool = True  # nobody was seen in the way, so the next claim is to hold
-    since: int = 0
-    used_at: float = 0.0
-    turn_ends: float = 0.0
-    leaving_since: float = 0.0  # another proxy waits, so no transaction is let in
+    is_clear: bool  # nobody was seen in the way, so the next claim is to hold
+    turn: _Turn | None = None
+    queue: list[_Waiter] = field(default_factory=list)
+    claim: Claim | None = None  # the one that Milvus may have of us
+    terms: Terms | None = None  # those last written, but for their expiry
+    free_at: float = math.inf  # since when no other proxy has been seen holding it
+    misses: int = 0  # claims in a row that were too old by the time they had been read back
 
     @property
-    def held(self) -> Claim | None:
-        return self.claim if time.monotonic() < self.deadline else None
+    def waiters(self) -> list[_Waiter]:
+        return [each for each in self.queue if not each.granted.done()]
 
-    def grant(self, is_firm: bool) -> Hold:
-        assert self.claim
-        self.holds.add(hold := Hold(self, self.claim, is_firm))
-        return hold
+    @property
+    def since(self) -> int:
+        return min((each.since for each in self.waiters if each.since), default=0)
 
     def admit_waiters(self) -> None:
-        for waiter in self.waiters:
-            if not waiter.granted.done():
-                waiter.granted.set_result(self.grant(waiter.is_firm))
-
-    def refuse(self, waiters: Iterable[_Waiter], error: SqlError) -> None:
-        for waiter in waiters:
-            if not waiter.granted.done():
-                own = SqlError(error.sqlstate, error.message, detail=error.detail, hint=error.hint)
-                waiter.granted.set_exception(own)
+        if self.turn and self.turn.is_valid:
+            for waiter in self.waiters:
+                waiter.granted.set_result(self.turn.grant(waiter.is_firm))
 
     def refuse_impatient(self, user: str) -> None:
         error = SqlError(State.LOCK_NOT_AVAILABLE, f"{self.subject} is in use by {user}")
-        self.refuse((each for each in self.waiters if not each.waits), error)
+        _refuse((each for each in self.waiters if not each.waits), error)
 
 
 class Leases:
     """The leases that one worker takes in one database, with one set of credentials."""
 
     def __init__(self, engine: Engine, database: str, proxy: str, seconds: float) -> None:
-        self._engine = engine
-        self._claims = SystemCollection(engine, database)
+        self._engine, self._database = engine, database
+        self._claims = SystemCollection(engine, database, creates=False)
         self._proxy = proxy
         self._seconds = seconds
         self._leases: dict[str, _Lease] = {}
-        self._withdrawn: list[Claim] = []  # still to be deleted
-        self._contested_at = -math.inf
+        self._withdrawn: set[Claim] = set()  # still to be deleted
+        self._renewed_at = self._contested_at = -math.inf
         self._woken = asyncio.Event()
         self._keeper: asyncio.Task[None] | None = None
-        engine.transport.before_closing.append(self._close)
+        engine.transport.before_closing.append(self.close)
 
     async def hold(
         self,
@@ -177,18 +184,19 @@ class Leases:
     ) -> Hold:
         """Wait for a lease. `holding` has the subjects of the caller's firm holds.
 
-        Without `waits`, a lease that another proxy is using gives 55P03. `on_taken` is called with
-        Milvus's timestamp whenever the lease comes to this worker.
+        Without `waits`, a lease that another proxy is using gives 55P03. It is kept for
+        `keep_seconds` after its last use. Whenever it comes to this worker, `on_taken` is called
+        with a timestamp that is past all writes of the earlier holders.
         """
         if (lease := self._leases.get(subject)) is None:
-            lease = self._leases[subject] = _Lease(subject, keep_seconds, on_taken, self._woken.set)
-        if lease.held and not lease.leaving_since:
-            return lease.grant(is_firm)
+            is_clear = _clock() > self._contested_at + _CONTEST_SECONDS
+            lease = self._leases[subject] = _Lease(subject, keep_seconds, on_taken, is_clear)
+        if lease.turn and lease.turn.is_open:
+            return lease.turn.grant(is_firm)
+        if not lease.waiters:
+            self._wake()
         waiter = _Waiter(asyncio.get_running_loop().create_future(), is_firm, holding, waits)
-        lease.waiters.append(waiter)
-        if self._keeper is None or self._keeper.done():
-            self._keeper = asyncio.create_task(self._keep())
-        self._woken.set()
+        lease.queue.append(waiter)
         try:
             return await waiter.granted
         except asyncio.CancelledError:
@@ -196,203 +204,249 @@ class Leases:
                 waiter.granted.result().release()
             raise
         finally:
-            lease.waiters.remove(waiter)
+            lease.queue.remove(waiter)
+
+    async def close(self) -> None:
+        """Give up all leases, so that nobody has to wait for them to expire."""
+        if self._keeper:
+            self._keeper.cancel()
+            await asyncio.wait([self._keeper])
+        for lease in list(self._leases.values()):
+            self._leave(lease)
+        with suppress(SqlError, TimeoutError):
+            await asyncio.wait_for(self._delete_withdrawn(), _PARTING_SECONDS)
+
+    def _wake(self) -> None:
+        self._woken.set()
+        if self._keeper is None or self._keeper.done():
+            # It outlives the statement that starts it, so it must not inherit that one's context.
+            self._keeper = asyncio.create_task(self._keep(), context=contextvars.Context())
 
     async def _keep(self) -> None:
         while self._leases or self._withdrawn:
             self._woken.clear()
             try:
-                await self._poll()
+                await self._round()
             except SqlError as error:
                 self._fail(error)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._woken.wait(), self._pause())
+                async with asyncio.timeout(self._pause()):
+                    await self._woken.wait()
 
     def _pause(self) -> float:
-        now = time.monotonic()
-        if now < self._contested_at + 1:
-            return _CONTESTED_POLL
-        leases = self._leases.values()
-        is_active = any(each.holds or each.waiters or now < each.used_at + 5 for each in leases)
-        return min(_ACTIVE_POLL if is_active else _IDLE_POLL, self._seconds * _RENEWED_PART)
+        """Short after a contest, and longer as that recedes."""
+        now, turns = _clock(), [each.turn for each in self._leases.values()]
+        is_idle = all(t and not t.holds and now > t.used_at + _ACTIVE_SECONDS for t in turns)
+        shortest = _SHORTEST_TURN if all(turns) else _WAITING_PAUSE
+        longest = min(_IDLE_PAUSE if is_idle else _ACTIVE_PAUSE, self._seconds * _RENEWED_PART / 2)
+        return min(max(shortest, (now - self._contested_at) / 10), longest)
 
-    def _fail(self, error: SqlError) -> None:
-        if isinstance(error, MilvusError) and error.fault is Fault.FORBIDDEN:
-            error.detail = "Proxies take turns at writing through leases, which are kept there."
-            error.hint = (
-                "Grant that privilege, as GRANT INSERT, UPDATE or DELETE does. "
-                "If no other proxy writes to this Milvus, set milvus.only_writer = true."
-            )
-        self._withdrawn.clear()  # they expire
+    async def _round(self) -> None:
         for lease in list(self._leases.values()):
-            lease.refuse(lease.waiters, error)
-            if not lease.held:
-                del self._leases[lease.subject]
-
-    async def _poll(self) -> None:
-        """Bring our claims up to date, read everyone's, and act on them."""
-        for lease in list(self._leases.values()):
-            self._leave_if_due(lease)
-        withdrawn, self._withdrawn = self._withdrawn, []
-        await self._claims.delete(withdrawn)
+            if self._is_over(lease):
+                self._leave(lease)
+        await self._delete_withdrawn()
         if not (leases := list(self._leases.values())):
             return
-        started = time.monotonic()
-        timestamp = (await self._engine.transport.look_up("AllocTimestamp")).timestamp
-        now = timestamp >> _LOGICAL_BITS
-        if changed := [each for each in leases if self._restate(each, started, now)]:
-            await self._claims.write(*(each.claim for each in changed if each.claim))
-        for lease in changed:
-            if lease.held:  # a renewal that came too late revives nothing
-                lease.deadline = started + self._seconds * TRUSTED_PART
-        found = await self._claims.read([each.subject for each in leases])
-        others = self._of_others(found, now)
+        started, timestamp = _clock(), await new_timestamp(self._engine)
+        await self._write_claims(leases, started, timestamp)
+        await self._delete_withdrawn()
+        found = await self._claims.read(each.subject for each in leases)
+        keys, others = {each.key for each in found}, self._of_others(found, timestamp)
         for lease in leases:
-            if lease.claim and lease.claim not in found:
-                lease.deadline = 0.0  # another has taken it for expired
-            if lease.held:
-                self._as_holder(lease, others[lease.subject])
-            elif lease.deadline == -math.inf and lease.terms:
+            if lease.claim is None:
+                continue
+            if lease.claim.key not in keys:  # another has found it expired
+                self._miss(lease)
+            elif lease.turn:
+                self._as_holder(lease, lease.turn, others[lease.subject])
+            else:
                 await self._as_waiter(lease, others[lease.subject], started, timestamp)
 
-    def _leave_if_due(self, lease: _Lease) -> None:
-        now = time.monotonic()
-        if lease.held and lease.leaving_since:
-            if lease.holds and now < lease.leaving_since + PATIENCE_SECONDS:
-                return
-            if any(each.is_firm for each in lease.holds):
-                # Their transactions may be waiting for the very ones that are kept out.
-                lease.leaving_since, lease.turn_ends = 0.0, now + PATIENCE_SECONDS
-                lease.admit_waiters()
-                return
-            lease.is_clear = False
-        elif lease.held:
-            if lease.holds or now < lease.used_at + lease.keep_seconds:
-                return
-        elif lease.waiters and lease.deadline == -math.inf:
-            return
-        self._withdraw(lease)
-        lease.holds.clear()
-        lease.deadline, lease.leaving_since, lease.since = -math.inf, 0.0, 0
-        if not lease.waiters and now > self._contested_at + 1:
-            del self._leases[lease.subject]
-
-    def _withdraw(self, lease: _Lease) -> None:
-        if lease.claim:
-            self._withdrawn.append(lease.claim)
-        lease.claim = lease.terms = None
-
-    def _restate(self, lease: _Lease, started: float, now: int) -> bool:
-        """Word the claim that a lease needs now. True if that has to be written."""
-        lease.since = lease.since or (now if lease.waiters else 0)
-        if lease.held:
-            is_busy = 0 < lease.leaving_since < started - _BUSY_SECONDS
-            terms = Terms("holds", self._proxy, busy=is_busy or lease.turn_ends > started + 1)
-        elif not lease.waiters or lease.deadline != -math.inf:
+    def _is_over(self, lease: _Lease) -> bool:
+        if (turn := lease.turn) is None:
+            return not lease.waiters
+        if not turn.is_valid:
+            return True
+        if (now := _clock()) < turn.closes_at:
+            return not turn.holds and now >= turn.used_at + lease.keep_seconds
+        if turn.holds and now < turn.closes_at + PATIENCE_SECONDS:
             return False
-        elif lease.is_clear:
-            terms = Terms("holds", self._proxy)
-        else:
-            holding = frozenset(name for each in lease.waiters for name in each.holding)
-            terms = Terms("waits", self._proxy, since=lease.since, holding=holding)
-        if terms == lease.terms and started < lease.written_at + self._seconds * _RENEWED_PART:
+        if any(each.is_firm for each in turn.holds):
+            # Their transactions may be waiting for the very ones that are kept out.
+            turn.granted_until = now + PATIENCE_SECONDS
+            lease.admit_waiters()
             return False
-        # Others delete what has expired, so each attempt to hold has a key of its own.
-        if lease.terms and lease.terms.state != terms.state:
-            self._withdraw(lease)
-        owner = lease.claim.owner if lease.claim else secrets.token_hex(8)
-        dated = msgspec.structs.replace(terms, expires=now + int(self._seconds * 1000))
-        lease.claim, lease.terms, lease.written_at = (
-            dated.claim(lease.subject, owner),
-            terms,
-            started,
-        )
+        lease.is_clear, self._contested_at = False, now
         return True
 
-    def _of_others(self, claims: list[Claim], now: int) -> dict[str, list[Terms]]:
-        """By subject, the claims of other proxies that had not expired at that time."""
+    def _leave(self, lease: _Lease) -> None:
+        """End the turn and withdraw the claim. Any waiters start anew."""
+        if lease.turn:
+            lease.turn.valid_until = -math.inf
+        if lease.claim:
+            self._withdrawn.add(lease.claim)
+        lease.turn = lease.claim = lease.terms = None
+        lease.free_at = math.inf
+        if not lease.waiters:
+            del self._leases[lease.subject]
+
+    async def _delete_withdrawn(self) -> None:
+        try:
+            await self._claims.delete(self._withdrawn)
+        except SqlError:
+            self._withdrawn.clear()  # they will expire
+            raise
+        self._withdrawn.clear()
+
+    async def _write_claims(self, leases: list[_Lease], started: float, timestamp: int) -> None:
+        """Write those that have changed. When it is time to renew them, one call has all."""
+        is_due = started >= self._renewed_at + self._seconds * _RENEWED_PART
+        written: dict[_Lease, Terms] = {}
+        for lease in leases:
+            if (terms := self._terms(lease, timestamp)) and (is_due or terms != lease.terms):
+                # Others delete what has expired, so each attempt to hold has a key of its own.
+                if lease.claim and lease.terms and lease.terms.state != terms.state:
+                    self._withdrawn.add(lease.claim)
+                    lease.claim = None
+                owner = lease.claim.owner if lease.claim else secrets.token_hex(8)
+                lease.claim = terms.lasting(self._seconds, timestamp).claim(lease.subject, owner)
+                written[lease] = terms
+        if written:
+            # A mere renewal must not bring back a collection that is being dropped.
+            creates = any(each.waiters for each in written)
+            claims = SystemCollection(self._engine, self._database, creates=creates)
+            await claims.write(*(each.claim for each in written if each.claim))
+        for lease, terms in written.items():
+            if terms.state == "waits" and terms != lease.terms:
+                self._contested_at = _clock()
+            lease.terms = terms
+            if lease.turn and lease.turn.is_valid:  # a renewal that came too late revives nothing
+                lease.turn.valid_until = started + self._seconds * TRUSTED_PART
+        if is_due:
+            self._renewed_at = started
+
+    def _terms(self, lease: _Lease, timestamp: int) -> Terms | None:
+        """Those of the claim that a lease needs now, if it needs any."""
+        for waiter in (waiters := lease.waiters):
+            waiter.since = waiter.since or timestamp
+        if turn := lease.turn:
+            busy = lease.terms.busy if lease.terms else 0
+            if turn.is_busy and turn.asked > busy:
+                busy = timestamp
+            return Terms("holds", self._proxy, busy=busy) if turn.is_valid else None
+        if not waiters:
+            return None
+        if lease.is_clear:
+            return Terms("holds", self._proxy)
+        holding = frozenset(name for each in waiters for name in each.holding)
+        return Terms("waits", self._proxy, since=lease.since, holding=holding)
+
+    def _of_others(self, claims: list[Claim], timestamp: int) -> dict[str, list[Terms]]:
+        """By subject, the standing claims of other proxies. Expired ones are to be deleted."""
         others = defaultdict(list)
         for claim in claims:
             terms = terms_of(claim)
-            if terms.state != "commits" and terms.expires < now:
-                self._withdrawn.append(claim)
+            if not terms.stands_at(timestamp):
+                self._withdrawn.add(claim)
             elif terms.proxy != self._proxy:
                 others[claim.subject].append(terms)
         return others
 
-    def _as_holder(self, lease: _Lease, others: list[Terms]) -> None:
-        now = time.monotonic()
+    def _as_holder(self, lease: _Lease, turn: _Turn, others: list[Terms]) -> None:
         if not others:
-            lease.leaving_since = lease.turn_ends = 0.0
+            turn.wanted_at = math.inf
             lease.admit_waiters()
             return
-        if lease.terms and lease.terms.busy:
+        if turn.wanted_at == math.inf:
+            turn.wanted_at = self._contested_at = _clock()
+        turn.asked = max(each.since for each in others)
+        if turn.is_busy:
             lease.refuse_impatient("other transactions")
-        else:
-            self._contested_at = now
-        if now >= lease.turn_ends and not lease.leaving_since:
-            lease.leaving_since = now
+        elif not (turn.holds or turn.is_open):
             self._woken.set()
 
     async def _as_waiter(
         self, lease: _Lease, others: list[Terms], started: float, timestamp: int
     ) -> None:
-        assert lease.terms
+        if not (lease.terms and (since := lease.since)):
+            self._leave(lease)  # its waiters have gone, and any new ones need a new claim
+            return
         holders = [each for each in others if each.state == "holds"]
         committers = {each.proxy for each in others if each.state == "commits"}
-        if lease.terms.state == "holds" and not (holders or committers):
-            now = time.monotonic()
-            lease.deadline = lease.written_at + self._seconds * TRUSTED_PART
-            # A turn lasts as long as it takes to pass the lease on.
-            lease.used_at, lease.turn_ends = (
-                now,
-                now + min(1, max(_LEAST_TURN_SECONDS, now - started)),
-            )
-            lease.on_taken(timestamp)
-            if lease.held:
-                lease.admit_waiters()
-            return
-        is_patient = (timestamp >> _LOGICAL_BITS) < lease.since + PATIENCE_SECONDS * 1000
-        own = lease.since, self._proxy
-        is_behind = is_patient and any((each.since, each.proxy) < own for each in others)
-        lease.is_clear = not (holders or committers or is_behind)
-        if lease.is_clear or lease.terms.state == "holds":
-            self._woken.set()
+        lease.free_at = math.inf if holders or committers else min(lease.free_at, _clock())
+        is_first = all(each.since > since for each in others)
+        lease.is_clear = _clock() >= lease.free_at + (0 if is_first else _QUEUE_SECONDS)
+        is_attempt = lease.terms.state == "holds"
+        if is_attempt and lease.is_clear:
+            await self._take(lease, others, started)
+        elif is_attempt or lease.is_clear:
+            self._woken.set()  # to write the other kind of claim
         for proxy in committers - {each.proxy for each in holders}:
-            lease.refuse(lease.waiters, _unfinished(lease.subject, proxy))
-        if busy := next((each for each in holders if each.busy), None):
+            _refuse(lease.waiters, _unfinished(lease.subject, proxy))
+        if busy := next((each for each in holders if each.busy > since), None):
             lease.refuse_impatient(f"the proxy {busy.proxy}")
-            await self._break_deadlock(lease, timestamp >> _LOGICAL_BITS)
-        else:
-            self._contested_at = time.monotonic()
+            await self._break_deadlock(lease, timestamp)
 
-    async def _break_deadlock(self, lease: _Lease, now: int) -> None:
+    async def _take(self, lease: _Lease, others: list[Terms], started: float) -> None:
+        assert lease.claim
+        # The last holder may have written since this round began.
+        lease.on_taken(await new_timestamp(self._engine))
+        now = _clock()
+        if (valid_until := started + self._seconds * TRUSTED_PART) <= now:
+            self._miss(lease)
+            return
+        # A turn is worth as much time as it takes to pass the lease on.
+        granted_until = now + min(max(_SHORTEST_TURN, now - started), _LONGEST_TURN)
+        lease.turn = _Turn(lease.claim, self._woken.set, valid_until, granted_until, now)
+        lease.misses = 0
+        lease.admit_waiters()
+        self._as_holder(lease, lease.turn, others)
+
+    def _miss(self, lease: _Lease) -> None:
+        lease.misses += 1
+        if lease.misses >= _MISSES:
+            message = f"Milvus answers too slowly to keep a lease on {lease.subject}"
+            hint = "Raise milvus.lease_seconds, or set milvus.only_writer if that is true."
+            _refuse(lease.waiters, SqlError(State.SYSTEM_ERROR, message, hint=hint))
+        self._leave(lease)
+
+    async def _break_deadlock(self, lease: _Lease, timestamp: int) -> None:
         """Refuse a waiter if the lease's holders wait for it, and have done so for longer."""
-        for waiter in list(lease.waiters):
-            reached, newest = set(waiter.holding), set(waiter.holding)
+        own = lease.since, self._proxy
+        for waiter in lease.waiters:
+            reached = newest = set(waiter.holding) - {lease.subject}
             while newest:
-                waiting = [terms_of(each) for each in await self._claims.read(newest)]
-                earlier = (
-                    each
-                    for each in waiting
-                    if each.expires >= now
-                    and (each.since, each.proxy) <= (lease.since, self._proxy)
-                )
+                found = map(terms_of, await self._claims.read(newest))
+                earlier = (e for e in found if e.stands_at(timestamp) and (e.since, e.proxy) <= own)
                 newest = {name for each in earlier for name in each.holding} - reached
-                reached |= newest
+                reached = reached | newest
             if lease.subject in reached:
                 hint = "Run the transaction again."
-                error = SqlError(State.DEADLOCK_DETECTED, "deadlock detected", hint=hint)
-                lease.refuse([waiter], error)
+                _refuse([waiter], SqlError(State.DEADLOCK_DETECTED, "deadlock detected", hint=hint))
 
-    async def _close(self) -> None:
-        if self._keeper:
-            self._keeper.cancel()
-            await asyncio.wait([self._keeper])
-        for lease in self._leases.values():
-            self._withdraw(lease)
-        with suppress(SqlError, TimeoutError):
-            await asyncio.wait_for(self._claims.delete(self._withdrawn), _PARTING_SECONDS)
+    def _fail(self, error: SqlError) -> None:
+        """Pass a round's error to all waiters. Only turns that are in use go on."""
+        fault = error.fault if isinstance(error, MilvusError) else None
+        if fault is Fault.FORBIDDEN:
+            error.detail = "Proxies take turns at writing through leases, which are kept there."
+            error.hint = (
+                "Grant that privilege, as GRANT INSERT, UPDATE or DELETE does. "
+                "If no other proxy writes to this Milvus, set milvus.only_writer = true."
+            )
+        is_dropped = fault is Fault.NO_COLLECTION  # with every claim, so waiters start anew
+        for lease in list(self._leases.values()):
+            if not is_dropped:
+                _refuse(lease.waiters, error)
+            if is_dropped or not (lease.turn and lease.turn.holds):
+                self._leave(lease)
+
+
+def _refuse(waiters: Iterable[_Waiter], error: SqlError) -> None:
+    for waiter in waiters:
+        if not waiter.granted.done():
+            own = SqlError(error.sqlstate, error.message, detail=error.detail, hint=error.hint)
+            waiter.granted.set_exception(own)
 
 
 def _unfinished(subject: str, proxy: str) -> SqlError:

@@ -44,25 +44,20 @@ class Claim(NamedTuple):
 
 
 class SystemCollection:
-    """It is made and loaded when it is first needed. All its calls are safe to repeat."""
+    """It is loaded when it is first needed, and made if `creates`. Its calls are safe to repeat."""
 
-    def __init__(self, engine: Engine, database: str) -> None:
+    def __init__(self, engine: Engine, database: str, *, creates: bool = True) -> None:
+        self._mended = (Fault.NOT_LOADED, Fault.NO_COLLECTION) if creates else (Fault.NOT_LOADED,)
         self._transport = engine.transport
         self._database = database
 
     async def read(self, subjects: Iterable[str]) -> list[Claim]:
         """The claims on these subjects, with every one whose writing has been acknowledged."""
-        request = self._request(
-            "Query",
-            expr=f"{_SUBJECT.name} in {write_literal(list(subjects))}",
-            output_fields=[_KEY.name, _VALUE.name],
-            consistency_level=common_pb.Strong,
-        )
-        reply = await self._ensuring(lambda: self._ask("Query", request))
-        columns = {each.field_name: each.scalars.string_data.data for each in reply.fields_data}
-        keys = (each.rpartition("/") for each in columns.get(_KEY.name, ()))
-        rows = zip(keys, columns.get(_VALUE.name, ()), strict=True)
-        return [Claim(subject, owner, value) for (subject, _, owner), value in rows]
+        return await self._query(f"{_SUBJECT.name} in {write_literal(list(subjects))}")
+
+    async def read_all(self, prefix: str) -> list[Claim]:
+        """Those on every subject that starts with these letters."""
+        return await self._query(f"{_SUBJECT.name} like {write_literal(f'{prefix}%')}")
 
     async def write(self, *claims: Claim) -> None:
         request = self._request("Upsert", num_rows=len(claims))
@@ -74,7 +69,8 @@ class SystemCollection:
     async def delete(self, claims: Iterable[Claim]) -> None:
         if keys := [each.key for each in claims]:
             where = f"{_KEY.name} in {write_literal(list(keys))}"
-            await self._ask("Delete", self._request("Delete", expr=where))
+            with Tolerating(Fault.NO_COLLECTION):
+                await self._ask("Delete", self._request("Delete", expr=where))
 
     async def exists(self) -> bool:
         return bool((await self._ask("HasCollection", self._request("HasCollection"))).value)
@@ -107,8 +103,21 @@ class SystemCollection:
         while await self._load_state() == common_pb.LoadStateLoading:
             await asyncio.sleep(_POLL_SECONDS)
 
+    async def _query(self, where: str) -> list[Claim]:
+        request = self._request(
+            "Query",
+            expr=where,
+            output_fields=[_KEY.name, _VALUE.name],
+            consistency_level=common_pb.Strong,
+        )
+        reply = await self._ensuring(lambda: self._ask("Query", request))
+        columns = {each.field_name: each.scalars.string_data.data for each in reply.fields_data}
+        keys = (each.rpartition("/") for each in columns.get(_KEY.name, ()))
+        rows = zip(keys, columns.get(_VALUE.name, ()), strict=True)
+        return [Claim(subject, owner, value) for (subject, _, owner), value in rows]
+
     async def _ensuring(self, call: Callable[[], Awaitable[Message]]) -> Message:
-        with Tolerating(Fault.NO_COLLECTION, Fault.NOT_LOADED):
+        with Tolerating(*self._mended):
             return await call()
         await self.ensure()
         return await call()
