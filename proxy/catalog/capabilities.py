@@ -96,6 +96,7 @@ class Feature(Enum):
     TRUNCATE = _Row("TruncateCollection", ("2.6.11",))
     OWN_KEYS = _Row("way to give the key of an auto_id field", tag="own-keys")
     FENCES = _Row("way to refuse a write whose lease has lapsed", tag="fences")
+    LATER_SYNCS = _Row("way to sync a write after it is answered", tag="later-syncs")
     NONFINITE = _Row("NaN or infinity", tag="nonfinite")
 
 

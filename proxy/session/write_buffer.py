@@ -36,6 +36,7 @@ from proxy.milvus.requests import (
 )
 from proxy.milvus.writes.writer import Writer
 from proxy.session.locks import Locks
+from proxy.session.shared_sync import SharedSync
 from proxy.session.state import SessionState
 from proxy.session.table_commit import TableCommit
 from proxy.session.transaction import Participant
@@ -259,7 +260,7 @@ def _shape(table: Collection) -> list[object]:
 
 class WriteBuffer(Participant):
     def __init__(self, state: SessionState, locks: Locks) -> None:
-        self._state, self._locks = state, locks
+        self._state, self._locks, self._sync = state, locks, SharedSync(state)
         self._commit: Commit | None = None  # once anything may have been sent
         self._committed: set[str] = set()  # its tables
         self._failure: SqlError | None = None  # of an early send, which cannot be made twice
@@ -355,6 +356,9 @@ class WriteBuffer(Participant):
         engine, database = state.engine, state.database
         tables = {name for each in self.pending for name in each.touches | each.locks}
         await recovery.settle(engine, database, tables)
+        writers = [each.writer for each in self.pending if isinstance(each, _Writes)]
+        is_plain = len(tables) == 1 and len(writers) == len(self.pending) and not self._commit
+        self._sync.approach(writers[0] if is_plain and is_final else None)
         holds = await self._locks.commit_to(tables)
         commit = self._commit = self._commit or Commit(recovery.home, engine, database)
         self._committed |= tables
@@ -365,7 +369,7 @@ class WriteBuffer(Participant):
         commit.cover(holds)
         is_alone = sum(not each.is_void for each in self.pending) == 1 and not commit.is_journalled
         staging = Staging(commit, state.report, is_alone=is_alone and is_final, is_final=is_final)
-        with commit.undecided():
+        with commit.undecided(), self._sync.put_off():
             for change in self.pending:
                 await change.check(staging)
             for change in self.pending:
