@@ -29,7 +29,8 @@ ENV PATH=/opt/pgmilvus/bin:$PATH \
     PGMILVUS_HOST=0.0.0.0 \
     PGMILVUS_MILVUS_URI=/var/lib/pgmilvus/milvus.db \
     PGMILVUS_TLS_FOLDER=/var/lib/pgmilvus/tls \
-    PGMILVUS_OPS_PORT=9433
+    PGMILVUS_OPS_PORT=9433 \
+    XDG_STATE_HOME=/var/lib/pgmilvus/state
 USER 10001:10001
 WORKDIR /var/lib/pgmilvus
 VOLUME /var/lib/pgmilvus

@@ -15,6 +15,7 @@ services:
       PGMILVUS_MILVUS_URI: http://milvus:19530
       PGMILVUS_MILVUS_LOAD_ON_USE: "true"
     volumes:
+      # The certificate, and the journals of commits under way.
       - pgmilvus:/var/lib/pgmilvus
       - /tmp # on disk: the companion and large results spill here
     read_only: true

@@ -14,12 +14,12 @@ import typer
 import uvloop
 
 from proxy.check import check_deeply, check_setup
-from proxy.config import Config, LogConfig, load_config
+from proxy.config import Config, LogConfig, MilvusConfig, load_config
 from proxy.demo import run_demo
 from proxy.errors import StartupError
 from proxy.milvus.embedded import EmbeddedMilvus
 from proxy.server.auth.scram import SALT_BYTES, Verifier
-from proxy.server.lifecycle import running, stop_requests
+from proxy.server.lifecycle import finish_commits, running, stop_requests
 from proxy.server.monitoring import configure_logs
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -128,6 +128,7 @@ async def _serve(read_config: Callable[[], Config]) -> None:
 
 async def _run_engine(folder: Path, port: int) -> None:
     embedded, stop = EmbeddedMilvus(folder, port), stop_requests()
+    await finish_commits(Config(milvus=MilvusConfig(uri=str(folder.expanduser().absolute()))))
     try:
         typer.echo(f"The engine is ready at {await embedded.start()}")
         await stop.wait()

@@ -170,6 +170,11 @@ class Config(Section, frozen=True):
     def __post_init__(self) -> None:
         if self.default_model not in (None, *self.models):
             raise ValueError("default_model is not one of [models]")
+        if self.state_folder and self.milvus.is_embedded:
+            raise ValueError(
+                "state_folder is for a Milvus server. "
+                "The embedded engine's journals stay in its folder, with its data"
+            )
 
     @property
     def journal_folder(self) -> Path:

@@ -48,13 +48,19 @@ def test_check_passes_a_sound_setup(tmp_path, relay):
     assert done.returncode == 0, done.stdout
     assert f"ok   Milvus: {relay.release}" in done.stdout
     assert "ok   companion: PostgreSQL" in done.stdout
+    assert "ok   state folder: " in done.stdout
 
 
 def test_check_says_what_to_fix(tmp_path, relay):
-    (tmp_path / "config.toml").write_text('[companion]\nprograms = "nowhere"')
+    (tmp_path / "config.toml").write_text(
+        'state_folder = "config.toml"\n[companion]\nprograms = "nowhere"'
+    )
     relay.fail("ListDatabases", 1400, times=1)
     done = run("check", "--milvus", relay.uri, "--config", "config.toml", cwd=tmp_path)
-    milvus, companion = [line for line in done.stdout.splitlines() if line.startswith("FAIL")]
+    milvus, state, companion = [
+        line for line in done.stdout.splitlines() if line.startswith("FAIL")
+    ]
     assert done.returncode == 1
     assert "milvus.token" in milvus
+    assert "state_folder" in state
     assert "Install" in companion

@@ -23,6 +23,7 @@ def test_flags_override_variables_which_override_the_file(tmp_path):
     [
         ("prot = 1", {}, "prot"),
         ("[milvus]\ntokn = 'secret'", {}, "tokn"),
+        ("state_folder = 'secret'", {}, "state_folder is for a Milvus server"),
         ("port = 70000", {}, "port"),
         ("port = ", {}, "line 1"),
         ("milvus = 'a.db'", {"PGMILVUS_MILVUS_URI": "b.db"}, r"\[milvus\]"),

@@ -29,6 +29,13 @@ def test_the_image_keeps_its_data_and_certificate_on_the_volume():
     assert f"- pgmilvus:{volume}\n" in COMPOSE
 
 
+@pytest.mark.parametrize("variables", [{}, COMPOSE_VARIABLES], ids=["embedded", "server"])
+def test_the_journals_are_on_the_volume(monkeypatch, variables):
+    monkeypatch.setenv("XDG_STATE_HOME", re.findall(r" XDG_STATE_HOME=(\S+)", DOCKERFILE)[0])
+    [volume] = re.findall(r"^VOLUME (\S+)", DOCKERFILE, re.MULTILINE)
+    assert load_config(None, IMAGE_VARIABLES | variables, {}).journal_folder.is_relative_to(volume)
+
+
 def test_the_image_does_not_start_without_a_password():
     with pytest.raises(StartupError, match="PGMILVUS_PASSWORD"):
         load_policy(load_config(None, IMAGE_VARIABLES, {}))

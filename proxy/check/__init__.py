@@ -17,7 +17,6 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import typer
 from msgspec import structs
@@ -37,6 +36,7 @@ from proxy.server.auth.policy import load_policy, milvus_endpoint
 from proxy.server.lifecycle import milvus_running, run_checks
 from proxy.server.workers.worker import Setup, serving
 from proxy.session.shared_memory import SharedMemory
+from proxy.temporary import TemporaryFolder
 
 PREFIX = "pgmilvus_check_"
 _CONNECTIONS = 8
@@ -59,7 +59,7 @@ async def check_deeply(config: Config, database: str, chosen: Sequence[str]) -> 
     areas, stop = _areas(chosen), _stop_requests()
     try:
         async with AsyncExitStack() as stack:
-            folder = Path(stack.enter_context(TemporaryDirectory(prefix="pgmilvus-check-")))
+            folder = stack.enter_context(TemporaryFolder("check"))
             companion = Companion(config.companion.programs)
             companion.start()
             stack.push_async_callback(companion.stop)
@@ -114,6 +114,7 @@ async def _private(config: Config, folder: Path) -> AsyncIterator[Config]:
         yield structs.replace(
             config,
             milvus=structs.replace(milvus, uri=uri, window=min(milvus.window, WINDOW)),
+            state_folder=str(folder) if milvus.is_embedded else config.state_folder,
             limits=Limits(statement_seconds=_STATEMENT_SECONDS, drain_seconds=0),
         )
 

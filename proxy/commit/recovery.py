@@ -71,6 +71,12 @@ class Recovery:
         found = [each for each in self._list(RUNNING, UNFINISHED) if each.name != commit.name]
         await self._settle(engine, database, tables, found)
 
+    async def settle_all(self, engine: Engine) -> None:
+        """Finish or undo every interrupted commit now."""
+        self._survey()
+        for each in self._unfinished:
+            await self._resume(engine, each.name)
+
     @asynccontextmanager
     async def running(self, engine: Engine) -> AsyncIterator[None]:
         """Meanwhile, finish the commits that no statement comes upon. It closes the engine."""

@@ -1,20 +1,17 @@
 """A private PostgreSQL server: its programs, its folder, and how it is made and kept running."""
 
 import asyncio
-import fcntl
 import logging
 import os
-import pwd
 import re
 import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from asyncio.subprocess import DEVNULL, PIPE, STDOUT, Process
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -26,6 +23,7 @@ from proxy.companion.quoting import clip, literal
 from proxy.config import CompanionConfig
 from proxy.errors import SqlError, StartupError, State
 from proxy.processes import supervise
+from proxy.temporary import TemporaryFolder, unprivileged_account
 
 OLDEST_VERSION = 15
 
@@ -42,7 +40,6 @@ _INSTALL_COMMANDS = {
     "apk": "apk add postgresql",
     "brew": "brew install postgresql@17",
 }
-PREFIX = "pgmilvus-pg-"
 # Its input ends when the proxy does, however that comes about.
 _JANITOR = """
 read -r _
@@ -130,16 +127,11 @@ class Folder:
     def __init__(self, programs: Path) -> None:
         """Make the folder, and remove those of proxies that are gone. Blocks."""
         self.programs = programs
-        # PostgreSQL refuses to run as root, and the account "postgres" can read real clusters.
-        self._account = pwd.getpwnam("nobody") if os.geteuid() == 0 else None
-        self.path = Path(tempfile.mkdtemp(prefix=PREFIX))
-        self._lock = os.open(self.path, os.O_RDONLY)
-        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        self._account = unprivileged_account()
+        self._temporary = TemporaryFolder("pg")
+        self.path = self._temporary.path
         if self._account:
-            os.fchown(self._lock, self._account.pw_uid, self._account.pw_gid)
-        for other in self.path.parent.glob(f"{PREFIX}*"):
-            with suppress(OSError):
-                self._remove_if_abandoned(other)
+            os.fchown(self._temporary.descriptor, self._account.pw_uid, self._account.pw_gid)
 
     async def guard(self) -> None:
         """Start the process that stops the servers and removes the folder when the proxy ends."""
@@ -150,7 +142,7 @@ class Folder:
         assert self._janitor.stdin
         self._janitor.stdin.close()
         await self._janitor.wait()
-        os.close(self._lock)
+        self._temporary.remove()
 
     async def spawn(self, *command: str | Path, output: int = DEVNULL) -> Process:
         """Run a program unprivileged, and without our environment, which may hold secrets."""
@@ -180,16 +172,6 @@ class Folder:
             return words
         ids = (str(self._account.pw_uid), str(self._account.pw_gid))
         return [sys.executable, "-ISc", _DROP_ROOT, *ids, *words]
-
-    def _remove_if_abandoned(self, other: Path) -> None:
-        descriptor = os.open(other, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        try:
-            # An empty folder may be so new that it is not locked yet.
-            if os.fstat(descriptor).st_uid == self.path.stat().st_uid and any(other.iterdir()):
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(other)
-        finally:
-            os.close(descriptor)
 
 
 class Limits(CompanionConfig, frozen=True):

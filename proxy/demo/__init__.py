@@ -7,7 +7,6 @@ import signal
 import sys
 from contextlib import closing
 from importlib.resources import files
-from tempfile import TemporaryDirectory
 
 import typer
 
@@ -16,6 +15,7 @@ from proxy.config import Config, MilvusConfig, ModelConfig
 from proxy.embedding import require_extra
 from proxy.errors import StartupError
 from proxy.server.lifecycle import Address, running, stop_requests
+from proxy.temporary import TemporaryFolder
 
 _MODEL = "Xenova/all-MiniLM-L6-v2"
 _DOWNLOAD = f"""\
@@ -59,7 +59,7 @@ async def run_demo(port: int, *, embed: bool) -> None:
         require_extra()
         typer.echo(_DOWNLOAD)
     stop = stop_requests()
-    with TemporaryDirectory(prefix="pgmilvus-demo-") as folder:
+    with TemporaryFolder("demo") as folder:
         config = Config(port=port, milvus=MilvusConfig(uri=f"{folder}/demo.db"), models=models)
         async with running(config) as address:
             table = _format(await _run(address, sample(embed=embed), search))

@@ -102,10 +102,10 @@ class Database:
         return found
 
     def find(self, name: str) -> Collection | None:
-        name = self._lite.resolve_collection_name(name, self.name)
-        if found := self._open.get(name):
+        if found := self._open.get(self._lite.resolve_collection_name(name, self.name)):
             return found
-        with holding(self.catalog.lock):
+        with holding(self.catalog.lock):  # under which no rename is half done
+            name = self._lite.resolve_collection_name(name, self.name)
             if name not in self._open and name in self.names:
                 identity = 1 + zlib.crc32(f"{self.name}/{name}".encode())
                 self._open[name] = Collection(self._folder(name), identity, self.properties)

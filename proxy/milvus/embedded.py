@@ -4,8 +4,6 @@ import asyncio
 import logging
 import os
 import re
-import shutil
-import tempfile
 from asyncio.subprocess import Process
 from contextlib import suppress
 from functools import partial
@@ -16,6 +14,7 @@ from proxy.errors import StartupError
 from proxy.milvus.protos import milvus_pb
 from proxy.milvus.rpc.channel import Endpoint
 from proxy.milvus.transport import MilvusError, Transport
+from proxy.temporary import TemporaryFolder
 
 _NAME = "the embedded Milvus"
 STOP_SECONDS = 60.0
@@ -43,7 +42,7 @@ class EmbeddedMilvus:
             )
         self._path = Path(path).expanduser().absolute()
         self._port = port
-        self._socket: Path | None = None
+        self._folder: TemporaryFolder | None = None  # of its socket
         self._process: Process | None = None
         self._supervisor: asyncio.Task[None] | None = None
 
@@ -54,13 +53,13 @@ class EmbeddedMilvus:
     async def start(self) -> str:
         """Return the engine's URI, which stays the same across restarts, once it answers."""
         if self._port is None:
-            self._socket = Path(tempfile.mkdtemp(prefix="pgmilvus-"), "milvus.sock")
+            self._folder = TemporaryFolder("engine")
         try:
             await self._spawn()
         except BaseException:
             await self.stop()
             raise
-        uri = self._address if self._socket else f"http://{self._address}"
+        uri = self._address if self._folder else f"http://{self._address}"
         self._supervisor = asyncio.create_task(
             processes.supervise(_NAME, partial(self._run, Endpoint(uri)))
         )
@@ -71,13 +70,15 @@ class EmbeddedMilvus:
             self._supervisor.cancel()
             await asyncio.wait([self._supervisor])
         await processes.stop(_NAME, self._process, STOP_SECONDS)
-        if self._socket:
-            shutil.rmtree(self._socket.parent, ignore_errors=True)
-        self._socket = self._process = self._supervisor = None
+        if self._folder:
+            self._folder.remove()
+        self._folder = self._process = self._supervisor = None
 
     @property
     def _address(self) -> str:
-        return f"unix:{self._socket}" if self._socket else f"127.0.0.1:{self._port}"
+        return (
+            f"unix:{self._folder.path}/milvus.sock" if self._folder else f"127.0.0.1:{self._port}"
+        )
 
     async def _spawn(self) -> Process:
         process = self._process = await processes.spawn(

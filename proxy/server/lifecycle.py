@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from pathlib import Path
 from msgspec.structs import asdict, replace
 
 from proxy.catalog.capabilities import StockLite
+from proxy.commit.commit import Home
+from proxy.commit.recovery import Recovery
 from proxy.companion import Companion, Space
 from proxy.config import Config
 from proxy.errors import SqlError, StartupError
@@ -25,7 +28,8 @@ from proxy.server.auth.policy import Policy, load_policy, milvus_endpoint
 from proxy.server.listener import listen, raise_descriptor_limit
 from proxy.server.monitoring import Endpoints, is_expected_refusal
 from proxy.server.workers.worker import Adopt, Setup, make_models, serving, supervising
-from proxy.session.shared_memory import SharedMemory
+from proxy.session.shared_memory import Coordinator, SharedMemory
+from proxy.temporary import remove_abandoned
 
 _RELOADED = ("user", "password", "password_file", "users", "tls")
 _FIRST_ANSWER_SECONDS = 1.0
@@ -54,6 +58,7 @@ async def running(
     policy, loop = load_policy(config), asyncio.get_running_loop()
     make_models(config)  # each worker makes its own, but a mistake is to stop the start
     raise_descriptor_limit()
+    remove_abandoned()
     await refuse_unchecked_passwords(config)
     async with AsyncExitStack() as stack:
         hangups: asyncio.Queue[None] = asyncio.Queue()
@@ -90,6 +95,23 @@ async def milvus_running(config: Config) -> AsyncIterator[str]:
         yield await embedded.start()
     finally:
         await embedded.stop()
+
+
+async def finish_commits(config: Config) -> None:
+    """Deal with the journals in an embedded engine's folder, while nobody else can reach it."""
+    if not any(config.journal_folder.glob("*")):
+        return
+    workers = Coordinator(SharedMemory.create(1))
+    recovery = Recovery(Home(config.journal_folder, "", None, workers.journals_changed), workers)
+    async with milvus_running(config) as uri:
+        engine = Engine(Endpoint(uri))
+        try:
+            await recovery.settle_all(engine)
+        except SqlError as error:
+            problem = f"an interrupted commit cannot be finished: {error.message}"
+            raise StartupError(f"{problem}. See `pgmilvus commits --help`.") from None
+        finally:
+            await engine.close()
 
 
 async def _refuse_stock_lite(config: Config) -> None:
@@ -198,6 +220,19 @@ async def _version(endpoint: Endpoint) -> str:
         await engine.close()
 
 
+async def _state_folder(config: Config, policy: Policy) -> str:
+    folder = config.journal_folder
+    try:  # it is made by the first commit that needs it
+        nearest = next(each for each in (folder, *folder.parents) if each.exists())
+        with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
+            file.write(b"test")
+    except OSError as error:
+        setting = "milvus.uri" if config.milvus.is_embedded else "state_folder"
+        problem = f"cannot write the journals of commits to {folder}: {error.strerror}"
+        raise StartupError(f"{problem}. Check {setting}.") from None
+    return f"{folder} can be written"
+
+
 async def _models(config: Config, policy: Policy) -> str:
     await make_models(config).close()
     return ", ".join(config.models) or "none"
@@ -219,6 +254,7 @@ _TESTS: dict[str, Callable[[Config, Policy], Awaitable[str]]] = {
     "login": _login,
     "TLS": _tls,
     "Milvus": _milvus,
+    "state folder": _state_folder,
     "companion": _companion,
     "models": _models,
 }

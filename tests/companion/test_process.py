@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from proxy.companion import Companion
-from proxy.companion.server import PREFIX, install_command
+from proxy.companion.server import install_command
 from tests.support.companion import HOME, LATEST, PAPERS, failing, in_loop, running, socket_folder
 
 HOLD_A_COMPANION = """
@@ -46,9 +46,12 @@ async def test_a_death_fails_one_statement_and_keeps_the_oids(rig, victim):
 
 
 def test_lost_files_are_made_again_and_stop_leaves_nothing(rig):
-    abandoned = rig.run(socket_folder(rig.companion)).parent.with_name(f"{PREFIX}{os.getpid()}")
+    abandoned = rig.run(socket_folder(rig.companion)).parent.with_name(
+        f"pgmilvus-pg-{os.getpid():08}"
+    )
     (abandoned / "0").mkdir(parents=True)
     os.chown(abandoned, rig.run(socket_folder(rig.companion)).stat().st_uid, -1)
+    abandoned.chmod(0o1700)
     with running() as own:
         assert not abandoned.exists()
         assert rig.rows("SELECT 1") == [["1"]]
