@@ -281,7 +281,7 @@ class _DoUpdate:
             )
         if self._may_read_embeddings:
             rows = await writing.generate(rows)
-        await writing.lock(list(places))
+        await writing.lock(list(places), keeps_keys=writing.key not in self._assignments.fields)
         old = await writing.fetch(list(places), self._fields)
         taken = set(old[name])
         fresh = rows.take([place for key, place in places.items() if key not in taken])

@@ -12,7 +12,6 @@ from proxy.relational import CompanionRechecker
 from proxy.relational.text import Part
 from proxy.search.running import Reading, read
 from proxy.session.context import Context
-from proxy.session.locks import ROW_LOCKS
 from proxy.session.prepared import Prepared
 from proxy.session.write_log import serialization_error
 from proxy.threads import run_in_thread_if_large
@@ -76,27 +75,31 @@ class _Modify(Write):
         self, writing: Writing
     ) -> AsyncGenerator[tuple[Records, Found], None]:
         """The matching rows, locked. They are read again if a commit came before the locks."""
+        context, table = writing.context, self._destination.collection
+        assigned, limit = self._assignments.fields, context.locks.row_limit(table.real_name)
+        keeps_keys = bool(assigned) and writing.key not in assigned
         while True:
             commits, first, keys = await writing.commits(), [], list[object]()
-            async with aclosing(self._matches(writing)) as batches:
-                while len(keys) <= ROW_LOCKS and (batch := await anext(batches, None)):
+            async with aclosing(self._matches(writing, limit)) as batches:
+                while len(keys) <= limit and (batch := await anext(batches, None)):
                     first.append(batch)
                     keys += batch[0][writing.key.name]
-                if await writing.lock(keys, commits):
+                if await writing.lock(keys, commits, keeps_keys=keeps_keys):
                     for batch in first:
                         yield batch
                     async for batch in batches:
                         yield batch
                     break
         # COMMIT compares rows with what was fetched, which is later than the companion's reading.
-        context, table = writing.context, self._destination.collection
         is_unguarded = (
             isinstance(self._rows, KeyedQuery) and table.real_name in context.locks.unguarded
         )
         if is_unguarded and commits != context.commits(table.real_name):
             raise serialization_error(table, "rows")
 
-    async def _matches(self, writing: Writing) -> AsyncGenerator[tuple[Records, Found], None]:
+    async def _matches(
+        self, writing: Writing, limit: int
+    ) -> AsyncGenerator[tuple[Records, Found], None]:
         destination, fields = self._destination, self._fields
         if isinstance(self._rows, Condition):
             source = Source(destination.collection, destination.partitions, fields)
@@ -113,6 +116,6 @@ class _Modify(Write):
                 found = by_key(answer)  # a join may give a row many times; it changes once
                 done = writing.already_written(list(found)) | early
                 if rows := await writing.fetch([key for key in found if key not in done], fields):
-                    if len(early) <= ROW_LOCKS:
+                    if len(early) <= limit:
                         early.update(rows[writing.key.name])
                     yield rows, found

@@ -90,10 +90,14 @@ class Writing:
         async with context.locks.between_commits(name):
             return context.commits(name)
 
-    async def lock(self, keys: Sequence[Any], commits: int | None = None) -> bool:
+    async def lock(
+        self, keys: Sequence[Any], commits: int | None = None, *, keeps_keys: bool = True
+    ) -> bool:
         """Lock rows. False if another has committed since `commits`: then read them again."""
         context, name = self.context, self._destination.collection.real_name
-        is_new = not self._view.is_empty and await context.locks.change_rows(name, keys)
+        is_new = not self._view.is_empty and await context.locks.change_rows(
+            name, keys, keeps_keys=keeps_keys
+        )
         return not is_new or commits == context.commits(name)
 
     def already_written(self, keys: Sequence[Any]) -> set[Any]:

@@ -9,6 +9,8 @@ from typing import Protocol
 
 from proxy.catalog.schema import Collection
 
+ANY_TABLE = ""  # in the place of a name: all of a database
+
 _BOUNDED_LAG_SECONDS = 5.0  # Milvus's common.gracefulTime
 _REMEMBERED_SECONDS = 60.0
 _TICKS_PER_SECOND = 1000 << 18
@@ -42,7 +44,11 @@ def carry_over(database: str, table: str, new_name: str) -> None:
 
 def guarantee(table: Collection) -> int:
     """The timestamp that a read must see, or 0 if there has been no write of late."""
-    if (write := _latest.get((table.database, table.real_name))) is None:
+    return max(_guarantee(table.database, table.real_name), _guarantee(table.database, ANY_TABLE))
+
+
+def _guarantee(database: str, table: str) -> int:
+    if (write := _latest.get((database, table))) is None:
         return 0
     timestamp, when = write
     if (age := time.monotonic() - when) > _REMEMBERED_SECONDS:

@@ -298,6 +298,7 @@ async def _discard(session: Session, command: sql.Discard) -> str:
             )
         await session.portals.clear()
         await context.transaction.commit()
+        context.advisory_locks.unlock_all()
         context.workspace.close()
         session.statements.clear()
         context.settings.reset_all()

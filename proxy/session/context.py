@@ -11,6 +11,7 @@ from proxy.catalog.schema import RESERVED_PREFIX, Collection, Field, Storage
 from proxy.errors import SqlError, State
 from proxy.milvus.requests import Batch, Read
 from proxy.pgtypes import NUL_SHOWN, has_nul
+from proxy.session.advisory import AdvisoryLocks
 from proxy.session.locks import Locks
 from proxy.session.repeatable_reads import RepeatableReads
 from proxy.session.state import SessionState
@@ -72,6 +73,7 @@ class StoredNuls:
 class Context(SessionState):
     write_buffer: WriteBuffer = field(init=False)
     locks: Locks = field(init=False)
+    advisory_locks: AdvisoryLocks = field(init=False)
     temporaries: Temporaries = field(init=False)
     workspace: Workspace = field(init=False)
     nuls: StoredNuls = field(init=False)
@@ -83,6 +85,7 @@ class Context(SessionState):
 
     def __post_init__(self) -> None:
         self.locks = Locks(self)
+        self.advisory_locks = AdvisoryLocks(self, self.locks)
         self.write_buffer = WriteBuffer(self, self.locks)
         self.temporaries, self.nuls = Temporaries(), StoredNuls(self.notice)
         self.workspace = Workspace(self, self.temporaries)

@@ -1,18 +1,20 @@
-"""The locks that a transaction keeps until it ends, among the sessions of all workers of a proxy.
+"""The locks that a session's statements take, and how long it keeps them.
 
-A table has two locks with a shared and an exclusive mode: "writers", which DDL takes exclusively,
-and "changers", which a transaction takes exclusively once it has too many row locks. Each has a
-gate. A shared holder only passes through it. An exclusive holder keeps the gate, and waits until
-the shared holders are gone. Waiters post what they want in shared memory, to find deadlocks.
+A table has these, each a `Tag` of the `LockManager`:
 
-A commit has each of its tables to itself, by a third lock. Other proxies know nothing of all these,
-so whoever takes one that they must respect holds the table's lease as well.
+- "relation" is PostgreSQL's table lock: writes, DDL, FOR UPDATE and LOCK TABLE take it.
+- "row" is on one row. Its holder has "rows" in an intention mode, so that a transaction with too
+  many rows can lock them all, by taking "rows" in SHARE or EXCLUSIVE mode.
+- "unguarded" keeps a writer that has given up on row locks apart from FOR UPDATE and its kin.
+- "commit" gives a commit the table to itself, and "scans" keeps it from being replaced.
+
+Other proxies know nothing of all these, so whoever takes one that they must respect holds a lease
+as well. A write holds it softly, as its commit checks the rows. Any other holds it firmly.
 """
 
 import asyncio
-import zlib
-from collections import defaultdict
-from collections.abc import AsyncIterator, Container, Iterable
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from typing import Any
@@ -21,213 +23,351 @@ from proxy.commit.leases import Hold, lease_lost, table_subject
 from proxy.errors import SqlError, State
 from proxy.milvus import freshness
 from proxy.milvus.engine import Engine
+from proxy.pgtypes import NUL_SHOWN
+from proxy.session.lock_manager import Kind, Mode, Owner, Tag
 from proxy.session.settings import milliseconds
 from proxy.session.shared_memory import Coordinator
 from proxy.session.state import SessionState
 from proxy.session.transaction import Participant
 
-ROW_LOCKS = 256  # in one table; past that, a transaction locks all its rows
-_KEEP_SECONDS = 300.0  # a table's lease, after its last use
-_DEADLOCK_CHECK_SECONDS = 0.25
-_NUMBER_BITS = 31  # two numbers fit in a cell of shared memory
+# In one table and transaction. Past these, it locks all the rows.
+ROW_LOCKS = 256
+EXPLICIT_ROW_LOCKS = 1024
 
-_Lock = AbstractAsyncContextManager[None]
+# As in PostgreSQL, the four modes of a row are those of a table that conflict in the same way.
+ROW_MODES = {
+    "KEY SHARE": Mode.ACCESS_SHARE,
+    "SHARE": Mode.ROW_SHARE,
+    "NO KEY UPDATE": Mode.EXCLUSIVE,
+    "UPDATE": Mode.ACCESS_EXCLUSIVE,
+}
+_KEEP_SECONDS = {"relation": 300.0, "advisory": 1.0}  # a lease, after its last use
+
+Release = Callable[[], None]
 
 
 class Locks(Participant):
+    """Where a method takes `waits`, it gives False in the place of a wait."""
+
     commit_order = 3
 
     def __init__(self, state: SessionState) -> None:
-        self._state = state
-        self._held: dict[str, tuple[int, _Lock]] = {}  # with the mark under which it was taken
-        self._leases: dict[str, tuple[int, Hold]] = {}  # by subject, and likewise
-        self._rows: dict[str, set[str]] = defaultdict(set)
+        self._state, self._manager = state, state.services.lock_manager
+        self.owner = Owner()
+        self._check = _LeaseCheck(self)
+        # What the transaction keeps, in order, with the mark under which it was taken.
+        self._kept: dict[tuple[Tag | str, object], tuple[int, Release]] = {}
+        self._holds: dict[str, Hold] = {}  # by subject
+        self._uses: Counter[tuple[str, bool]] = Counter()  # of those, and whether firm
+        self._changed: dict[str, set[Tag]] = defaultdict(set)  # rows, by table
+        self._explicit: dict[str, set[Tag]] = defaultdict(set)  # likewise, by FOR UPDATE
         self.unguarded: set[str] = set()  # tables whose further rows only COMMIT checks
 
+    # Tables
+
     async def write_to(self, table: str) -> None:
-        await self._lock_shared(self._name(table, "writers"))
+        await self._keep(self._tag("relation", table), Mode.ROW_EXCLUSIVE)
 
     async def keep_writers_out(self, table: str) -> bool:
         """Lock a table for DDL. True if this transaction did not have the lock yet."""
-        is_new = await self._lock_exclusive(self._name(table, "writers"))
-        await self._lease_table(table, is_firm=True)
+        is_new = (self._tag("relation", table), Mode.ACCESS_EXCLUSIVE) not in self._kept
+        await self.lock_table(table, Mode.ACCESS_EXCLUSIVE)
         return is_new
+
+    async def lock_table(self, table: str, mode: Mode, *, waits: bool = True) -> bool:
+        tag = self._tag("relation", table)
+        if mode is Mode.ACCESS_SHARE:  # a reader may have no right to keep a lease
+            return await self._keep(tag, mode, waits=waits)
+        return await self.keep_everywhere(tag, mode, waits=waits)
 
     async def commit_to(self, tables: Iterable[str]) -> dict[str, Hold | None]:
         """Keep every other commit off these tables. Gives the lease of each, if it needs one."""
-        for subject, (_, hold) in self._leases.items():
-            if hold.is_firm and not hold.is_valid:
-                raise lease_lost(subject)
-        holds = {each: await self._lease_table(each, is_firm=True) for each in sorted(tables)}
-        for name in (self._name(each, "commit") for each in holds):
-            if name not in self._held:
-                await self._take(name, self._state.services.coordinator.exclusive(name), 0)
-        return holds
+        self.check_leases()
+        for table in (tables := sorted(tables)):
+            await self._keep_lease(self._tag("relation", table), is_firm=True)
+        for table in tables:
+            await self._keep(self._tag("commit", table), Mode.EXCLUSIVE, is_timed=False)
+        self.check_leases()
+        return {each: self._holds.get(table_subject(each)) for each in tables}
 
-    @asynccontextmanager
-    async def between_commits(self, table: str) -> AsyncIterator[None]:
+    def between_commits(self, table: str) -> AbstractAsyncContextManager[None]:
         """A brief lock, under which no other session of this proxy commits to the table."""
-        if (name := self._name(table, "commit")) in self._held:
-            yield
-            return
-        await self._take(name, self._state.services.coordinator.exclusive(name), 0)
-        try:
-            yield
-        finally:
-            await self._release([name])
+        return self._manager.holding(self.owner, self._tag("commit", table), Mode.EXCLUSIVE)
 
-    async def change_rows(self, table: str, keys: Iterable[Any]) -> bool:
+    # Rows that are changed
+
+    def row_limit(self, table: str) -> int:
+        """`change_rows` with more keys than this leaves no other row to be locked."""
+        return ROW_LOCKS + len(self._explicit.get(table, ()))
+
+    async def change_rows(self, table: str, keys: Iterable[Any], *, keeps_keys: bool) -> bool:
         """Lock rows for UPDATE or DELETE. True if any of the locks is new."""
-        group, rows = self._name(table, "changers"), self._rows[table]
-        earlier = self._leases.get(table_subject(table), (0, None))[1]
-        is_new = await self._lease_table(table, is_firm=False) is not earlier
-        if f"{group}/gate" in self._held or table in self.unguarded:
+        earlier, rows = self._holds.get(table_subject(table)), self._tag("rows", table)
+        await self._keep_lease(self._tag("relation", table), is_firm=False)
+        is_new = self._holds.get(table_subject(table)) is not earlier
+        if (rows, Mode.EXCLUSIVE) in self._kept or table in self.unguarded:
             return is_new
-        wanted = {self._name(table, f"row {key}") for key in keys} - rows
-        if len(rows) + len(wanted) > ROW_LOCKS:
-            return await self._change_all_rows(table, group)
-        for name in sorted(wanted):
-            await self._lock_shared(group)
-            await self._take(name, self._state.services.coordinator.exclusive(name))
-            rows.add(name)
+        mode = ROW_MODES["NO KEY UPDATE" if keeps_keys else "UPDATE"]
+        changed, explicit = self._changed[table], self._explicit[table]
+        tags = (self._row(table, key) for key in keys)
+        wanted = {tag for tag in tags if (tag, mode) not in self._kept}
+        if len(changed | (wanted - explicit)) > ROW_LOCKS:
+            await self._change_all_rows(table)
+            return True
+        for tag in sorted(wanted):
+            await self._keep(rows, Mode.ROW_EXCLUSIVE)
+            await self._keep(tag, mode)
+            if tag not in explicit:
+                changed.add(tag)
         return is_new or bool(wanted)
+
+    async def _change_all_rows(self, table: str) -> None:
+        try:
+            await self._keep(self._tag("rows", table), Mode.EXCLUSIVE)
+        except SqlError as error:
+            if error.sqlstate != State.DEADLOCK_DETECTED:
+                raise
+            # Two that outgrow their row locks wait for each other, though their rows may differ.
+            await self._keep(self._tag("unguarded", table), Mode.ROW_EXCLUSIVE)
+            self.unguarded.add(table)
+
+    # Rows under FOR UPDATE and its kin
+
+    async def intend_rows(self, table: str, mode: Mode, *, waits: bool) -> bool:
+        """What has to come before `lock_row`, and before the rows are read."""
+        relation = self._tag("relation", table)
+        await self._keep(relation, Mode.ROW_SHARE)  # NOWAIT is only about rows
+        intention = Mode.ROW_SHARE if mode <= Mode.ROW_SHARE else Mode.ROW_EXCLUSIVE
+        return (
+            await self._keep_explicit_lease(relation, waits=waits)
+            and await self._keep(self._tag("rows", table), intention, waits=waits)
+            and await self._keep(self._tag("unguarded", table), Mode.SHARE, waits=waits)
+        )
+
+    async def lock_all_rows(self, table: str, mode: Mode, *, waits: bool) -> bool:
+        return await self._keep(self._tag("rows", table), _on_all_rows(mode), waits=waits)
+
+    def has_room(self, table: str, key: Any) -> bool:
+        """Whether the row may have a lock of its own."""
+        explicit = self._explicit[table]
+        return len(explicit) < EXPLICIT_ROW_LOCKS or self._row(table, key) in explicit
+
+    async def lock_row(self, table: str, key: Any, mode: Mode, *, waits: bool) -> bool:
+        if not self.has_room(table, key):
+            return await self.lock_all_rows(table, mode, waits=waits)
+        if is_locked := await self._keep(tag := self._row(table, key), mode, waits=waits):
+            self._explicit[table].add(tag)
+        return is_locked
+
+    # Locks that hold among proxies too
+
+    async def keep_everywhere(self, tag: Tag, mode: Mode, *, waits: bool) -> bool:
+        """Take a lock and its lease until the transaction ends."""
+        is_new = (tag, mode) not in self._kept
+        if not await self._keep(tag, mode, waits=waits):
+            return False
+        if not (is_leased := await self._keep_explicit_lease(tag, waits=waits)) and is_new:
+            self._kept.pop((tag, mode))[1]()
+        return is_leased
+
+    async def take_everywhere(self, tag: Tag, mode: Mode, *, waits: bool) -> Release | None:
+        """Take a lock and its lease, for the caller to release."""
+        if not await self._take(tag, mode, waits=waits):
+            return None
+        unlock, is_leased = partial(self._manager.release, self.owner, tag, mode), False
+        try:
+            is_leased = await self._hold(tag, is_firm=True, waits=waits)
+        finally:
+            if not is_leased:
+                unlock()
+        if not is_leased:
+            return None
+        self._use(subject := _subject(tag), True, 1)
+
+        def release() -> None:
+            self._use(subject, True, -1)
+            unlock()
+
+        return release
+
+    def has_lapsed(self, tag: Tag) -> bool:
+        hold = self._holds.get(_subject(tag))
+        return bool(hold and hold.is_firm and not hold.is_valid)
+
+    def check_leases(self) -> None:
+        """Raise if the session has lost a lock to other proxies."""
+        for subject, hold in self._holds.items():
+            if hold.is_firm and not hold.is_valid:
+                raise self._lost(subject)
+
+    def _lost(self, subject: str) -> SqlError:
+        error = lease_lost(subject)
+        if self._uses[subject, True] > ((subject, True) in self._kept):
+            error.sqlstate = State.OBJECT_NOT_IN_PREREQUISITE_STATE  # trying again would not help
+            error.hint = "Nothing was written. Call pg_advisory_unlock_all(), and lock again."
+        return error
+
+    async def _keep_explicit_lease(self, tag: Tag, *, waits: bool) -> bool:
+        if self._state.leases:
+            self._state.transaction.enlist(self._check)
+        return await self._keep_lease(tag, is_firm=True, waits=waits)
+
+    async def _keep_lease(self, tag: Tag, *, is_firm: bool, waits: bool = True) -> bool:
+        if not await self._hold(tag, is_firm=is_firm, waits=waits):
+            return False
+        if (subject := _subject(tag)) in self._holds and (subject, is_firm) not in self._kept:
+            self._use(subject, is_firm, 1)
+            self._until_the_end((subject, is_firm), partial(self._use, subject, is_firm, -1))
+        return True
+
+    async def _hold(self, tag: Tag, *, is_firm: bool, waits: bool) -> bool:
+        """Have a valid hold on the lease of a table or an advisory key. `_use` has to follow."""
+        state, subject = self._state, _subject(tag)
+        if (leases := state.leases) is None:
+            return True
+        if (hold := self._holds.get(subject)) and hold.is_valid:
+            return True
+        if hold and hold.is_firm:
+            raise self._lost(subject)
+        async with self._lock_timeout():
+            with self._manager.waiting(self.owner) as waiter:
+                try:
+                    self._holds[subject] = await leases.hold(
+                        subject,
+                        is_firm=is_firm,
+                        holding=waiter.leases,
+                        waits=waits,
+                        keep_seconds=_KEEP_SECONDS[tag.kind],
+                        on_taken=partial(_catch_up, state.engine, state.services.coordinator, tag),
+                    )
+                except SqlError as error:
+                    if waits or error.sqlstate != State.LOCK_NOT_AVAILABLE:
+                        raise
+                    return False
+        if hold:
+            hold.release()
+        return True
+
+    def _use(self, subject: str, is_firm: bool, change: int) -> None:
+        if (hold := self._holds.get(subject)) is None:
+            return
+        uses, firm = self._uses, self.owner.leases
+        uses[subject, is_firm] += change
+        hold.is_firm = uses[subject, True] > 0
+        (firm.add if hold.is_firm else firm.discard)(subject)
+        if not (hold.is_firm or uses[subject, False]):
+            del uses[subject, True], uses[subject, False]
+            self._holds.pop(subject).release()
+
+    # The transaction
 
     async def commit(self) -> None:
         await self.roll_back(0)
 
     async def roll_back(self, mark: int) -> None:
-        await self._release([name for name, (taken, _) in self._held.items() if taken >= mark])
-        for subject in [each for each, (taken, _) in self._leases.items() if taken >= mark]:
-            self._leases.pop(subject)[1].release()
+        while self._kept and next(reversed(self._kept.values()))[0] >= mark:
+            self._kept.popitem()[1][1]()
         self.unguarded.clear()
-        if not mark:
-            self._rows.clear()
-        for rows in self._rows.values():
-            rows.intersection_update(self._held)
+        for by_table in self._changed, self._explicit:
+            if not mark:
+                by_table.clear()
+            for rows in by_table.values():
+                rows.intersection_update(self.owner.held)
 
     abandon = roll_back
 
-    def _name(self, table: str, part: str) -> str:
-        return f"{self._state.database}/{table}/{part}"
-
-    async def _lease_table(self, table: str, *, is_firm: bool) -> Hold | None:
-        state, subject = self._state, table_subject(table)
-        if (leases := state.leases) is None:
-            return None
-        mark, hold = self._leases.get(subject, (state.transaction.mark, None))
-        if hold is None or not (hold.is_valid or hold.is_firm):
-            state.transaction.enlist(self)
-            firm = [name for name, (_, each) in self._leases.items() if each.is_firm]
-            taken = partial(
-                _catch_up, state.engine, state.services.coordinator, state.database, table
-            )
-            async with self._waiting(subject):
-                hold = await leases.hold(
-                    subject,
-                    is_firm=is_firm,
-                    holding=firm,
-                    keep_seconds=_KEEP_SECONDS,
-                    on_taken=taken,
-                )
-            self._leases[subject] = mark, hold
-        hold.is_firm |= is_firm
-        return hold
-
-    async def _change_all_rows(self, table: str, group: str) -> bool:
-        try:
-            return await self._lock_exclusive(group)
-        except SqlError as error:
-            if error.sqlstate != State.DEADLOCK_DETECTED:
-                raise
-        # Two that outgrow their row locks wait for each other, though their rows may all differ.
-        await self._release(self._held.keys() & {f"{group}/gate"})
-        self.unguarded.add(table)
+    async def _keep(
+        self, tag: Tag, mode: Mode, *, waits: bool = True, is_timed: bool = True
+    ) -> bool:
+        if (tag, mode) not in self._kept:
+            if not await self._take(tag, mode, waits=waits, is_timed=is_timed):
+                return False
+            self._until_the_end((tag, mode), partial(self._manager.release, self.owner, tag, mode))
         return True
 
-    async def _lock_shared(self, group: str) -> None:
-        coordinator, gate = self._state.services.coordinator, f"{group}/gate"
-        if group not in self._held and gate not in self._held:
-            await self._take(gate, coordinator.exclusive(gate))
-            await self._take(group, coordinator.memory.joined(group))
-            await self._release([gate])
-
-    async def _lock_exclusive(self, group: str) -> bool:
-        coordinator, gate = self._state.services.coordinator, f"{group}/gate"
-        if gate in self._held:
-            return False
-        await self._take(gate, coordinator.exclusive(gate))
-        async with self._waiting(group):
-            await coordinator.memory.others_gone(group, is_member=group in self._held)
-        return True
-
-    async def _take(self, name: str, lock: _Lock, timeout: float | None = None) -> None:
+    def _until_the_end(self, what: tuple[Tag | str, object], release: Release) -> None:
         transaction = self._state.transaction
         transaction.enlist(self)
-        async with self._waiting(name, timeout):
-            await lock.__aenter__()
-            self._held[name] = transaction.mark, lock
+        self._kept[what] = transaction.mark, release
 
-    async def _release(self, names: Iterable[str]) -> None:
-        for name in names:
-            await self._held.pop(name)[1].__aexit__(None, None, None)
+    async def _take(
+        self, tag: Tag, mode: Mode, *, waits: bool = True, is_timed: bool = True
+    ) -> bool:
+        if (is_taken := await self._manager.take(self.owner, tag, mode)) or not waits:
+            return is_taken
+        async with self._lock_timeout(is_timed):
+            await self._manager.wait_for(self.owner, tag, mode)
+        return True
 
     @asynccontextmanager
-    async def _waiting(self, name: str, timeout: float | None = None) -> AsyncIterator[None]:
-        """Wait under lock_timeout, or this one, where 0 is none.
-
-        Posts the wanted lock, and those of ours that others want.
-        """
-        memory, loop = self._state.services.coordinator.memory, asyncio.get_running_loop()
-        wanted, posted, is_deadlocked = _number(name), list[int](), False
-        timer: asyncio.TimerHandle
-
-        def look() -> None:
-            nonlocal timer, posted, is_deadlocked
-            memory.withdraw(posted)
-            waits = {divmod(each, 1 << _NUMBER_BITS) for each in memory.waits()}
-            contested = {want for want, _ in waits}.intersection(map(_number, self._held))
-            if _leads_to(contested, wanted, waits) and not limit.expired():
-                posted, is_deadlocked = [], True
-                limit.reschedule(loop.time())
-            else:
-                posted = memory.post([wanted << _NUMBER_BITS | each for each in (0, *contested)])
-                timer = loop.call_later(_DEADLOCK_CHECK_SECONDS, look)
-
-        if timeout is None:
-            timeout = milliseconds(self._state.settings["lock_timeout"]) / 1000
-        limit = asyncio.timeout(timeout or None)
-        timer = loop.call_later(_DEADLOCK_CHECK_SECONDS, look)
+    async def _lock_timeout(self, applies: bool = True) -> AsyncIterator[None]:
+        seconds = milliseconds(self._state.settings["lock_timeout"]) / 1000 * applies
         try:
-            async with limit:
+            async with asyncio.timeout(seconds or None):
                 yield
         except TimeoutError:
-            if is_deadlocked:
-                hint = "Run the transaction again."
-                raise SqlError(State.DEADLOCK_DETECTED, "deadlock detected", hint=hint) from None
             message = "canceling statement due to lock timeout"
             raise SqlError(State.LOCK_NOT_AVAILABLE, message) from None
-        finally:
-            timer.cancel()
-            memory.withdraw(posted)
+
+    def _tag(self, kind: Kind, table: str) -> Tag:
+        return Tag(self._state.database, kind, table)
+
+    def _row(self, table: str, key: Any) -> Tag:
+        return Tag(self._state.database, "row", table, str(key).replace("\0", NUL_SHOWN))
+
+    def listing(self) -> list[dict[str, object]]:
+        """The session's rows of pg_locks, with a table's name in the place of its OID."""
+        locks = {(tag, mode): True for tag, modes in self.owner.held.items() for mode in modes}
+        if self.owner.wanted:
+            locks[self.owner.wanted] = False
+        return [
+            {
+                "locktype": "tuple" if tag.kind in ("row", "rows") else tag.kind,
+                "mode": f"{mode.name.title().replace('_', '')}Lock",
+                "granted": is_granted,
+                **(_key_columns(tag.name) if tag.kind == "advisory" else {"table": tag.name}),
+            }
+            for (tag, mode), is_granted in locks.items()
+            if tag.kind in ("relation", "advisory")
+            or (tag.kind in ("row", "rows") and not is_granted)
+        ]
 
 
-def _catch_up(
-    engine: Engine, coordinator: Coordinator, database: str, table: str, timestamp: int
-) -> None:
-    """Once a lease has come, nothing that was read or cached of its table before counts."""
-    freshness.record_write(database, table, timestamp)
-    engine.forget(database, table)
-    coordinator.committed(database, table)
+class _LeaseCheck(Participant):
+    """Fails the commit of a transaction that has lost an explicit lock, even if it only read."""
+
+    commit_order = -2
+
+    def __init__(self, locks: Locks) -> None:
+        self._locks = locks
+
+    async def commit(self) -> None:
+        self._locks.check_leases()
+
+    async def roll_back(self, mark: int) -> None:
+        pass
 
 
-def _number(name: str) -> int:
-    return zlib.crc32(name.encode()) >> 1 or 1
+def _on_all_rows(mode: Mode) -> Mode:
+    return Mode.SHARE if mode <= Mode.ROW_SHARE else Mode.EXCLUSIVE
 
 
-def _leads_to(own: Container[int], wanted: int, waits: set[tuple[int, int]]) -> bool:
-    """Whether the holders of a lock wait for one of ours, or for others who do."""
-    reached: set[int] = set()
-    newest = {wanted}
-    while newest := {want for want, held in waits if held in newest} - reached:
-        reached |= newest
-    return any(each in own for each in reached)
+def _subject(tag: Tag) -> str:
+    return f"advisory lock {tag.name}" if tag.kind == "advisory" else table_subject(tag.name)
+
+
+def _key_columns(key: str) -> dict[str, int]:
+    numbers = [int(each) for each in key.split(",")]
+    high, low = numbers if numbers[1:] else (numbers[0] >> 32, numbers[0])
+    return {"classid": high % 2**32, "objid": low % 2**32, "objsubid": len(numbers)}
+
+
+def _catch_up(engine: Engine, coordinator: Coordinator, tag: Tag, timestamp: int) -> None:
+    """Once a lease has come, nothing that was read or cached before counts of what it guards."""
+    if tag.kind == "advisory":  # which may be any table, as when it guards a migration
+        freshness.record_write(tag.database, freshness.ANY_TABLE, timestamp)
+        coordinator.definitions_changed()
+    else:
+        freshness.record_write(tag.database, tag.name, timestamp)
+        engine.forget(tag.database, tag.name)
+        coordinator.committed(tag.database, tag.name)

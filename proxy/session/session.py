@@ -239,6 +239,7 @@ class Session:
             await self.portals.clear()
             await self.context.transaction.roll_back()
         finally:
+            self.context.advisory_locks.unlock_all()
             self.context.workspace.close()
 
 

@@ -10,7 +10,8 @@ from typing import Any
 from proxy.errors import NotNative, SqlError, State
 from proxy.expressions.bindings import Argument, Arguments, ParameterTypes, Value
 from proxy.expressions.typed import plan_value
-from proxy.pgtypes import BOOL, INT2, INT4, NAME, TEXT, VARCHAR, PgType
+from proxy.pgtypes import BOOL, INT2, INT4, INT8, NAME, TEXT, VARCHAR, PgType
+from proxy.session.advisory import LOCK_FUNCTIONS, UNLOCK_ALL, LockFunction
 from proxy.session.context import Context
 from proxy.session.prepared import Columns, Formats, Prepared, Result, Rows
 from proxy.session.settings import PARAMETERS
@@ -19,7 +20,7 @@ from sqlparse_ext.expressions import Call, Constant
 from sqlparse_ext.statements import Select
 
 _VOID = PgType(2278, "void", "void", 4, TEXT.input, TEXT.output, TEXT.receive, TEXT.send)
-_WIDENED = {VARCHAR: TEXT, INT2: INT4}
+_NARROWER = {TEXT: (VARCHAR,), INT4: (INT2,), INT8: (INT2, INT4)}
 _SCHEMAS = ("public", "pg_catalog", "information_schema")
 _PRODUCT = f"pgmilvus {version('pgmilvus')}"
 
@@ -49,11 +50,29 @@ async def _signal(terminate: bool, context: Context, pid: int | None) -> bool | 
     return found
 
 
+async def _lock(function: LockFunction, context: Context, *key: int | None) -> bool | str | None:
+    numbers = [each for each in key if each is not None]
+    if len(numbers) < len(key):
+        return None
+    has_succeeded = await context.advisory_locks.call(function, *numbers)
+    return "" if function.action == "lock" else has_succeeded
+
+
+def _unlock_all(context: Context) -> str:
+    context.advisory_locks.unlock_all()
+    return ""
+
+
 @dataclass(frozen=True, slots=True)
 class SessionFunction:
     gives: PgType
     answer: Callable[..., object]
     takes: tuple[PgType, ...] = ()
+    or_takes: tuple[PgType, ...] | None = None
+
+    def signature(self, call: Call) -> tuple[PgType, ...] | None:
+        forms = self.takes, self.or_takes
+        return next((e for e in forms if e is not None and len(e) == len(call.arguments)), None)
 
     async def call(self, context: Context, *arguments: object) -> object:
         value = self.answer(context, *arguments)
@@ -66,13 +85,19 @@ FUNCTIONS = {
     "current_schema": SessionFunction(NAME, _current_schema),
     "current_setting": SessionFunction(TEXT, lambda context, key: context.settings[key], (TEXT,)),
     "current_user": SessionFunction(NAME, lambda context: context.user),
-    "pg_advisory_unlock_all": SessionFunction(_VOID, lambda _: ""),  # none can be taken
     "pg_backend_pid": SessionFunction(INT4, lambda context: context.pid),
     "pg_cancel_backend": SessionFunction(BOOL, partial(_signal, False), (INT4,)),
     "pg_terminate_backend": SessionFunction(BOOL, partial(_signal, True), (INT4,)),
     "session_user": SessionFunction(NAME, lambda context: context.user),
     "set_config": SessionFunction(TEXT, _set_config, (TEXT, TEXT, BOOL)),
     "version": SessionFunction(TEXT, version_text),
+    UNLOCK_ALL: SessionFunction(_VOID, _unlock_all),
+    **{
+        name: SessionFunction(
+            _VOID if each.action == "lock" else BOOL, partial(_lock, each), (INT8,), (INT4, INT4)
+        )
+        for name, each in LOCK_FUNCTIONS.items()
+    },
 }
 
 
@@ -109,7 +134,7 @@ def prepare_session_functions(select: Select, oids: tuple[int, ...]) -> Prepared
 
 
 def _is_known(call: Call) -> bool:
-    if call.name not in FUNCTIONS or len(call.arguments) != len(FUNCTIONS[call.name].takes):
+    if call.name not in FUNCTIONS or FUNCTIONS[call.name].signature(call) is None:
         return False
     if call.name not in ("current_setting", "set_config"):
         return True
@@ -118,8 +143,8 @@ def _is_known(call: Call) -> bool:
 
 
 def _plan_arguments(call: Call, parameters: ParameterTypes) -> list[Value]:
-    takes = FUNCTIONS[call.name].takes
+    takes = FUNCTIONS[call.name].signature(call) or ()
     values = [plan_value(e, parameters, t) for e, t in zip(call.arguments, takes, strict=True)]
-    if tuple(_WIDENED.get(each.type, each.type) for each in values) != takes:
+    if any(v.type not in (t, *_NARROWER.get(t, ())) for v, t in zip(values, takes, strict=True)):
         raise NotNative(f"{call.name}() takes other arguments", position=call.position)
     return values

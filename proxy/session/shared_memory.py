@@ -10,8 +10,8 @@ import fcntl
 import mmap
 import os
 import tempfile
-from collections import Counter
-from collections.abc import AsyncIterator, Iterable, Iterator
+import zlib
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import lru_cache
 from hashlib import blake2b
@@ -23,10 +23,10 @@ METRICS = range(8, 256)
 WRITE_TIMES = range(256, 1280, 2)  # a timestamp, and then when it came
 FAILURES = range(1280, 17_664, 2)  # a count, and then the time of the latest
 COMMITS = range(17_664, 25_856)  # by table
-_WAITS = range(25_856, 29_952)  # for locks
-_ROW = _WAITS.stop
+_POST = range(25_856, 34_048)  # a checksum with a length, and then that many bytes
+_ROW = _POST.stop
 _CELL_BYTES = 8
-_LOCK_POLL_SECONDS = 0.002
+LOCK_POLL_SECONDS = 0.002
 
 
 class SharedMemory:
@@ -36,9 +36,7 @@ class SharedMemory:
         self._cells = memoryview(mmap.mmap(descriptor, 0)).cast("q")
         self.workers = len(self._cells) // _ROW
         self.own = self.row(worker)
-        self._members: Counter[str] = Counter()
-        self._vacant: list[int] = []
-        self.withdraw(_WAITS)  # those of a worker that died in this place
+        self.post(b"")  # a worker may have died in this place
 
     @classmethod
     def create(cls, workers: int) -> Self:
@@ -56,7 +54,7 @@ class SharedMemory:
     @asynccontextmanager
     async def locked(self, name: str) -> AsyncIterator[None]:
         """An exclusive lock among processes, not among tasks. It is freed if its holder dies."""
-        turnstile = 2 * _number(name)
+        turnstile = 2 * number_of(name)
         # Who waits holds the turnstile, so a busy worker cannot take the lock again and again.
         await self._lock(turnstile)
         try:
@@ -68,59 +66,43 @@ class SharedMemory:
         finally:
             fcntl.lockf(self.descriptor, fcntl.LOCK_UN, 1, turnstile + 1)
 
-    @asynccontextmanager
-    async def joined(self, group: str) -> AsyncIterator[None]:
-        """A shared lock. The caller holds the group's gate while it takes it."""
-        fcntl.lockf(self.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, 2 * _number(group))
-        self._members[group] += 1
+    def try_lock(self, kind: int, byte: int, length: int = 1) -> bool:
+        """Lock or unlock bytes for this process, unless that would have to wait."""
         try:
-            yield
-        finally:
-            self._members[group] -= 1
-            if not self._members[group]:
-                del self._members[group]
-                fcntl.lockf(self.descriptor, fcntl.LOCK_UN, 1, 2 * _number(group))
+            flags = kind if kind == fcntl.LOCK_UN else kind | fcntl.LOCK_NB
+            fcntl.lockf(self.descriptor, flags, length, byte)
+        except BlockingIOError:
+            return False
+        return True
 
-    async def others_gone(self, group: str, *, is_member: bool) -> None:
-        """Wait until no other has the shared lock. The caller holds the group's gate."""
-        while self._members[group] > is_member:
-            await asyncio.sleep(_LOCK_POLL_SECONDS)
-        await self._lock(byte := 2 * _number(group))
-        fcntl.lockf(self.descriptor, fcntl.LOCK_SH if is_member else fcntl.LOCK_UN, 1, byte)
+    def post(self, data: bytes) -> bool:
+        """Show bytes to all workers, in the place of the last. False if they do not fit."""
+        space = self.own[_POST.start + 1 : _POST.stop].cast("B")
+        if len(data) > len(space):
+            return False
+        space[: len(data)] = data
+        self.own[_POST.start] = len(data) << 32 | zlib.crc32(data)
+        return True
 
-    def post(self, waits: list[int]) -> list[int]:
-        """Publish lock waits to all workers. Gives their cells, for `withdraw`."""
-        cells = [self._vacant.pop() for _ in waits[: len(self._vacant)]]
-        for cell, wait in zip(cells, waits, strict=False):
-            self.own[cell] = wait
-        return cells
-
-    def withdraw(self, cells: Iterable[int]) -> None:
-        for cell in cells:
-            self.own[cell] = 0
-            self._vacant.append(cell)
-
-    def waits(self) -> Iterator[int]:
-        for worker in range(self.workers):
-            yield from filter(None, self.row(worker)[_WAITS.start : _WAITS.stop])
+    def posted(self, worker: int) -> bytes | None:
+        """What a worker has posted. None while it is replacing that."""
+        start = worker * _ROW + _POST.start
+        length, checksum = divmod(self._cells[start], 1 << 32)
+        data = bytes(self._cells[start + 1 :].cast("B")[:length]) if length else b""
+        return data if zlib.crc32(data) == checksum else None
 
     async def _lock(self, byte: int) -> None:
-        while True:
-            try:
-                fcntl.lockf(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
-            except BlockingIOError:
-                await asyncio.sleep(_LOCK_POLL_SECONDS)
-            else:
-                return
+        while not self.try_lock(fcntl.LOCK_EX, byte):
+            await asyncio.sleep(LOCK_POLL_SECONDS)
 
 
 def cell_for(name: str, region: range) -> int:
     """A name's cell, by a hash that is the same in every process. Names may share one."""
-    return region[_number(name) % len(region)]
+    return region[number_of(name) % len(region)]
 
 
 @lru_cache(1024)
-def _number(name: str) -> int:
+def number_of(name: str) -> int:
     return int.from_bytes(blake2b(name.encode(), digest_size=7).digest())
 
 

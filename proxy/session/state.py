@@ -19,6 +19,7 @@ from proxy.errors import SqlError, State
 from proxy.milvus.engine import Engine
 from proxy.milvus.transport import Fault, Tolerating
 from proxy.milvus.writes.sequences import Sequences
+from proxy.session.lock_manager import LockManager
 from proxy.session.rights import Rights
 from proxy.session.settings import MESSAGE_LEVELS, Settings
 from proxy.session.shared_memory import Coordinator
@@ -49,6 +50,7 @@ class Services:
     coordinator: Coordinator
     models: Models
     recovery: Recovery
+    lock_manager: LockManager
 
 
 class KnownDatabases(NamedTuple):

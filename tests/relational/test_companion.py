@@ -50,7 +50,6 @@ def test_a_column_tells_its_table(db, twins, sql):
         ("SELECT lo_creat(-1)", "42501"),
         ("SELECT * FROM pg_authid", "42501"),
         ("SELECT set_config('role', 'postgres', false) FROM pg_am", "22023"),
-        ("SELECT pg_advisory_lock(1)", "0A000"),
         ("CREATE FUNCTION pg_temp.f() RETURNS int RETURN 1", "0A000"),
         ("COPY (SELECT 1) TO 'rows.txt'", "0A000"),
         ("DO 'BEGIN END'", "0A000"),

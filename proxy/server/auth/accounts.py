@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +15,8 @@ from proxy.milvus.rpc.channel import Endpoint
 from proxy.milvus.transport import Fault, Tolerating
 from proxy.server.auth.policy import Privileges, milvus_endpoint
 from proxy.server.auth.scram import sign
+from proxy.session.lock_manager import Mode, Owner, Tag
 from proxy.session.rights import Rights
-from proxy.session.shared_memory import Coordinator
 from proxy.session.state import Account, KnownDatabases, Services
 
 _DEFAULT_DATABASE = "default"
@@ -29,9 +29,9 @@ _SCAN_SECONDS = 10  # that a commit waits for the scans of a table that it repla
 class _CoordinatedEngine(Engine):
     """An engine that knows of the definitions and the scans of all sessions of the proxy."""
 
-    def __init__(self, coordinator: Coordinator, *arguments: Any) -> None:
+    def __init__(self, services: Services, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._coordinator = coordinator
+        self._coordinator, self._manager = services.coordinator, services.lock_manager
         self._described_at: dict[tuple[str, str], int] = {}
 
     async def collection(self, database: str, name: str) -> Collection | None:
@@ -47,24 +47,19 @@ class _CoordinatedEngine(Engine):
         super().redefined(database)
         self._coordinator.definitions_changed()
 
-    @asynccontextmanager
-    async def scanning(self, table: Collection) -> AsyncIterator[None]:
-        coordinator, group = self._coordinator, f"{table.database}/{table.real_name}/scans"
-        async with AsyncExitStack() as held:
-            async with coordinator.exclusive(f"{group}/gate"):
-                await held.enter_async_context(coordinator.memory.joined(group))
-            yield
+    def scanning(self, table: Collection) -> AbstractAsyncContextManager[None]:
+        tag = Tag(table.database, "scans", table.real_name)
+        return self._manager.holding(Owner(), tag, Mode.SHARE)
 
     @asynccontextmanager
     async def between_scans(self, database: str, tables: Iterable[str]) -> AsyncIterator[None]:
-        coordinator, groups = self._coordinator, [f"{database}/{e}/scans" for e in sorted(tables)]
+        owner, tags = Owner(), [Tag(database, "scans", each) for each in sorted(tables)]
         async with AsyncExitStack() as held:
             with suppress(TimeoutError):  # then those scans fail
                 async with asyncio.timeout(_SCAN_SECONDS):
-                    for group in groups:
-                        await held.enter_async_context(coordinator.exclusive(f"{group}/gate"))
-                    for group in groups:
-                        await coordinator.memory.others_gone(group, is_member=False)
+                    for tag in tags:
+                        lock = self._manager.holding(owner, tag, Mode.EXCLUSIVE)
+                        await held.enter_async_context(lock)
             yield
 
 
@@ -154,7 +149,7 @@ class Accounts:
         milvus, coordinator = config.milvus, self._services.coordinator
         options = milvus.loads_on_use, milvus.consistency, milvus.window
         endpoint = self.endpoint(privileges.token)
-        engine = _CoordinatedEngine(coordinator, endpoint, *options)
+        engine = _CoordinatedEngine(self._services, endpoint, *options)
         rights = Rights(endpoint, engine.transport, coordinator)
         plans: Cache[Any, Any] = Cache(config.limits.cached_statements)
         use = self._uses[name] = _Use(Account(name, engine, rights, plans, privileges.databases))

@@ -33,6 +33,7 @@ from proxy.server.auth.gate import Gate
 from proxy.server.auth.policy import Policy, read_secret
 from proxy.server.listener import Listener, Registry, answer_calls, frame
 from proxy.server.monitoring import Meter
+from proxy.session.lock_manager import LockManager
 from proxy.session.shared_memory import CONNECTIONS, JOURNALS, Coordinator, SharedMemory
 from proxy.session.state import Services
 
@@ -80,7 +81,9 @@ async def serving(
         coordinator = Coordinator(memory)
         freshness.share(coordinator.writes)
         recovery = Recovery(_home(setup, coordinator), coordinator)
-        services = Services(setup.config, companion, registry, coordinator, models, recovery)
+        services = Services(
+            setup.config, companion, registry, coordinator, models, recovery, LockManager(memory)
+        )
         await stack.enter_async_context(recovery.running(Engine(setup.endpoint)))
         accounts = Accounts(services, setup.endpoint, setup.policy.secret)
         stack.push_async_callback(accounts.close)
