@@ -68,7 +68,8 @@ def test_only_our_abandoned_folders_go_and_no_link_is_followed(temporary, tmp_pa
         assert set(temporary.iterdir()) == kept and precious.exists()
 
 
-@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 2])
 def test_the_next_start_removes_folders_and_stops_postgres(temporary, tmp_path, workers):
     def parents():
         own = children(killed.process.pid)

@@ -5,11 +5,9 @@ import gc
 import logging
 import os
 import secrets
-import shutil
 import signal
 import socket
 import sys
-import tempfile
 from asyncio.subprocess import Process
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -36,6 +34,7 @@ from proxy.server.monitoring import Meter
 from proxy.session.lock_manager import LockManager
 from proxy.session.shared_memory import CONNECTIONS, JOURNALS, Coordinator, SharedMemory
 from proxy.session.state import Services
+from proxy.temporary import TemporaryFolder
 
 Adopt = Callable[[Policy], None]
 
@@ -171,8 +170,8 @@ class _Child:
 async def supervising(
     setup: Setup, memory: SharedMemory, sockets: Sequence[Sequence[socket.socket]]
 ) -> AsyncIterator[Adopt]:
-    folder = Path(tempfile.mkdtemp(prefix="pgmilvus-"))
-    setup.addresses = [folder / f"{number}.sock" for number in range(memory.workers)]
+    folder = TemporaryFolder("workers")
+    setup.addresses = [folder.path / f"{number}.sock" for number in range(memory.workers)]
     children = [_Child(number, setup, memory, own) for number, own in enumerate(sockets)]
 
     def adopt(policy: Policy) -> None:
@@ -190,7 +189,7 @@ async def supervising(
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await asyncio.gather(*(child.stop() for child in children))
-        shutil.rmtree(folder, ignore_errors=True)
+        folder.remove()
     if any(child.is_lost for child in children):
         raise StartupError("a worker cannot be started again; the log above says why")
 
