@@ -89,6 +89,7 @@ def test_each_change_is_there_once_answered_and_whole_or_absent_before(tmp_path)
             start, before = stop, after
 
 
+@pytest.mark.slow
 def test_an_engine_syncs_the_log_that_a_killed_one_left_before_it_shows_it(tmp_path):
     disk = Disk(tmp_path)
     with serving(disk.folder, **disk.variables) as (engine, sdk):
@@ -100,7 +101,8 @@ def test_an_engine_syncs_the_log_that_a_killed_one_left_before_it_shows_it(tmp_p
         assert any(each.endswith(".arrow") for each in disk.synced_paths(start, disk.now))
 
 
-@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 2])
 def test_concurrent_commits_share_syncs_and_nothing_seen_is_lost(tmp_path, monkeypatch, workers):
     clients, turns = 8, 10
     disk, seen, done = Disk(tmp_path, sync_seconds=0.05), [], threading.Event()

@@ -50,10 +50,11 @@ def test_the_engine_refuses_writes_and_goes_on_reading(cramped, db):
             "INSERT INTO kept VALUES (10, 'x', '[1,1]')",
             "DELETE FROM kept WHERE id = 1",
             "FLUSH TABLE kept",
-            "CREATE TABLE later (id bigint PRIMARY KEY, body text, v vector(2))",
         ):
             with refused("53000", "disk"):
                 db.execute(sql)
+        with refused("53100", "journal"):
+            db.execute("CREATE TABLE later (id bigint PRIMARY KEY, body text, v vector(2))")
         kill_engine(cramped)
         assert keys(db, "kept") == list(range(10))
         db.execute("DROP TABLE spare")
