@@ -14,6 +14,7 @@ import typer
 import uvloop
 
 from proxy.check import check_deeply, check_setup
+from proxy.check.commits import give_up, list_commits
 from proxy.config import Config, LogConfig, MilvusConfig, load_config
 from proxy.demo import run_demo
 from proxy.errors import StartupError
@@ -89,6 +90,29 @@ def check(
         if area or database:
             raise StartupError("--area and --database need --deep")
         raise typer.Exit(uvloop.run(check_setup(settings)))
+
+
+@app.command()
+def commits(
+    milvus: Milvus = None,
+    config: File = None,
+    name: Annotated[
+        str | None,
+        typer.Option(
+            "--give-up",
+            metavar="NAME",
+            help="Let this commit's tables be written again. They may hold part of it.",
+        ),
+    ] = None,
+) -> None:
+    """List the commits that are unfinished, or give one up.
+
+    A proxy finishes its commits when it starts again with the same state folder.
+    Give one up only if that cannot be.
+    """
+    with _explaining_failures():
+        settings = load_config(config, os.environ, {"milvus.uri": milvus})
+        uvloop.run(list_commits(settings) if name is None else give_up(settings, name))
 
 
 @app.command()

@@ -19,8 +19,9 @@ from pathlib import Path
 from typing import Self
 
 from proxy.commit import journal as records
+from proxy.commit.claims import Terms, table_subject
 from proxy.commit.journal import RUNNING, UNFINISHED, Journal
-from proxy.commit.leases import TRUSTED_PART, Hold, Terms, lease_lost, table_subject
+from proxy.commit.leases import TRUSTED_PART, Hold, lease_lost
 from proxy.commit.steps import Step, Target, uninterrupted
 from proxy.errors import SqlError, State
 from proxy.milvus.engine import Engine

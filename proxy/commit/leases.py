@@ -25,8 +25,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from proxy.commit.claims import Terms as Terms
-from proxy.commit.claims import new_timestamp, terms_of
+from proxy.commit.claims import Terms, new_timestamp, terms_of
 from proxy.commit.claims import table_subject as table_subject
 from proxy.errors import SqlError, State
 from proxy.milvus.engine import Engine
@@ -182,7 +181,7 @@ class Leases:
         keep_seconds: float = 0.0,
         on_taken: Callable[[int], None] = lambda timestamp: None,
     ) -> Hold:
-        """Wait for a lease. `holding` has the subjects of the caller's firm holds.
+        """Wait for a lease. `holding` has the subjects of the caller's firm holds, and may grow.
 
         Without `waits`, a lease that another proxy is using gives 55P03. It is kept for
         `keep_seconds` after its last use. Whenever it comes to this worker, `on_taken` is called

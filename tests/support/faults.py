@@ -1,9 +1,10 @@
 """Ways to break what a proxy depends on, and to see it come back."""
 
 import os
+import signal
 import socket
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
 import psycopg
@@ -84,6 +85,15 @@ def child(proxy, program):
 
 def kill_engine(proxy):
     os.kill(child(proxy, "proxy.engine"), 9)
+
+
+@contextmanager
+def stopped(proxy):
+    proxy.process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        proxy.process.send_signal(signal.SIGCONT)
 
 
 def once_back(db, sql):

@@ -4,20 +4,19 @@ A transfer changes two tables and adds a row to a third, so each commit is journ
 have separate state folders, as on two machines.
 """
 
-import os
 import re
-import signal
 import subprocess
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import count
 from random import Random
 
 import psycopg
 
+from tests.support.faults import stopped
 from tests.support.operator import eventually
 from tests.support.proxy import start_proxy
 
@@ -41,15 +40,6 @@ TABLES = {
     "transfers": "id bigint PRIMARY KEY, payer bigint NOT NULL, payee bigint NOT NULL, "
     "amount bigint NOT NULL, v vector(2) NOT NULL",
 }
-
-
-@contextmanager
-def stopped(proxy):
-    os.kill(proxy.process.pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(proxy.process.pid, signal.SIGCONT)
 
 
 class Teller:
@@ -105,9 +95,7 @@ def transfer_under_faults(milvus_uri, folder, faults, lease_seconds, pause_secon
             try:
                 while not closing.is_set():
                     with start("shaken") as shaken.proxy:
-                        working = working or [
-                            pool.submit(e.work, closing) for e in (steady, shaken)
-                        ]
+                        working = working or [pool.submit(e.work, closing) for e in tellers]
                         if not shake(remaining):
                             shaken.await_progress()
                             steady.await_progress()
