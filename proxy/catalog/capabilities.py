@@ -90,7 +90,7 @@ class Feature(Enum):
     SPARSE_ALGORITHMS = _Row("index option inverted_index_algo", ("2.5.4",))
     DROP_RATIO_BUILD = _Row("index option drop_ratio_build", ("2.4",), "2.5.4")
     ADD_FIELD = _Row("way to add a column", ("2.6",))
-    GRANTS_BY_NAME = _Row("grants that stay in place when a table is renamed", ("2",), "2.6.12")
+    GRANTS_BY_NAME = _Row("grants that stay in place when a table is renamed", ("2.0",), "2.6.12")
 
     # Writes
     TRUNCATE = _Row("TruncateCollection", ("2.6.11",))

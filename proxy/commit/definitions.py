@@ -30,6 +30,10 @@ class Place(msgspec.Struct, frozen=True):
     async def is_there(self, target: Target) -> bool:
         return await target.identity(self.name) == self.identity
 
+    async def describe(self, target: Target) -> Message | None:
+        found = await target.admin.describe(self.name)
+        return found if found and str(found.collectionID) == self.identity else None
+
 
 class Create(Step, frozen=True):
     """Makes a collection. Whatever else is done to a new collection is undone by dropping it."""
@@ -130,22 +134,18 @@ class SetLayout(Step, frozen=True):
     added: dict[str, bytes]  # the schema of each field
 
     async def apply(self, target: Target, *, again: bool) -> None:
-        if found := await self._describe(target):
+        if found := await self.place.describe(target):
             for name, schema in self.added.items():
                 if name not in (each.name for each in found.schema.fields):
                     await target.admin.add_field(self.place.name, schema)
             await target.admin.set_property(self.place.name, layout.PROPERTY, self.new)
 
     async def undo(self, target: Target) -> None:
-        if found := await self._describe(target):
+        if found := await self.place.describe(target):
             present = as_dict(found.properties).get(layout.PROPERTY, self.old)
             added = [each.name for each in found.schema.fields if each.name in self.added]
             if (restored := layout.restored(self.old, present, added)) != present:
                 await target.admin.set_property(self.place.name, layout.PROPERTY, restored)
-
-    async def _describe(self, target: Target) -> Message | None:
-        found = await target.admin.describe(self.place.name)
-        return found if found and str(found.collectionID) == self.place.identity else None
 
 
 class SetView(Step, frozen=True):
@@ -160,7 +160,8 @@ class SetView(Step, frozen=True):
         await self._set(target, self.old)
 
     async def _set(self, target: Target, record: str) -> None:
-        if await self.place.is_there(target):
+        found = await self.place.describe(target)
+        if found and as_dict(found.properties).get(views.PROPERTY) != record:
             await target.admin.set_property(self.place.name, views.PROPERTY, record)
 
 

@@ -10,7 +10,7 @@ Its successor waits under `incoming(name)` all that time, which tells readers to
 
 import secrets
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 from proxy.catalog import layout, views
@@ -85,6 +85,11 @@ class Staging:
         await self.commit.add(step)
         await self.commit.apply()
 
+    async def require_privilege(self, method: str, table: str | None = None) -> None:
+        """Raise now a denial that would come too late for the commit to be undone."""
+        if denial := await self._target.denial(method, table or self._scratch_name()):
+            raise denial
+
     async def write(self, table: Collection, send: Sender) -> None:
         """Have rows sent at the end, unless their table is dropped or emptied before."""
         if (name := table.real_name) not in self._tables and table.identity:
@@ -100,7 +105,8 @@ class Staging:
         self._tables[table.name] = await self._make(name, blueprint, sequences.begin(counted))
         if not views.is_view(table):
             await self._admin.verify(replace(table, real_name=name))
-            await self._admin.equip(name, blueprint)
+            with _explaining_denials(name, table.name):
+                await self._admin.equip(name, blueprint)
 
     async def empty(self, table: Collection, drawn: Mapping[str, int] | None) -> None:
         """Put an empty twin in a table's place. Without `drawn`, its sequences go on."""
@@ -116,8 +122,9 @@ class Staging:
         starts = sequences.begin(counted) + sequences.carry_on(table, carried)
         await self._discard(old, sequences.lineages(table, counted))
         blueprint, name = await self._admin.blueprint_of(old.name), self._scratch_name()
-        twin = self._tables[table.name] = await self._make(name, blueprint, starts)
-        await self._admin.equip(name, blueprint)
+        with _explaining_denials(name, table.name):
+            twin = self._tables[table.name] = await self._make(name, blueprint, starts)
+            await self._admin.equip(name, blueprint)
         is_strong = blueprint.request.consistency_level == common_pb.Strong
         twin.may_lag = blueprint.placement is not None and not is_strong
         twin.aliases, old.aliases = await self._aliases_of(old), set()
@@ -193,16 +200,14 @@ class Staging:
         return _Holder(name, identity, is_new=True, aliases=set())
 
     async def _discard(self, holder: _Holder, lineages: list[str]) -> None:
-        # It is dropped when the commit can no longer fail, so a denial has to show now.
-        if not self._discarded and (
-            denial := await self._target.denial("DropCollection", self._scratch_name())
-        ):
-            raise denial
+        if not self._discarded:  # it is dropped when the commit can no longer fail
+            await self.require_privilege("DropCollection")
         self._discarded[holder] = lineages
 
     async def _fill(self, holder: _Holder) -> None:
         for table, send in holder.rows:
-            await send(_keyed(holder, table), True)
+            with _explaining_denials(holder.name, table.name):
+                await send(_keyed(holder, table), True)
         if holder.may_lag and holder.rows:
             with Tolerating(Fault.FORBIDDEN):  # no later read is served an older state than this
                 await count_rows(self._target, _keyed(holder, holder.rows[0][0]))
@@ -285,6 +290,19 @@ def vanished(table: str) -> SqlError:
         State.SERIALIZATION_FAILURE,
         f'table "{table}" was dropped or renamed before this transaction committed',
     )
+
+
+@contextmanager
+def _explaining_denials(collection: str, table: str) -> Iterator[None]:
+    try:
+        yield
+    except MilvusError as error:
+        if error.fault is Fault.FORBIDDEN and collection != table:
+            error.hint = (
+                f'To be replaced in a transaction, "{table}" is made anew under a scratch name. '
+                "That takes privileges on all collections. Or commit the DROP or TRUNCATE first."
+            )
+        raise
 
 
 def _keyed(holder: _Holder, table: Collection) -> Keyed:

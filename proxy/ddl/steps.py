@@ -147,6 +147,8 @@ class Definition(PendingChange):
         }
 
     async def stage(self, staging: Staging) -> None:
+        if staging.is_final and (end_reads := self._context.end_reads):
+            await end_reads()  # or a swap would wait for the transaction's own scans
         async with administering(self._context, staging.commit.target.admin):
             await self._stage(staging)
 
@@ -290,7 +292,9 @@ class Alter(Definition):
                 staging, lambda to: to.set_property(place.name, layout.PROPERTY, record)
             )
             return
+        await staging.require_privilege("AlterCollection")
         for field in reindexed:
+            await staging.require_privilege("CreateIndex", place.name)
             # The SDK can give a JSON field several. SQL knows of the last.
             before = [
                 each.SerializeToString() for each in await admin.indexes(place.name, field.name)

@@ -1,7 +1,7 @@
 """All that a running statement may know of its session."""
 
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -79,6 +79,7 @@ class Context(SessionState):
     nuls: StoredNuls = field(init=False)
     repeatable_reads: RepeatableReads = field(init=False)
     open_cursors: Callable[[], Sequence[dict[str, object]]] = list  # the rows of pg_cursors
+    end_reads: Callable[[], Awaitable[None]] | None = field(default=None, init=False)
     query: str = ""  # the text of the statement under way
     consulted: dict[str, Collection] = field(default_factory=dict)  # by the plan under way
     _tables_read: set[str] = field(default_factory=set, init=False)  # by this statement

@@ -152,6 +152,12 @@ class Portals(_Named[Portal], Participant):
         for name in list(self._named):
             await self.discard(name)
 
+    async def end_reads(self) -> None:
+        """Close those that have rows, and that the commit under way would close after it."""
+        for name, portal in list(self._named.items()):
+            if portal.result and portal.columns and not (portal.cursor and portal.cursor.hold):
+                await self.discard(name)
+
     async def commit(self) -> None:
         for name, portal in list(self._named.items()):
             if portal.cursor and portal.cursor.hold:
@@ -185,7 +191,7 @@ class Session:
         self.latest = ("", 0.0)  # the start of the latest statement, and when it began
         self.running: list[Portal] = []  # what the statement under way reads from
         self.parse, self._route = parse, route
-        context.open_cursors = self.portals.cursors
+        context.open_cursors, context.end_reads = self.portals.cursors, self.portals.end_reads
 
     def note_start(self, text: str) -> None:
         self.latest, self.context.query = (text[:_TEXT_KEPT], time.time()), text

@@ -25,6 +25,7 @@ class AccessRelay(Relay):
         super().clear()
         self.users = {"root": "secret", "ann": "secret"}
         self.members = {"admin": set(), "public": set()}
+        self.moves_grants = False  # with their collection, as from 2.6.12
         self.grants = set()  # of (role, database, type of object, object, privilege)
 
     def privileges(self, role):
@@ -41,7 +42,14 @@ class AccessRelay(Relay):
             raise Refusal(grpc.StatusCode.UNAUTHENTICATED, "auth check failure")
         if handler := getattr(self, method, None):
             return handler(request) or common_pb2.Status()
-        return super()._answer(method, request, context)
+        reply = super()._answer(method, request, context)
+        if self.moves_grants and method in ("RenameCollection", "DropCollection"):
+            old = getattr(request, "oldName", None) or request.collection_name
+            moving = {each for each in self.grants if each[3] == old}
+            self.grants -= moving
+            if method == "RenameCollection":
+                self.grants |= {(*each[:3], request.newName, each[4]) for each in moving}
+        return reply
 
     def CreateCredential(self, request):
         self.users[request.username] = b64decode(request.password).decode()
@@ -156,6 +164,40 @@ def test_grant_and_revoke_send_just_the_difference(milvus, root):
     assert not milvus.grants
     root.execute("DROP USER ann")
     assert "ann" not in {*milvus.users, *milvus.members}
+
+
+@pytest.mark.parametrize("moves_grants", [False, True])
+def test_grants_follow_the_tables_through_a_swap_and_its_undoing(milvus, root, moves_grants):
+    milvus.moves_grants = moves_grants
+    root.execute("GRANT SELECT ON ledger TO ann; GRANT INSERT ON other TO ann")
+    before = milvus.privileges("ann")
+    exchanged = before | {"ledger": before["other"], "other": before["ledger"]}
+    exchange = "ALTER TABLE ledger RENAME TO x; ALTER TABLE other RENAME TO ledger;"
+    exchange += "ALTER TABLE x RENAME TO other"
+    recreate = "DROP TABLE ledger; CREATE TABLE ledger (id int PRIMARY KEY, n int)"
+    early = "ALTER TABLE ledger ADD c int; TABLE ledger"
+    for statements, after in [
+        ("TRUNCATE ledger, other", before),
+        (
+            f"TRUNCATE ledger; {exchange}; TABLE other; {exchange}; TABLE other; {exchange}",
+            exchanged,
+        ),
+        (recreate, {"other": before["ledger"]}),
+    ]:
+        present = set(milvus.grants)
+        with refused("22012"):
+            root.execute(f"{statements}; INSERT INTO ledger VALUES (9); {early}; SELECT 1/0")
+        assert milvus.grants == present
+        root.execute(statements)
+        assert milvus.privileges("ann") == after
+
+
+def test_a_swap_that_could_lose_grants_is_refused(milvus, root):
+    milvus.fail("SelectRole", 1401, "permission deny")
+    with refused("42501", "SelectOwnership"):
+        root.execute("TRUNCATE ledger, other")
+    assert root.execute("TABLE ledger").fetchall() == [(1, 1)]
+    root.execute("TRUNCATE ledger")
 
 
 def test_who_may_only_write_cannot_read(root, ann):

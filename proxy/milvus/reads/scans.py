@@ -8,7 +8,7 @@ which skips nothing, and ends with its limit or with an empty page.
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,12 +93,16 @@ async def scan(reader: CollectionReader, request: Scan) -> AsyncGenerator[Batch,
         async for batch in paced(whole, request.offset):
             yield batch
         return
-    async with reader.scanning(reader.collection), aclosing(_pages(reader, request)) as batches:
+    async with AsyncExitStack() as paging, aclosing(_pages(reader, request, paging)) as batches:
+        await paging.enter_async_context(reader.scanning(reader.collection))
         async for batch in batches:
             yield batch
 
 
-async def _pages(reader: CollectionReader, request: Scan) -> AsyncGenerator[Batch, None]:
+async def _pages(
+    reader: CollectionReader, request: Scan, paging: AsyncExitStack
+) -> AsyncGenerator[Batch, None]:
+    """`paging` is closed once the last page has come, so that no swap waits for the client."""
     outputs, left = request.source.outputs, request.limit
     cursor, size = Cursor(reader, request.filter), _PageSize(rows_per_call(outputs))
     unwanted = request.offset if request.offset < size.rows else 0  # these cost less than a call
@@ -108,7 +112,8 @@ async def _pages(reader: CollectionReader, request: Scan) -> AsyncGenerator[Batc
     while rows:
         left = None if left is None else left - len(rows)
         # Milvus finds the next page while this one is sent.
-        is_last = left == 0 or cursor.exhausted
+        if is_last := left == 0 or cursor.exhausted:
+            await paging.aclose()
         ahead = None if is_last else asyncio.create_task(cursor.next(outputs, size, left))
         try:
             async for batch in paced(rows, unwanted):
