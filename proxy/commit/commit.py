@@ -12,7 +12,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,6 +64,7 @@ class Commit:
         self._trusted_until = 0.0
         self._row_steps: set[int] = set()
         self.target = Target(engine, database)
+        self.target.admin.guard = self._guard
         self.name = secrets.token_hex(8)
 
     @classmethod
@@ -86,9 +87,8 @@ class Commit:
 
     def without_journal(self) -> Target:
         """Where to send a commit that is one call. Send it at once."""
+        self._check_leases(self._holds)
         for hold in filter(None, self._holds.values()):
-            if not hold.is_valid:
-                raise lease_lost(hold.claim.subject)
             self.target.fence = hold.claim.key
         return self.target
 
@@ -186,12 +186,22 @@ class Commit:
                 await journal.sync()  # or a claim could outlive all word of it
                 started = time.monotonic()
                 await uninterrupted(self._claims.write(*claims))
-                for hold in filter(None, map(self._holds.get, names)):
-                    if not hold.is_valid:
-                        raise lease_lost(hold.claim.subject)
+                self._check_leases(names)
                 target.fence = claims[0].key
                 self._trusted_until = started + (home.lease_seconds or 0) * TRUSTED_PART
         return journal
+
+    def _check_leases(self, tables: Iterable[str]) -> None:
+        for hold in filter(None, map(self._holds.get, tables)):
+            if not hold.is_valid:
+                raise lease_lost(hold.claim.subject)
+
+    async def _guard(self) -> None:
+        """A call that has waited out a rate limit or an outage may have outlasted its claim."""
+        if not self.is_journalled:
+            self._check_leases(self._holds)
+        elif self.target.fence:
+            await self.check_claims()
 
     def _own_claims(self) -> list[Claim]:
         journal = self._journal

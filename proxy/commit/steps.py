@@ -60,7 +60,9 @@ class Target:
         request = await self.engine.fenced(method, request, self.fence)
         self.writes += 1
         try:
-            reply = await self.engine.transport.call(method, request, self.database, WRITE_SECONDS)
+            reply = await self.engine.transport.call(
+                method, request, self.database, WRITE_SECONDS, guard=self.admin.guard
+            )
         except MilvusError as error:
             self.writes -= not error.in_doubt
             self.engine.forget(self.database, table)

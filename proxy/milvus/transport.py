@@ -38,6 +38,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
 
 _SERVICE = milvus_pb.DESCRIPTOR.services_by_name["MilvusService"]
 
+Guard = Callable[[], Awaitable[None]]  # raises if a call that has waited may no longer be sent
+
 
 class Fault(Enum):
     """Why a call failed: the SQLSTATE, and the start of the message."""
@@ -269,6 +271,7 @@ class Transport:
         timeout: float | None = None,
         *,
         repeatable: bool = False,
+        guard: Guard | None = None,
     ) -> Message:
         """Send a request, and again only if it surely did not happen. `timeout` is for each try."""
         backoff = None
@@ -279,6 +282,8 @@ class Transport:
                 backoff = backoff or _Backoff()
                 if (error.in_doubt and not repeatable) or not await backoff.wait_out(error.fault):
                     raise
+            if guard:
+                await guard()
 
     def ask(
         self, method: str, request: Message, database: str = "", timeout: float | None = None

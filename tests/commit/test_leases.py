@@ -271,6 +271,23 @@ class TestAHolderThatFails:
             assert not relay.sent("Insert") + relay.sent("Upsert")
         assert counters(first, table) == {0: 0, 1: 2}
 
+    def test_a_write_that_waits_for_a_rate_limit_does_not_outlast_its_lease(
+        self, milvus_uri, first, table, pool
+    ):
+        with (
+            Relay(milvus_uri, "v2.6.26", ()) as relay,
+            start_proxy(relay.uri, **SHORT) as holder,
+            holder.connect() as db,
+        ):
+            relay.fail("Upsert", 8, "rate limit exceeded")
+            late = pool.submit(increment, db, table)
+            eventually(lambda: relay.sent("Upsert"))
+            relay.fail("Upsert", 8, "rate limit exceeded", system=True)
+            first.execute(f"UPDATE {table} SET n = n + 10")
+            relay.clear()
+            assert late.exception().sqlstate == "40001"
+        assert counters(first, table) == {0: 10}
+
     def test_the_engine_refuses_a_write_that_was_on_its_way(self, milvus_uri, first, table, pool):
         with (
             Relay(milvus_uri, FENCED, ()) as relay,

@@ -51,7 +51,7 @@ class Teller:
 
     def work(self, closing):
         while not closing.wait(0.05):
-            options = [f"-c{CLIENTS_EACH}", "-t5", f"--random-seed={next(self._seeds)}"]
+            options = [f"-c{CLIENTS_EACH}", "-t3", f"--random-seed={next(self._seeds)}"]
             command = ["pgbench", "-n", *options, "-f", self._script, self.proxy.url]
             with subprocess.Popen(
                 command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True

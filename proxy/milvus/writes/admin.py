@@ -17,7 +17,7 @@ from proxy.milvus.requests import DEFAULT_PARTITION
 from proxy.milvus.translate import schemas
 from proxy.milvus.translate.expressions import write_literal, write_name
 from proxy.milvus.translate.schemas import Blueprint, Placement
-from proxy.milvus.transport import Fault, MilvusError, Tolerating, outcome_unknown
+from proxy.milvus.transport import Fault, Guard, MilvusError, Tolerating, outcome_unknown
 
 _POLL_SECONDS = 0.1
 _LINGER_SECONDS = 2.0
@@ -41,6 +41,7 @@ class Admin:
         self._database = database
         self.progress = "waiting for Milvus"  # in words, for whoever waits
         self.fence = ""  # the key of the claim under which it changes anything
+        self.guard: Guard | None = None  # checks that claim
 
     # Tables
 
@@ -285,7 +286,7 @@ class Admin:
     async def _send(self, method: str, request: Message, *, inside: bool = True) -> Message:
         database = self._database if inside else ""
         fenced = await self._engine.fenced(method, request.SerializeToString(), self.fence)
-        call = self._engine.transport.call(method, fenced, database)
+        call = self._engine.transport.call(method, fenced, database, guard=self.guard)
         try:
             return await (call if method in _HARMLESS else _lingering(call))
         except MilvusError as error:
