@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from proxy.catalog.layout import UnknownMetadata
-from proxy.catalog.schema import Collection
+from proxy.catalog.schema import RESERVED_PREFIX, Collection
 from proxy.catalog.views import is_view, view_of
 from proxy.companion import Space
 from proxy.companion.backend import Backend
@@ -126,9 +126,11 @@ class Mirrors:
                 if not (is_forbidden or isinstance(error, UnknownMetadata)):
                     raise
                 return None
-            if collection and is_view(collection):
+            if collection is None or collection.real_name.startswith(RESERVED_PREFIX):
+                return self._database.collections.get(name)  # it is being replaced
+            if is_view(collection):
                 return collection if _is_readable(collection) else None
-            if collection and (recount or name not in rows):
+            if recount or name not in rows:
                 rows.setdefault(name, -1)
                 with suppress(SqlError):  # a privilege of its own
                     rows[name] = await Admin(engine, self.space.database).estimate_rows(name)

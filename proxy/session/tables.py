@@ -132,7 +132,7 @@ async def setval(context: Context, name: str, value: int, is_used: bool) -> None
         return
     if table.name in context.write_buffer.tables:  # Milvus may know it by another name
         refuse_in_block(context, "setval() after ALTER TABLE")
-    async with context.lock_sequences(table.name):
+    async with context.locks.between_commits(table.name), context.lock_sequences(table.name):
         try:
             await sequences.restart(context.engine, table, {field.name: last})
         finally:

@@ -243,9 +243,24 @@ def test_a_write_that_has_waited_for_a_truncate_goes_into_the_twin(db, block):
     assert ages(db) == [1] * (ROWS + 1)
 
 
+@embedded_only
+@pytest.mark.usefixtures("table")
+def test_a_write_through_another_proxy_is_not_lost_in_the_old_collection(db, paging, database):
+    with paging.connect(dbname=database, autocommit=False) as other:
+        other.execute("INSERT INTO t VALUES (99, 0, '[1,1]')")
+        truncate(db, 1)
+        with refused("40001"):
+            other.commit()
+    assert ages(db) == [1] * ROWS
+
+
 @pytest.mark.usefixtures("table")
 def test_a_reader_waits_for_a_table_that_is_on_its_way_in(db, witness):
+    listed = "SELECT count(*) FROM pg_tables WHERE tablename = 't'"
+    db.execute(listed)
     witness.rename_collection("t", incoming("t"))
+    db.execute(f"CREATE TABLE news {COLUMNS}")
+    assert db.execute(listed).fetchone() == (1,)
     with ThreadPoolExecutor() as pool:
         read = pool.submit(ages, db, "T")
         with pytest.raises(TimeoutError):

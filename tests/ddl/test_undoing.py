@@ -101,6 +101,16 @@ def test_a_column_that_was_added_is_hidden_and_can_be_added_again(db, witness):
 
 
 @embedded_only
+def test_a_hidden_field_does_not_capture_a_dynamic_key(db):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY) WITH (enable_dynamic_field = true)")
+    db.execute("INSERT INTO t (id, c) VALUES (1, '5')")
+    with refused("22012"):
+        db.execute("ALTER TABLE t ADD c int DEFAULT 9; TABLE t; SELECT 1/0")
+    db.execute("INSERT INTO t (id, c) VALUES (2, '5')")
+    assert db.execute("SELECT id, c FROM t WHERE c = 5").fetchall() == [(1, 5), (2, 5)]
+
+
+@embedded_only
 @pytest.mark.usefixtures("table")
 def test_a_column_that_milvus_refuses_leaves_the_layout_as_it_was(server, relay, witness):
     before = layout(witness)
