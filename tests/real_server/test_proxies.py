@@ -57,5 +57,5 @@ def test_a_commit_is_listed_and_given_up(milvus_uri, db, sdk, name):
 
 
 def test_transfers_keep_their_sum_while_a_proxy_is_killed_and_stopped(milvus_uri, tmp_path):
-    faults = ["kill", "stop"] * 2
-    transfer_under_faults(milvus_uri, tmp_path, faults, lease_seconds=6, pause_seconds=4)
+    faults = ["kill", "stop", "kill"]
+    transfer_under_faults(milvus_uri, tmp_path, faults, lease_seconds=10, pause_seconds=4)

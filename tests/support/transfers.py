@@ -59,7 +59,7 @@ class Teller:
                 for line in pgbench.stdout:
                     if line.startswith("acknowledged"):
                         self.acknowledged.append(int(line.split()[1]))
-                    self.errors.update(re.findall(r"ERROR: +(.*)", line))
+                    self.errors.update(re.findall(r"(?:ERROR|FATAL): +(.*)", line))
 
     def await_progress(self):
         before = len(self.acknowledged)
@@ -104,8 +104,8 @@ def transfer_under_faults(milvus_uri, folder, faults, lease_seconds, pause_secon
                             eventually(lambda: _is_writable(db), 60)
             finally:
                 closing.set()
-        for teller in tellers:
-            print(f"{len(teller.acknowledged)} acknowledged, and these errors: {teller.errors}")
+                for each in tellers:
+                    print(f"{len(each.acknowledged)} acknowledged, and these errors: {each.errors}")
         _audit(db, steady.acknowledged + shaken.acknowledged)
         assert all("waits for a commit of the proxy" in each for each in steady.errors)
         db.execute(f"DROP TABLE {', '.join(TABLES)}")
