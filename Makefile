@@ -46,6 +46,7 @@ bench: .venv/installed-dev system-packages
 	$(BIN)/python -m benchmarks.embedded
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.relational
+	$(BIN)/python -m benchmarks.commits
 
 differential: .venv/installed-dev system-packages
 	$(BIN)/python -m tests.differential $(STATEMENTS) --jobs $(TEST_PROCESSES)
