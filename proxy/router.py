@@ -24,6 +24,7 @@ from proxy.errors import (
 )
 from proxy.explain.statement import prepare_explain
 from proxy.expressions.bindings import Argument
+from proxy.relational.lock_calls import check_lock_calls
 from proxy.search.running import WATCHER, prepare_select
 from proxy.session.commands import SESSION_COMMANDS, prepare_command
 from proxy.session.context import Context
@@ -111,6 +112,7 @@ class Routed(Prepared):
         """The companion's plan for a query that Milvus has declined. Else raises `error`."""
         query = self._statement.command
         is_native = isinstance(query, st.Query) and not isinstance(plan, relational.Relational)
+        is_native &= not any(block.locking for block in self._statement.blocks)  # its parts have
         if not (is_native and is_declined(error)):
             raise error
         try:
@@ -127,12 +129,14 @@ class Routed(Prepared):
 async def _plan(context: Context, statement: st.Statement, oids: Oids) -> Prepared:
     """An error counts only if the schemas that it came of are still current."""
     command, replans = statement.command, 0
+    if statement.calls:
+        check_lock_calls(statement)
     while True:
         context.consulted = {}
         consulted = context.consulted
         try:
-            plan = None
-            if not isinstance(command, st.Query | st.CopyTo):
+            plan = await dml.prepare_locking(context, statement, oids, prepare)
+            if not (plan or isinstance(command, st.Query | st.CopyTo)):
                 plan = await relational.prepare_temporary(context, statement, oids)
             plan = plan or await _ROUTES[type(command)](context, statement, command, oids)
             return await dml.requiring_keys(context, statement, plan)

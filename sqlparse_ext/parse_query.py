@@ -54,6 +54,15 @@ _CLAUSE_NAMES = {
     "valuesLists": "VALUES",
     "windowClause": "WINDOW",
 }
+_LOCKING = "FOR UPDATE or FOR SHARE"
+_STRENGTHS = {
+    "LCS_FORKEYSHARE": "KEY SHARE",
+    "LCS_FORSHARE": "SHARE",
+    "LCS_FORNOKEYUPDATE": "NO KEY UPDATE",
+    "LCS_FORUPDATE": "UPDATE",
+}
+_POLICIES = {"LockWaitBlock": "wait", "LockWaitSkip": "skip", "LockWaitError": "error"}
+_LOCK_HINT = "Lock the rows that it finds: ... WHERE id IN (SELECT id ... ORDER BY ...) FOR UPDATE."
 _WRAP_HINT = "Put the search in a subquery: SELECT ... FROM (SELECT ... ORDER BY ...) AS hits."
 
 
@@ -154,8 +163,42 @@ def _read_select(reader: Reader, fields: Node) -> None:
         while reader.tokens[first + block.brackets].key == "(":
             block.brackets += 1
     if len(fields.get("lockingClause", ())) > bool(select and select.options):
-        for item in block.items:
-            item.obstacle = "FOR UPDATE or FOR SHARE"
+        block.locking, block.is_locked = _locking(reader, fields, filterable), True
+    for item in block.items if block.is_locked else ():
+        item.obstacle = item.obstacle or _LOCKING
+        if item.query and not item.shared:
+            item.query.is_locked = True
+
+
+def _locking(reader: Reader, fields: Node, preserved: Sequence[st.Item]) -> st.Locking | None:
+    block, clauses = reader.block, []
+    for clause in (each["LockingClause"] for each in fields["lockingClause"]):
+        tables = [read_table(reader, each["RangeVar"]) for each in clause.get("lockedRels", ())]
+        strength, policy = _STRENGTHS[clause["strength"]], _POLICIES[clause["waitPolicy"]]
+        for each in (each for each in tables if each.qualifiers):
+            message = f"FOR {strength} must specify unqualified relation names"
+            raise ParseError(SYNTAX_ERROR, message, each.position)
+        clauses.append(st.LockingClause(strength, policy, tuple(each.name for each in tables)))
+    if "larg" in fields:
+        message = f"FOR {clauses[0].strength} is not allowed with UNION/INTERSECT/EXCEPT"
+        raise ParseError(NOT_SUPPORTED, message, reader.statement.start)
+    if (span := spans.select_span(reader, fields)) is None:
+        return None
+    listed = block.targets[-1].span.end if block.targets else span.start
+    parts = tuple(spans.clause_spans(reader, span, listed))
+    counts = tuple(_count_text(reader, fields.get(each)) for each in ("limitCount", "limitOffset"))
+    return st.Locking(tuple(clauses), span, parts, counts, tuple(preserved))
+
+
+def _count_text(reader: Reader, node: Node | None) -> st.Span | str:
+    if node is None or "isnull" in node.get("A_Const", ()):
+        return "NULL"
+    if node.get("A_Const", {}).get("location", 0) < 0:  # FETCH FIRST ROW ONLY
+        return "1"
+    if span := spans.count_span(reader, node):
+        return span
+    message = f"{_LOCKING} cannot be combined with this LIMIT or OFFSET"
+    raise ParseError(NOT_SUPPORTED, message, reader.statement.start, "Put it in brackets.")
 
 
 def _count(reader: Reader, node: Node | None) -> ex.Expression | None:
@@ -358,7 +401,8 @@ def _select(reader: Reader, fields: Node, hybrid_call: Node | None) -> st.Select
             return None
         what = "HYBRID" if hybrid_call else "WITH (...)"
         message = f"{what} cannot be combined with {obstacle or 'an empty SELECT'}"
-        raise ParseError(NOT_SUPPORTED, message, reader.tokens[search].start, _WRAP_HINT)
+        hint = _LOCK_HINT if obstacle == _LOCKING else _WRAP_HINT
+        raise ParseError(NOT_SUPPORTED, message, reader.tokens[search].start, hint)
     tables = [each["RangeVar"] for each in fields.get("fromClause", ())]
     return st.Select(
         targets=tuple(block.targets),
@@ -420,7 +464,7 @@ def _obstacle(reader: Reader, fields: Node) -> str | None:
     if any("useOp" in key["SortBy"] for key in fields.get("sortClause", ())):
         return "ORDER BY ... USING"
     if len(fields.get("lockingClause", ())) > (_options_token(reader, fields) is not None):
-        return "FOR UPDATE or FOR SHARE"
+        return _LOCKING
     return None
 
 

@@ -8,6 +8,7 @@ from pglast.stream import maybe_double_quote_name
 from sqlparse_ext import statements as st
 from sqlparse_ext.expressions import Constant
 from sqlparse_ext.parse_expressions import read_expression, read_expressions
+from sqlparse_ext.parse_query import read_table
 from sqlparse_ext.reader import Node, Reader
 from sqlparse_ext.spans import argument_spans
 
@@ -95,12 +96,18 @@ def _fetch(reader: Reader, fields: Node) -> st.Command:
     )
 
 
+def _lock(reader: Reader, fields: Node) -> st.Command:
+    tables = tuple(read_table(reader, each["RangeVar"]) for each in fields["relations"])
+    return st.LockTable(tables, fields["mode"] - 1, waits="nowait" not in fields)
+
+
 READERS: dict[str, Callable[[Reader, Node], st.Command]] = {
     "ClosePortalStmt": lambda _, fields: st.Close(fields.get("portalname")),
     "DeallocateStmt": lambda _, fields: st.Deallocate(fields.get("name")),
     "DiscardStmt": lambda _, fields: st.Discard(fields["target"].removeprefix("DISCARD_")),
     "ExecuteStmt": _execute,
     "FetchStmt": _fetch,
+    "LockStmt": _lock,
     "TransactionStmt": _transaction,
     "UnlistenStmt": lambda _, fields: st.Unlisten(),
     "VariableSetStmt": _set,

@@ -22,6 +22,7 @@ _QUERIES = ("select", "with", "values", "table")
 _LEADING = ("targetList", "fromClause", "whereClause")
 # These may stand outside the brackets of their SELECT: (SELECT ...) LIMIT 1.
 _TRAILING = ("sortClause", "limitCount", "limitOffset", "lockingClause")
+_CLAUSES = frozenset({"from", "where", "order", "limit", "offset", "fetch", "for"})
 
 
 def target_span(reader: Reader, fields: Node) -> Span:
@@ -49,6 +50,24 @@ def select_span(reader: Reader, fields: Node) -> Span | None:
             first = tokens.partner[stop]
         stop = tokens.after(stop)
     return reader.span(first, stop)
+
+
+def clause_spans(reader: Reader, select: Span, listed: int) -> Iterator[tuple[str, Span]]:
+    """The clauses of a SELECT from FROM on, by their first word. Its list ends at `listed`."""
+    tokens, end = reader.tokens, reader.after(select)
+    index = tokens.index_at(select.start)
+    while tokens[index].key == "(":
+        index += 1
+    word, first = "from" if tokens[index].key == "table" else "", index
+    while index <= end:
+        key = tokens[index].key
+        is_function = key == "from" and tokens[index - 1].key == "rows" and word == "from"
+        opens = key in _CLAUSES and tokens[index].start >= listed and not is_function
+        if index == end or key == ")" or (opens and not _continues_target(tokens, index)):
+            if word:
+                yield word, reader.span(first, index)
+            word, first = key if opens else "", index
+        index = tokens.after(index)
 
 
 def condition_span(reader: Reader, condition: Node | None) -> Span | None:

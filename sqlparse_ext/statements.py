@@ -220,6 +220,22 @@ class InnerCall(NamedTuple):
     has_query: bool
 
 
+class LockingClause(NamedTuple):
+    strength: str  # "NO KEY UPDATE"
+    policy: str  # for a row that is locked: "wait", "skip" or "error"
+    tables: tuple[Name, ...]  # after OF
+
+
+class Locking(NamedTuple):
+    """The FOR UPDATE and FOR SHARE clauses of a SELECT, and the texts of its other clauses."""
+
+    clauses: tuple[LockingClause, ...]
+    span: Span  # of the SELECT, after its WITH
+    parts: tuple[tuple[str, Span], ...]  # each clause from FROM on, by its first word
+    counts: tuple[Span | str, ...]  # LIMIT and OFFSET, without these words; or SQL that means them
+    preserved: tuple[Item, ...]  # those whose columns no outer join fills with NULL
+
+
 @dataclass(eq=False, repr=False)
 class Block:
     """One level of a query. The part of a statement around its queries is one too."""
@@ -233,6 +249,8 @@ class Block:
     writes: bool = False  # it is no SELECT
     column_aliases: tuple[str, ...] = ()  # of a WITH query
     select: Select | None = None
+    locking: Locking | None = None
+    is_locked: bool = False  # by a clause of its own, or of the query that has it in its FROM
     brackets: int = 0  # that open before `select`, and close among its last clauses
     first_arm: Block | None = None  # of a set operation, which names its columns
     items: list[Item] = field(default_factory=list)
@@ -347,6 +365,12 @@ class Savepoint(Command, frozen=True):
 
 class Discard(Command, frozen=True):
     target: Literal["ALL", "PLANS", "SEQUENCES", "TEMP"]
+
+
+class LockTable(Command, frozen=True):
+    tables: tuple[Table, ...]
+    mode: int  # from 0 for ACCESS SHARE to 7 for ACCESS EXCLUSIVE
+    waits: bool
 
 
 class Unlisten(Command, frozen=True):

@@ -79,6 +79,7 @@ async def create_partition(context: Context, command: milvus.CreatePartition) ->
 async def drop_partition(context: Context, command: milvus.DropPartition) -> None:
     refuse_in_block(context, "DROP PARTITION")
     table, written = await _partitioned(context, command.table), command.name
+    await context.locks.keep_writers_out(table.name)
     if (name := written.text) == DEFAULT_PARTITION:
         raise not_supported("the default partition cannot be dropped", written.position)
 

@@ -1,7 +1,7 @@
 """DDL for tables and their indexes, and the views that keep a table from being dropped."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count, islice
@@ -23,6 +23,7 @@ from proxy.relational.binding import bind
 from proxy.relational.expansion import parse_text
 from proxy.relational.text import Text
 from proxy.session.context import Context, refuse_in_block
+from proxy.session.lock_manager import Mode
 from proxy.session.tables import may_be_catalog, require_collection
 from proxy.session.write_log import serialization_error
 from sqlparse_ext import ddl
@@ -135,7 +136,7 @@ async def _refuse_capture(context: Context, table: Collection, column: str) -> N
 
 async def comment(context: Context, command: ddl.Comment) -> None:
     table = await require_table(context, command.table)
-    context.write_buffer.add(steps.Alter(context, table, lambda old: plan.comment(old, command)))
+    await _alter_beside_writers(context, table, lambda old: plan.comment(old, command))
 
 
 async def require_table(context: Context, table: Table, noun: str = "relation") -> Collection:
@@ -170,6 +171,14 @@ async def _lock_for_ddl(
         if definitions != coordinator.definitions:
             return await _lock_for_ddl(context, written, if_exists, noun)
     return table
+
+
+async def _alter_beside_writers(
+    context: Context, table: Collection, change: Callable[[Collection], Collection]
+) -> None:
+    """A change that leaves the rows alone, so that only LOCK TABLE and other DDL hold it up."""
+    await context.locks.lock_table(table.real_name, Mode.SHARE_UPDATE_EXCLUSIVE)
+    context.write_buffer.add(steps.Alter(context, table, change))
 
 
 async def _aliases(context: Context, name: str) -> list[str]:
@@ -269,7 +278,7 @@ async def create_index(context: Context, command: ddl.CreateIndex) -> None:
         column = plan.table_column(old, command.column)
         return old.having(replace(column, index=plan_index(command, name, column, can)))
 
-    context.write_buffer.add(steps.Alter(context, table, change))
+    await _alter_beside_writers(context, table, change)
     index = plan.table_column(steps.with_pending_ddl(context, table), command.column).index
     if index and index.stands_for:
         context.notice(
@@ -335,7 +344,7 @@ async def _drop_index(
 
     own_name = structs.replace(written.name, text=table.name, quoted=True)
     current = await steps.find_current(context, structs.replace(written, name=own_name))
-    context.write_buffer.add(steps.Alter(context, current or table, change))
+    await _alter_beside_writers(context, current or table, change)
 
 
 async def _indexes(context: Context) -> _Indexes:

@@ -1,17 +1,26 @@
 """INSERT, UPDATE, DELETE and COPY. A write is checked whole, and buffered until its commit.
 
 `insert`, `modify` and `copy` are the statements. They get their values from `computing`, and give
-the rows to `writing`, which has the `destination` check each column.
+the rows to `writing`, which has the `destination` check each column. `row_locks` and
+`lock_table` take the locks that a transaction asks for ahead of its writes.
 """
 
 from proxy.dml.copy import prepare_copy
 from proxy.dml.dynamic_keys import requiring_keys
 from proxy.dml.insert import prepare_insert
+from proxy.dml.lock_table import prepare_lock_table
 from proxy.dml.modify import prepare_modify
 from proxy.dml.privileges import require_privileges
+from proxy.dml.row_locks import prepare_locking
 from proxy.session.prepared import Routes
 from sqlparse_ext.dml import CopyFrom, Insert, Modify
+from sqlparse_ext.statements import LockTable
 
-__all__ = ["ROUTES", "require_privileges", "requiring_keys"]
+__all__ = ["ROUTES", "prepare_locking", "require_privileges", "requiring_keys"]
 
-ROUTES: Routes = {CopyFrom: prepare_copy, Insert: prepare_insert, Modify: prepare_modify}
+ROUTES: Routes = {
+    CopyFrom: prepare_copy,
+    Insert: prepare_insert,
+    Modify: prepare_modify,
+    LockTable: prepare_lock_table,
+}

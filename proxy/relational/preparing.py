@@ -14,19 +14,20 @@ from typing import Any
 import orjson
 
 from proxy.catalog.schema import Collection, Field, identifier
-from proxy.errors import SqlError, State, not_supported
+from proxy.errors import NotNative, SqlError, State, not_supported
 from proxy.expressions.bindings import Argument
 from proxy.pgtypes import TEXT
 from proxy.relational.binding import Bound, Relations, bind, show_uncommitted, too_many_queries
 from proxy.relational.expansion import parse_text
+from proxy.relational.lock_calls import lock_calls
 from proxy.relational.names import Names
 from proxy.relational.plan import Plan
 from proxy.relational.planner import Planner
 from proxy.relational.running import CopyIntoTemporary, Relational, circumstances, unsearchable
-from proxy.relational.searches import check_sort_keys, is_search, with_queries, without_text_matches
-from proxy.relational.session_calls import EmbedCalls, check_calls, find_clock_literals
+from proxy.relational.searches import check_sort_keys, is_search, with_clause, without_text_matches
+from proxy.relational.session_calls import EmbedCalls, find_clock_literals
 from proxy.relational.spelling import Spelling
-from proxy.relational.text import Edit, Part, Text, column_sql, composed, covers, edited
+from proxy.relational.text import Edit, Text, column_sql, composed, covers, edited
 from proxy.relational.values import values_ahead
 from proxy.search.recheck import Reader
 from proxy.search.running import WATCHER
@@ -80,6 +81,13 @@ async def _origins_in_views(context: Context, written: Statement, prepared: Rela
         finally:
             await context.workspace.finish()
     return ()
+
+
+async def learn_functions(context: Context) -> None:
+    """Have the account know which functions aggregate, return sets, or are volatile."""
+    if not (account := context.account).set_functions:
+        sets, volatile = orjson.loads(await ask(context, _FUNCTIONS) or "")
+        account.set_functions, account.volatile_functions = sets, frozenset(volatile)
 
 
 async def prepare_text(
@@ -145,11 +153,11 @@ class CompanionRechecker:
 
     def _text(self, condition: Span) -> Text:
         statement, table = self._statement, self._table
-        parts: list[Part] = []
-        queries = with_queries(statement, [condition])
-        for place, query in enumerate(queries):
-            opening = "WITH RECURSIVE" if any(each.recursive for each in queries) else "WITH"
-            parts += ["," if place else opening, query.span]
+        for call in lock_calls(statement):
+            if covers([condition], call.span.start):  # it would be called for every row
+                message = f"a search's condition cannot call {call.name}()"
+                raise NotNative(message, position=call.span.start)
+        parts = with_clause(statement, [condition])
         key = column_sql(self._collection, self._collection.key)
         select = f"SELECT {identifier((table.alias or table.name).text)}.{key} FROM"
         return composed(statement, [*parts, select, table.span, "WHERE", condition])
@@ -165,17 +173,15 @@ class _Preparation:
     is_rewritten: bool = False  # by `without_text_matches`
 
     async def prepare(self, oids: Sequence[int]) -> Relational:
-        bound, account, mirrors = self.bound, self.context.account, Mirrors(self.context)
+        bound, mirrors = self.bound, Mirrors(self.context)
         with bound.origin.map_error_positions():
-            check_calls(bound.statement)
             check_sort_keys(bound.statement)
             self._check_changed()
         await mirrors.include(each.collection for each in bound.stored.values())
         if bound.needs_mirrors:
             await mirrors.refresh()
-        if bound.stored and not account.set_functions:
-            sets, volatile = orjson.loads(await ask(self.context, _FUNCTIONS) or "")
-            account.set_functions, account.volatile_functions = sets, frozenset(volatile)
+        if bound.stored:
+            await learn_functions(self.context)
         try:
             return await self._prepare(list(oids))
         except RecursionError:

@@ -10,15 +10,17 @@ from proxy.catalog.schema import identifier
 from proxy.companion.backend import Backend, Batch, lost, read_rows
 from proxy.errors import SchemaChanged, SqlError, State, not_supported
 from proxy.expressions.bindings import Argument, Arguments
-from proxy.pgtypes import HALFVEC, SPARSEVEC, TEXT, VECTOR, by_oid
+from proxy.pgtypes import HALFVEC, JSONB, SPARSEVEC, TEXT, VECTOR, by_oid
 from proxy.relational.binding import Bound, refuse_uncommitted, show_uncommitted
 from proxy.relational.inputs import Inputs
+from proxy.relational.lock_calls import Answers, lock_calls, misplaced
 from proxy.relational.plan import Plan
 from proxy.relational.searches import is_search
 from proxy.relational.session_calls import (
     EmbedCalls,
     Listener,
     definition_edits,
+    lock_call_edits,
     pinned_argument,
     session_edits,
 )
@@ -62,6 +64,7 @@ class Relational(Prepared):
         self.statement, self.origin = self.bound.statement, self.bound.origin
         self.parameter_oids = tuple(oid or TEXT.oid for oid in self.oids)
         self.types = tuple(by_oid(each.type_oid) or TEXT for each in self.columns or ())
+        self._lock_calls = lock_calls(self.statement)
         replaced = [*self.plan.pushed, *self.plan.removed]
         # PostgreSQL also gets those that only a recheck uses, so that a bad value always fails.
         self._evaluated = {
@@ -84,6 +87,8 @@ class Relational(Prepared):
         supply: Supply = None,
     ) -> Result:
         workspace, lasts = context.workspace, bool(self.statement.changed)
+        if self._lock_calls:
+            return await self._run_with_locks(context, arguments, formats, supply)
         if lasts:
             if self._defines() and context.settings["transaction_read_only"] == "on":
                 message = "cannot define temporary tables in a read-only transaction"
@@ -111,6 +116,36 @@ class Relational(Prepared):
             await _abandon(workspace)
             raise
         return reply
+
+    async def _run_with_locks(
+        self, context: Context, arguments: Sequence[Argument], formats: Formats, supply: Supply
+    ) -> Result:
+        """Evaluate it until all its calls of advisory lock functions have their answers."""
+        if self.statement.changed:
+            with self.origin.map_error_positions():
+                raise misplaced(self._lock_calls[0], "where a temporary table is written")
+        workspace, answers, tables = context.workspace, Answers(context), list[str]()
+        try:
+            keeping = partial(workspace.in_transaction, changing=True)
+            inputs, text = await self._load(context, arguments, keeping, supply)
+            tables = inputs.tables
+            while True:
+                await show_uncommitted(context, self.bound)
+                reply = Reply(context, await workspace.for_query(), self.columns, formats)
+                parameters = [*inputs.parameters, (JSONB.oid, answers.argument)]
+                try:
+                    with self.origin.map_error_positions(), text.map_error_positions():
+                        await reply.start(text.sql, parameters)
+                        await reply.complete()
+                    return reply
+                except SqlError as error:
+                    await _abandon(workspace)
+                    if not await answers.add(error):
+                        raise
+        finally:
+            for table in tables:
+                workspace.discard_later(f"DROP TABLE IF EXISTS {table}")
+            await _abandon(workspace)
 
     async def batches(
         self,
@@ -144,6 +179,9 @@ class Relational(Prepared):
         refuse_uncommitted(context, self.bound)
         if any(each.name == "setval" for each in self.statement.calls):  # none would act on it
             raise not_supported("a cursor cannot call setval()")
+        if self._lock_calls:
+            with self.origin.map_error_positions():
+                raise misplaced(self._lock_calls[0], "by a cursor")
         name = workspace.new_name("cursor")
         kind = f"{'SCROLL ' * command.scroll}CURSOR{' WITH HOLD' * command.hold}"
         try:
@@ -195,6 +233,8 @@ class Relational(Prepared):
             edits += definition_edits(self.statement)
         else:
             edits += await session_edits(context, self.statement, self.clock_literals)
+        if self._lock_calls:
+            edits += lock_call_edits(self.statement, len(inputs.parameters) + 1)
         return inputs, edited(plan.statement, edits)
 
     async def _for_milvus(self, context: Context, arguments: Sequence[Argument]) -> Arguments:

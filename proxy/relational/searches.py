@@ -202,6 +202,14 @@ def with_queries(statement: Statement, readers: Sequence[Span]) -> list[Block]:
     return sorted(found, key=lambda each: each.span)
 
 
+def with_clause(statement: Statement, readers: Sequence[Span]) -> Iterator[Part]:
+    """The WITH that some texts need once they are taken out of their statement."""
+    queries = with_queries(statement, readers)
+    opening = "WITH RECURSIVE" if any(each.recursive for each in queries) else "WITH"
+    for place, query in enumerate(queries):
+        yield from ("," if place else opening, query.span)
+
+
 def _check_repeatable(condition: Span, names: Names, is_zoned: bool) -> None:
     """A recheck runs its own copy of a condition's WITH queries, which other readers do not see.
 

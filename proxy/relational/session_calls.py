@@ -18,6 +18,7 @@ from proxy.expressions.typed import plan_value
 from proxy.pgtypes import VECTOR, Style
 from proxy.pgtypes.datetimes import CLOCK_WORD, pin_clock
 from proxy.pgtypes.strings import decode_text
+from proxy.relational.lock_calls import lock_calls
 from proxy.relational.plan import Plan
 from proxy.relational.roles import ROLE_VIEWS, listed_roles, shown_privileges
 from proxy.relational.text import Edit, alias_sql, covers
@@ -55,17 +56,6 @@ _TIME_TYPES = frozenset(
     (1082, 1083, 1114, 1115, 1182, 1183, 1184, 1185, 1266, 1270, *range(3908, 3914))
 ) | {4533, 4534, 4535, 6152, 6153, 6155}
 _LEVELS = {"NOTICE": "notice", "INFO": "notice", "WARNING": "warning"}
-
-
-def check_calls(statement: Statement) -> None:
-    for call in statement.calls:
-        if call.name.startswith(("pg_advisory_lock", "pg_advisory_xact", "pg_try_advisory")):
-            raise SqlError(
-                State.FEATURE_NOT_SUPPORTED,
-                "advisory locks are not supported",
-                position=call.span.start,
-                detail="They would not reach the other proxies in front of this Milvus.",
-            )
 
 
 async def find_clock_literals(
@@ -115,6 +105,11 @@ async def session_edits(
             session = _json({fact: await _fact(context, fact)})
             edits.append(_with_session(call, f"{session}::pg_catalog.jsonb", statement))
     return edits
+
+
+def lock_call_edits(statement: Statement, answers: int) -> list[Edit]:
+    """`answers` is the number of the parameter that has them."""
+    return [_with_session(each, f"${answers}", statement) for each in lock_calls(statement)]
 
 
 def definition_edits(statement: Statement) -> list[Edit]:
@@ -192,6 +187,8 @@ async def _view_call(context: Context, view: str) -> str | None:
         return f"pgmilvus_settings({_json(own)})"
     if view in ROLE_VIEWS and context.has_own_login:
         return f"{ROLE_VIEWS[view]}({_json(await listed_roles(context))})"
+    if view == "pg_locks":
+        return f"pgmilvus_locks({_json(await context.services.peers.activity(context.user))})"
     if view == "pg_cursors":
         rows = context.open_cursors()
     elif view in ("pg_stat_activity", "pg_stat_ssl"):

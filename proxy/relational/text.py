@@ -94,14 +94,14 @@ def numbering(statement: Statement) -> list[Edit]:
     return [(span, f"${n}") for span, n in statement.parameters if statement.source(span) == "?"]
 
 
-def composed(statement: Statement, parts: Iterable[Part]) -> Text:
+def composed(statement: Statement, parts: Iterable[Part], edits: Iterable[Edit] = ()) -> Text:
     """A new text from parts. Each ? is numbered by its place in the statement, not in this text."""
-    numbered, pieces = numbering(statement), list[Piece]()
+    edits, pieces = [*numbering(statement), *edits], list[Piece]()
     for part in parts:
         if isinstance(part, str):
             pieces.append((f" {part} ", None, False))
         else:
-            pieces += edited(statement, numbered, part).pieces
+            pieces += edited(statement, edits, part).pieces
     return Text(pieces)
 
 

@@ -96,6 +96,7 @@ def _activity_row(dialogue: Dialogue, user: str) -> Activity:
         "state": _IDLE_STATES[context.transaction.status] if dialogue.idle else "active",
         "query": text if context.user == user else "<insufficient privilege>",
         "backend_type": "client backend",
+        "locks": context.locks.listing(),
     }
 
 

@@ -64,7 +64,7 @@ def test_binary_results_and_settings(db, oracle):
         "SELECT query_to_xml('SELECT id FROM sales', true, true, '')",
         "SELECT table_to_xml('shops', true, true, '')",
         "SELECT count(*) FROM sales TABLESAMPLE SYSTEM (100)",
-        "SELECT id FROM sales FOR UPDATE",
+        "SELECT * FROM (SELECT id FROM sales) s FOR UPDATE",
         "WITH gone AS (DELETE FROM sales RETURNING id) SELECT * FROM gone",
         "SELECT id INTO kept FROM sales",
     ],

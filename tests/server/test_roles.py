@@ -200,6 +200,18 @@ def test_a_swap_that_could_lose_grants_is_refused(milvus, root):
     root.execute("TRUNCATE ledger")
 
 
+def test_a_reader_may_only_keep_a_table_from_being_redefined(root, ann):
+    root.execute("GRANT SELECT ON ledger TO ann")
+    for sql in "TABLE ledger FOR KEY SHARE", "LOCK ledger IN SHARE MODE":
+        with refused("42501", "UPDATE needs"), ann.transaction():
+            ann.execute(sql)
+    ann.execute("BEGIN READ ONLY; LOCK TABLE public.ledger IN ACCESS SHARE MODE")
+    root.execute("UPDATE ledger SET n = 2")
+    ann.execute("COMMIT")
+    root.execute("GRANT UPDATE ON ledger TO ann")
+    assert ann.execute("TABLE ledger FOR UPDATE").fetchall() == [(1, 2)]
+
+
 def test_who_may_only_write_cannot_read(root, ann):
     root.execute("GRANT INSERT, UPDATE, DELETE ON ledger TO ann; GRANT ALL ON other TO ann")
     root.execute("CREATE VIEW shown AS SELECT n FROM ledger")

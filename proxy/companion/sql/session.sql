@@ -158,3 +158,52 @@ BEGIN
     END LOOP;
     RETURN to_json(answers);
 END $$;
+
+-- The answer to the next call of an advisory lock function. See relational/lock_calls.py.
+CREATE FUNCTION pg_catalog.pgmilvus_answer(made jsonb, call jsonb) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+    place int := coalesce(nullif(current_setting('pgmilvus.calls', true), ''), '0');
+BEGIN
+    IF made -> place IS NULL THEN
+        RAISE EXCEPTION '%', call USING ERRCODE = 'PM001';
+    ELSIF made -> place -> 0 <> call THEN
+        RAISE feature_not_supported USING
+            MESSAGE = 'the key of an advisory lock cannot depend on a volatile function',
+            HINT = 'Select the key first, and pass it as a parameter.';
+    END IF;
+    PERFORM set_config('pgmilvus.calls', (place + 1)::text, true);
+    RETURN made -> place -> 1;
+END $$;
+
+DO $$
+DECLARE
+    known record;
+BEGIN
+    FOR known IN
+        SELECT proname, prorettype::regtype AS gives, proargtypes::regtype[] AS takes, pronargs
+        FROM pg_proc WHERE proname ~ '^pg_(try_)?advisory_'
+    LOOP
+        EXECUTE format(
+            'CREATE FUNCTION pg_catalog.%1$s(%2$s) RETURNS %3$s LANGUAGE plpgsql STRICT AS
+            $body$ BEGIN %4$s pgmilvus_answer($1, jsonb_build_array(%1$L %5$s))%6$s; END $body$',
+            known.proname,
+            array_to_string('jsonb'::regtype || known.takes, ', '),
+            known.gives,
+            CASE known.gives WHEN 'void'::regtype THEN 'PERFORM' ELSE 'RETURN' END,
+            (ARRAY['', ', $2', ', $2, $3'])[known.pronargs + 1],
+            CASE known.gives WHEN 'void'::regtype THEN '' ELSE '::bool' END);
+    END LOOP;
+END $$;
+
+-- pg_locks, from the rows of pg_stat_activity.
+CREATE FUNCTION pg_catalog.pgmilvus_locks(sessions jsonb) RETURNS SETOF pg_locks
+LANGUAGE sql STABLE AS $$
+    SELECT made.* FROM jsonb_array_elements(sessions) session,
+    jsonb_array_elements(session -> 'locks') held,
+    jsonb_populate_record(NULL::pg_catalog.pg_locks, held || jsonb_build_object(
+        'pid', session -> 'pid', 'fastpath', false,
+        'database', (SELECT oid FROM pg_catalog.pg_database WHERE datname = session ->> 'datname'),
+        'relation', CASE WHEN session ->> 'datname' = current_database()
+            THEN to_regclass('public.' || quote_ident(held ->> 'table'))::oid END)) made
+$$;
