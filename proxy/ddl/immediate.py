@@ -178,6 +178,8 @@ async def drop_database(context: Context, command: DropDatabase) -> None:
     await inside.locks.commit()
     async with administering(context, admin):
         await context.transaction.finish(admin.drop_database())
+        if leases := context.account.leases.pop(name, None):  # their claims have gone with it
+            await leases.close()
         await steps.move_grants(context, name)
 
 

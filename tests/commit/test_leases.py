@@ -182,6 +182,14 @@ def test_the_only_writer_keeps_no_lease(milvus_uri, name):
         assert not relay.system_requests
 
 
+def test_a_database_that_is_made_anew_has_new_leases(pair, first):
+    for _ in range(2):
+        first.execute("CREATE DATABASE reborn")
+        with pair[0].connect(dbname="reborn") as db:
+            make_counters(db, "counters")
+        first.execute("DROP DATABASE reborn WITH (FORCE)")
+
+
 @pytest.mark.slow
 def test_several_workers_in_each_proxy(milvus_uri, table):
     with (
