@@ -162,6 +162,13 @@ class SchemaChanged(SqlError):
         )
 
 
+class ChangedMidway(SqlError):
+    """A table was replaced after some of its rows were read, which a statement may have used."""
+
+    def __init__(self, change: SchemaChanged) -> None:
+        super().__init__(change.sqlstate, change.message, hint=change.hint)
+
+
 class ResultTypeChanged(SqlError):
     routine = "RevalidateCachedQuery"  # pgjdbc and asyncpg prepare again when they see this name
 

@@ -14,6 +14,7 @@ from proxy import ddl, dml, relational
 from proxy.dml.copy import Copying, copied_query
 from proxy.errors import (
     NATIVE_GAPS,
+    ChangedMidway,
     NotNative,
     ResultTypeChanged,
     SchemaChanged,
@@ -90,8 +91,10 @@ class Routed(Prepared):
                 if cursor:
                     return await plan.open_cursor(context, arguments, cursor)
                 return await plan.run(context, arguments, formats)
-            except SchemaChanged:
-                if (replans := replans + 1) > _REPLANS:
+            except (SchemaChanged, ChangedMidway) as change:
+                # No row has gone to the client yet, but a write may have used some.
+                may_repeat = isinstance(change, SchemaChanged) or _only_reads(self._statement)
+                if not may_repeat or (replans := replans + 1) > _REPLANS:
                     raise
                 plan = self._plan = await _plan(context, self._statement, self.parameter_oids)
                 self.columns = plan.columns
@@ -124,6 +127,10 @@ class Routed(Prepared):
         if not (scrolls or told == found):
             raise error
         return other
+
+
+def _only_reads(statement: st.Statement) -> bool:
+    return isinstance(statement.command, st.Query) and not statement.changed
 
 
 async def _plan(context: Context, statement: st.Statement, oids: Oids) -> Prepared:

@@ -17,7 +17,7 @@ from weakref import WeakValueDictionary
 from proxy.catalog.capabilities import Capabilities, Feature, capabilities_of
 from proxy.catalog.schema import INCOMING_PREFIX, RESERVED_PREFIX, Collection, Index, incoming
 from proxy.conditions.filters import NEVER
-from proxy.errors import SchemaChanged, SqlError, State, suggest
+from proxy.errors import ChangedMidway, SchemaChanged, SqlError, State, suggest
 from proxy.milvus.protos import Message, common_pb, new_request
 from proxy.milvus.reads.hybrid import hybrid
 from proxy.milvus.reads.ranking import nearest
@@ -295,7 +295,7 @@ class Engine(Catalog):
         except SchemaChanged as change:
             self.forget(collection.database, collection.name)
             if started:
-                raise SqlError(change.sqlstate, change.message, hint=change.hint) from None
+                raise ChangedMidway(change) from None
             raise
         finally:
             await batches.aclose()
@@ -328,7 +328,10 @@ class Engine(Catalog):
         """A statement's further read of a table, which must not meet the table's successor."""
         async with aclosing(batches):
             first = await anext(batches, None)
-            await self._confirm(table)
+            try:
+                await self._confirm(table)
+            except SchemaChanged as change:
+                raise ChangedMidway(change) from None
             if first is not None:
                 yield first
             async for batch in batches:

@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 
+from tests.support.operator import eventually
+
 ROWS, PAGE = 50, 20
 COLUMNS = "(id int PRIMARY KEY, age int NOT NULL, v vector(2) NOT NULL)"
 HYBRID = "ORDER BY HYBRID (v <=> '[1,0]' LIMIT 9, v <=> '[0,1]' LIMIT 9) LIMIT 5"
@@ -68,13 +70,14 @@ def read_during(replace, rounds, writer, readers, is_hybrid=True):
     if replace is truncate:
         writer.execute("CREATE ALIAS a FOR t")
         reads |= {"SELECT age FROM a": ROWS, "SELECT count(*) FROM a": None}
-    ended = threading.Event()
+    ended, busy = threading.Event(), set()  # with a statement that may have met a swap
 
     def read(db, is_near):
         latest, is_last = 0, False
         while not is_last:
             is_last = ended.is_set()
             for sql, size in reads.items():
+                busy.discard(db)
                 try:
                     rows = db.execute(sql).fetchall()
                 except psycopg.errors.SerializationFailure:
@@ -90,6 +93,9 @@ def read_during(replace, rounds, writer, readers, is_hybrid=True):
         try:
             for age in range(1, rounds + 1):
                 replace(writer, age)
+                # A statement starts again only so often.
+                busy.update(db for db, _ in readers)
+                eventually(lambda: not busy or any(each.done() for each in reading), 60)
         finally:
             ended.set()
         assert [each.result() for each in reading] == [rounds] * len(readers)
