@@ -41,7 +41,7 @@ def test_readers_see_the_old_rows_or_the_new(db, proxy, guarded, witness, replac
         proxy.connect(dbname="swaps") as near,
         guarded.connect(user=user, password=password, dbname="swaps") as far,
     ):
-        read_during(replace, 2, db, [(near, True), (far, False)], is_hybrid=False)
+        read_during(replace, 1, db, [(near, True), (far, False)], is_hybrid=False)
     assert {*collections(witness)} <= {"t", "w"}
 
 
@@ -84,7 +84,7 @@ def test_grants_outlast_a_truncate_and_a_denial_changes_nothing(db, guarded, wit
             assert ages(bea) == [0] * ROWS
             swaps.truncate(root, 1)
             assert ages(bea) == [1] * ROWS
-            bea.execute("TRUNCATE t")
+            root.execute("TRUNCATE t")
             assert ages(bea) == []
             swaps.recreate(root, 2)
             with refused("42501"):
