@@ -6,11 +6,13 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+import grpc
 import psycopg
 import pytest
 from pymilvus import MilvusClient, MilvusException
 
 from tests.support.engine import TOKEN
+from tests.support.operator import eventually
 from tests.support.proxy import refused, start_proxy
 
 PASSWORD = "first-secret"
@@ -50,16 +52,54 @@ def admin(milvus_uri, sdk, login):
         root.execute("DROP DATABASE rights WITH (FORCE)")
 
 
+@pytest.fixture(scope="module")
+def settle(milvus_uri, sdk):
+    """Waits for earlier grants, which Milvus acknowledges first and enforces from a queue.
+
+    A witness's own grant and revocation go through that queue behind them.
+    """
+    marker = "witness", "Global", "ListResourceGroups", "*", "*"
+    sdk.create_user("witness", PASSWORD)
+    sdk.create_role("witness")
+    sdk.grant_role("witness", "witness")
+    witness = MilvusClient(milvus_uri, token=f"witness:{PASSWORD}")
+
+    def is_allowed():
+        with suppress(MilvusException, grpc.RpcError):
+            return witness.list_resource_groups()
+
+    def wait():
+        sdk.grant_privilege(*marker)
+        eventually(is_allowed, 60)
+        sdk.revoke_privilege(*marker)
+        eventually(lambda: not is_allowed(), 60)
+
+    yield wait
+    witness.close()
+    sdk.drop_user("witness")
+    sdk.drop_role("witness")
+
+
 @pytest.fixture
-def root(admin, login):
-    """Root's connection, and the user "ann". All users and roles are removed afterwards."""
+def root(admin, login, settle):
+    """Root's connection, and the user "ann". The test's users and roles are removed afterwards."""
     with login(*TOKEN.split(":")) as connection:
+        send = connection.execute
+
+        def execute(sql):
+            cursor = send(sql)
+            if re.search("GRANT|REVOKE|ROLE|RENAME", sql):
+                settle()
+            return cursor
+
+        connection.execute = execute
         connection.heard = []
         connection.add_notice_handler(lambda each: connection.heard.append(each.message_primary))
         connection.execute(f"CREATE USER ann PASSWORD '{PASSWORD}'")
         yield connection
-        names = ", ".join({*admin.list_users(), *admin.list_roles()} - {"root", "admin", "public"})
-        connection.execute(f"REVOKE ALL ON ALL TABLES IN SCHEMA public FROM {names}, PUBLIC")
+        lasting = {"root", "admin", "public", "witness"}
+        names = ", ".join({*admin.list_users(), *admin.list_roles()} - lasting)
+        send(f"REVOKE ALL ON ALL TABLES IN SCHEMA public FROM {names}, PUBLIC")
         connection.execute(f"DROP ROLE {names}")
 
 
@@ -91,11 +131,12 @@ def psql(guarded, user, password, *commands):
     return done.stdout
 
 
-def test_search_and_query_are_enough_to_read(guarded, admin, root, login):
+def test_search_and_query_are_enough_to_read(guarded, admin, root, login, settle):
     admin.create_role("readers")
     admin.grant_role("ann", "readers")
     for privilege in "Search", "Query":
         admin.grant_privilege("readers", "Collection", privilege, "notes", "rights")
+    settle()
     root.execute("CREATE VIEW firsts AS SELECT id FROM notes WHERE n = 1")
     admin.create_alias("notes", "memos")
     with login("ann") as ann:
@@ -181,7 +222,7 @@ def test_roles_and_public(guarded, root, ann, login):
         root.execute("DROP ROLE staff")
 
 
-def test_the_ownership_privileges_are_enough_to_manage(admin, root, ann):
+def test_the_ownership_privileges_are_enough_to_manage(admin, root, ann, settle):
     powers = [
         ("managers", "Global", f"{verb}Ownership", "*", "*")
         for verb in ("Select", "Create", "Manage", "Drop")
@@ -189,6 +230,7 @@ def test_the_ownership_privileges_are_enough_to_manage(admin, root, ann):
     root.execute("CREATE ROLE managers; GRANT managers TO ann; GRANT DELETE ON notes TO managers")
     for each in powers:
         admin.grant_privilege(*each)
+    settle()
     try:
         ann.execute(f"CREATE USER bob PASSWORD '{PASSWORD}'; GRANT INSERT ON notes TO bob")
         assert grants(admin, "bob").keys() == {"notes", SYSTEM}

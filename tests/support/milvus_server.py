@@ -52,6 +52,7 @@ class MilvusServer:
         variables = {
             "DEPLOY_MODE": "STANDALONE",
             "METRICS_PORT": str(_HEALTH_PORT),
+            "QUERYCOORD_UPDATENEXTTARGETINTERVAL": "1",  # or each load waits up to ten seconds
             "MILVUS_RUN_DIR": str(self.folder / "run"),
         }
         with self.log.open("a") as log:
