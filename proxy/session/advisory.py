@@ -52,7 +52,7 @@ class AdvisoryLocks:
         if function.ends_with_transaction:
             return await self._locks.keep_everywhere(*lock, waits=waits)
         if lock in self._releases:
-            self._locks.check_leases()
+            self._locks.holds.check()
         elif release := await self._locks.take_everywhere(*lock, waits=waits):
             self._releases[lock] = release
         else:
@@ -67,7 +67,7 @@ class AdvisoryLocks:
 
     def _unlock(self, tag: Tag, mode: Mode) -> bool:
         is_held = (lock := (tag, mode)) in self._releases
-        has_lapsed = is_held and self._locks.has_lapsed(tag)
+        has_lapsed = is_held and self._locks.holds.has_lapsed(tag)
         if is_held:
             self._counts[lock] -= 1
             if has_lapsed or not self._counts[lock]:

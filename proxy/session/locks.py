@@ -13,20 +13,18 @@ as well. A write holds it softly, as its commit checks the rows. Any other holds
 """
 
 import asyncio
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from typing import Any
 
-from proxy.commit.leases import Hold, lease_lost, table_subject
+from proxy.commit.leases import Hold
 from proxy.errors import SqlError, State
-from proxy.milvus import freshness
-from proxy.milvus.engine import Engine
 from proxy.pgtypes import NUL_SHOWN
+from proxy.session.holds import Holds
 from proxy.session.lock_manager import Kind, Mode, Owner, Tag
 from proxy.session.settings import milliseconds
-from proxy.session.shared_memory import Coordinator
 from proxy.session.state import SessionState
 from proxy.session.transaction import Participant
 
@@ -41,7 +39,6 @@ ROW_MODES = {
     "NO KEY UPDATE": Mode.EXCLUSIVE,
     "UPDATE": Mode.ACCESS_EXCLUSIVE,
 }
-_KEEP_SECONDS = {"relation": 300.0, "advisory": 1.0}  # a lease, after its last use
 
 Release = Callable[[], None]
 
@@ -54,11 +51,9 @@ class Locks(Participant):
     def __init__(self, state: SessionState) -> None:
         self._state, self._manager = state, state.services.lock_manager
         self.owner = Owner()
-        self._check = _LeaseCheck(self)
-        # What the transaction keeps, in order, with the mark under which it was taken.
-        self._kept: dict[tuple[Tag | str, object], tuple[int, Release]] = {}
-        self._holds: dict[str, Hold] = {}  # by subject
-        self._uses: Counter[tuple[str, bool]] = Counter()  # of those, and whether firm
+        self.holds = Holds(state, self.owner)
+        # The transaction's locks and leases, in order, with the mark under which each was taken.
+        self._kept: dict[tuple[Tag, Mode | str], tuple[int, Release]] = {}
         self._changed: dict[str, set[Tag]] = defaultdict(set)  # rows, by table
         self._explicit: dict[str, set[Tag]] = defaultdict(set)  # likewise, by FOR UPDATE
         self.unguarded: set[str] = set()  # tables whose further rows only COMMIT checks
@@ -82,13 +77,13 @@ class Locks(Participant):
 
     async def commit_to(self, tables: Iterable[str]) -> dict[str, Hold | None]:
         """Keep every other commit off these tables. Gives the lease of each, if it needs one."""
-        self.check_leases()
+        self.holds.check()
         for table in (tables := sorted(tables)):
             await self._keep_lease(self._tag("relation", table), is_firm=True)
         for table in tables:
             await self._keep(self._tag("commit", table), Mode.EXCLUSIVE, is_timed=False)
-        self.check_leases()
-        return {each: self._holds.get(table_subject(each)) for each in tables}
+        self.holds.check()
+        return {each: self.holds.get(self._tag("relation", each)) for each in tables}
 
     def between_commits(self, table: str) -> AbstractAsyncContextManager[None]:
         """A brief lock, under which no other session of this proxy commits to the table."""
@@ -102,9 +97,10 @@ class Locks(Participant):
 
     async def change_rows(self, table: str, keys: Iterable[Any], *, keeps_keys: bool) -> bool:
         """Lock rows for UPDATE or DELETE. True if any of the locks is new."""
-        earlier, rows = self._holds.get(table_subject(table)), self._tag("rows", table)
-        await self._keep_lease(self._tag("relation", table), is_firm=False)
-        is_new = self._holds.get(table_subject(table)) is not earlier
+        relation, rows = self._tag("relation", table), self._tag("rows", table)
+        earlier = self.holds.get(relation)
+        await self._keep_lease(relation, is_firm=False)
+        is_new = self.holds.get(relation) is not earlier
         if (rows, Mode.EXCLUSIVE) in self._kept or table in self.unguarded:
             return is_new
         mode = ROW_MODES["NO KEY UPDATE" if keeps_keys else "UPDATE"]
@@ -182,82 +178,31 @@ class Locks(Participant):
                 unlock()
         if not is_leased:
             return None
-        self._use(subject := _subject(tag), True, 1)
+        self.holds.use(tag, True, 1, outlasts=True)
 
         def release() -> None:
-            self._use(subject, True, -1)
+            self.holds.use(tag, True, -1, outlasts=True)
             unlock()
 
         return release
 
-    def has_lapsed(self, tag: Tag) -> bool:
-        hold = self._holds.get(_subject(tag))
-        return bool(hold and hold.is_firm and not hold.is_valid)
-
-    def check_leases(self) -> None:
-        """Raise if the session has lost a lock to other proxies."""
-        for subject, hold in self._holds.items():
-            if hold.is_firm and not hold.is_valid:
-                raise self._lost(subject)
-
-    def _lost(self, subject: str) -> SqlError:
-        error = lease_lost(subject)
-        if self._uses[subject, True] > ((subject, True) in self._kept):
-            error.sqlstate = State.OBJECT_NOT_IN_PREREQUISITE_STATE  # trying again would not help
-            error.hint = "Nothing was written. Call pg_advisory_unlock_all(), and lock again."
-        return error
-
     async def _keep_explicit_lease(self, tag: Tag, *, waits: bool) -> bool:
-        if self._state.leases:
-            self._state.transaction.enlist(self._check)
+        self._state.transaction.enlist(self.holds)
         return await self._keep_lease(tag, is_firm=True, waits=waits)
 
     async def _keep_lease(self, tag: Tag, *, is_firm: bool, waits: bool = True) -> bool:
         if not await self._hold(tag, is_firm=is_firm, waits=waits):
             return False
-        if (subject := _subject(tag)) in self._holds and (subject, is_firm) not in self._kept:
-            self._use(subject, is_firm, 1)
-            self._until_the_end((subject, is_firm), partial(self._use, subject, is_firm, -1))
+        if self.holds.get(tag) and (use := (tag, "firm" if is_firm else "soft")) not in self._kept:
+            self.holds.use(tag, is_firm, 1)
+            self._until_the_end(use, partial(self.holds.use, tag, is_firm, -1))
         return True
 
     async def _hold(self, tag: Tag, *, is_firm: bool, waits: bool) -> bool:
-        """Have a valid hold on the lease of a table or an advisory key. `_use` has to follow."""
-        state, subject = self._state, _subject(tag)
-        if (leases := state.leases) is None:
+        if self._state.leases is None or ((hold := self.holds.get(tag)) and hold.is_valid):
             return True
-        if (hold := self._holds.get(subject)) and hold.is_valid:
-            return True
-        if hold and hold.is_firm:
-            raise self._lost(subject)
         async with self._lock_timeout():
-            with self._manager.waiting(self.owner) as waiter:
-                try:
-                    self._holds[subject] = await leases.hold(
-                        subject,
-                        is_firm=is_firm,
-                        holding=waiter.leases,
-                        waits=waits,
-                        keep_seconds=_KEEP_SECONDS[tag.kind],
-                        on_taken=partial(_catch_up, state.engine, state.services.coordinator, tag),
-                    )
-                except SqlError as error:
-                    if waits or error.sqlstate != State.LOCK_NOT_AVAILABLE:
-                        raise
-                    return False
-        if hold:
-            hold.release()
-        return True
-
-    def _use(self, subject: str, is_firm: bool, change: int) -> None:
-        if (hold := self._holds.get(subject)) is None:
-            return
-        uses, firm = self._uses, self.owner.leases
-        uses[subject, is_firm] += change
-        hold.is_firm = uses[subject, True] > 0
-        (firm.add if hold.is_firm else firm.discard)(subject)
-        if not (hold.is_firm or uses[subject, False]):
-            del uses[subject, True], uses[subject, False]
-            self._holds.pop(subject).release()
+            return await self.holds.take(tag, is_firm=is_firm, waits=waits)
 
     # The transaction
 
@@ -285,7 +230,7 @@ class Locks(Participant):
             self._until_the_end((tag, mode), partial(self._manager.release, self.owner, tag, mode))
         return True
 
-    def _until_the_end(self, what: tuple[Tag | str, object], release: Release) -> None:
+    def _until_the_end(self, what: tuple[Tag, Mode | str], release: Release) -> None:
         transaction = self._state.transaction
         transaction.enlist(self)
         self._kept[what] = transaction.mark, release
@@ -333,41 +278,11 @@ class Locks(Participant):
         ]
 
 
-class _LeaseCheck(Participant):
-    """Fails the commit of a transaction that has lost an explicit lock, even if it only read."""
-
-    commit_order = -2
-
-    def __init__(self, locks: Locks) -> None:
-        self._locks = locks
-
-    async def commit(self) -> None:
-        self._locks.check_leases()
-
-    async def roll_back(self, mark: int) -> None:
-        pass
-
-
 def _on_all_rows(mode: Mode) -> Mode:
     return Mode.SHARE if mode <= Mode.ROW_SHARE else Mode.EXCLUSIVE
-
-
-def _subject(tag: Tag) -> str:
-    return f"advisory lock {tag.name}" if tag.kind == "advisory" else table_subject(tag.name)
 
 
 def _key_columns(key: str) -> dict[str, int]:
     numbers = [int(each) for each in key.split(",")]
     high, low = numbers if numbers[1:] else (numbers[0] >> 32, numbers[0])
     return {"classid": high % 2**32, "objid": low % 2**32, "objsubid": len(numbers)}
-
-
-def _catch_up(engine: Engine, coordinator: Coordinator, tag: Tag, timestamp: int) -> None:
-    """Once a lease has come, nothing that was read or cached before counts of what it guards."""
-    if tag.kind == "advisory":  # which may be any table, as when it guards a migration
-        freshness.record_write(tag.database, freshness.ANY_TABLE, timestamp)
-        coordinator.definitions_changed()
-    else:
-        freshness.record_write(tag.database, tag.name, timestamp)
-        engine.forget(tag.database, tag.name)
-        coordinator.committed(tag.database, tag.name)
