@@ -23,7 +23,6 @@ from proxy.relational.binding import bind
 from proxy.relational.expansion import parse_text
 from proxy.relational.text import Text
 from proxy.session.context import Context, refuse_in_block
-from proxy.session.lock_manager import Mode
 from proxy.session.tables import may_be_catalog, require_collection
 from proxy.session.write_log import serialization_error
 from sqlparse_ext import ddl
@@ -176,8 +175,8 @@ async def _lock_for_ddl(
 async def _alter_beside_writers(
     context: Context, table: Collection, change: Callable[[Collection], Collection]
 ) -> None:
-    """A change that leaves the rows alone, so that only LOCK TABLE and other DDL hold it up."""
-    await context.locks.lock_table(table.real_name, Mode.SHARE_UPDATE_EXCLUSIVE)
+    """A change that leaves the rows alone. It waits only for what would keep a write out."""
+    await context.locks.write_to(table.real_name)
     context.write_buffer.add(steps.Alter(context, table, change))
 
 

@@ -210,7 +210,6 @@ SCRIPTS["tables conflict"] = "\n".join(
             "INSERT INTO jobs (id) VALUES (9)",
             "SELECT n FROM jobs WHERE id = 1 FOR UPDATE",
             "TRUNCATE jobs",
-            "COMMENT ON TABLE jobs IS 'busy'",
         )
     )
     + "a: ROLLBACK"
@@ -457,4 +456,6 @@ def test_locking_a_view_locks_its_tables_and_reads_do_not_wait(pair):
     assert rows(other, "SELECT count(*) FROM lock_view") == [(4,)]
     with refused("55P03"), other.transaction():
         other.execute("LOCK lock_jobs IN ACCESS SHARE MODE NOWAIT")
+    with refused("55P03"):
+        other.execute("SET lock_timeout = 10; COMMENT ON TABLE lock_jobs IS 'busy'")
     one.execute("DROP VIEW lock_view; COMMIT")
