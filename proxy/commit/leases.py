@@ -26,7 +26,6 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from proxy.commit.claims import Terms, new_timestamp, terms_of
-from proxy.commit.claims import table_subject as table_subject
 from proxy.errors import SqlError, State
 from proxy.milvus.engine import Engine
 from proxy.milvus.system import Claim, SystemCollection

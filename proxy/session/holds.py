@@ -6,7 +6,8 @@ It has one hold on a lease, however many of its locks use that. The hold is firm
 from collections import Counter
 from functools import partial
 
-from proxy.commit.leases import Hold, lease_lost, table_subject
+from proxy.commit.claims import table_subject
+from proxy.commit.leases import Hold, lease_lost
 from proxy.errors import SqlError, State
 from proxy.milvus import freshness
 from proxy.milvus.engine import Engine
