@@ -121,8 +121,11 @@ class Commit:
     async def check_claims(self) -> None:
         """Raise if other proxies may write its tables again. Call it before sending anything."""
         if (claims := self._own_claims()) and (now := time.monotonic()) > self._trusted_until:
-            standing = set(claims) & set(await self._claims.read(e.subject for e in claims))
-            if not standing:
+            for _ in range(2):  # a server may leave out a row while others are being written
+                found = await self._claims.read(each.subject for each in claims)
+                if standing := set(claims) & set(found):
+                    break
+            else:
                 raise GivenUp(self.name)
             self.target.fence = standing.pop().key
             self._trusted_until = now + (self._home.lease_seconds or 0) * TRUSTED_PART

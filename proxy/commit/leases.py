@@ -145,6 +145,10 @@ class _Lease:
     def since(self) -> int:
         return min((each.since for each in self.waiters if each.since), default=0)
 
+    @property
+    def is_attempting(self) -> bool:
+        return self.turn is None and self.terms is not None and self.terms.state == "holds"
+
     def admit_waiters(self) -> None:
         if self.turn and self.turn.is_valid:
             for waiter in self.waiters:
@@ -249,7 +253,7 @@ class Leases:
         started, timestamp = _clock(), await new_timestamp(self._engine)
         await self._write_claims(leases, started, timestamp)
         await self._delete_withdrawn()
-        found = await self._claims.read(each.subject for each in leases)
+        found = await self._read_claims(leases)
         keys, others = {each.key for each in found}, self._of_others(found, timestamp)
         for lease in leases:
             if lease.claim is None:
@@ -340,6 +344,18 @@ class Leases:
         holding = frozenset(name for each in waiters for name in each.holding)
         return Terms("waits", self._proxy, since=lease.since, holding=holding)
 
+    async def _read_claims(self, leases: list[_Lease]) -> list[Claim]:
+        """Milvus 2.3.5 has been seen to leave out a row while others were being written.
+
+        So no turn begins, and none is lost, on the word of one read.
+        """
+        subjects = [each.subject for each in leases]
+        found = await self._claims.read(subjects)
+        keys = {each.key for each in found}
+        if any(e.is_attempting or (e.claim and e.claim.key not in keys) for e in leases):
+            found += await self._claims.read(subjects)
+        return found
+
     def _of_others(self, claims: list[Claim], timestamp: int) -> dict[str, list[Terms]]:
         """By subject, the standing claims of other proxies. Expired ones are to be deleted."""
         others = defaultdict(list)
@@ -367,7 +383,7 @@ class Leases:
     async def _as_waiter(
         self, lease: _Lease, others: list[Terms], started: float, timestamp: int
     ) -> None:
-        if not (lease.terms and (since := lease.since)):
+        if not (since := lease.since):
             self._leave(lease)  # its waiters have gone, and any new ones need a new claim
             return
         holders = [each for each in others if each.state == "holds"]
@@ -375,10 +391,9 @@ class Leases:
         lease.free_at = math.inf if holders or committers else min(lease.free_at, _clock())
         is_first = all(each.since > since for each in others)
         lease.is_clear = _clock() >= lease.free_at + (0 if is_first else _QUEUE_SECONDS)
-        is_attempt = lease.terms.state == "holds"
-        if is_attempt and lease.is_clear:
+        if lease.is_attempting and lease.is_clear:
             await self._take(lease, others, started)
-        elif is_attempt or lease.is_clear:
+        elif lease.is_attempting or lease.is_clear:
             self._woken.set()  # to write the other kind of claim
         for proxy in committers - {each.proxy for each in holders}:
             _refuse(lease.waiters, _unfinished(lease.subject, proxy))

@@ -149,6 +149,29 @@ def test_a_wait_for_a_lease_ends_with_the_lock_timeout(first, second, table):
     assert counters(first, table) == {0: 2}
 
 
+@pytest.mark.parametrize("reader", ["holder", "taker"])
+def test_a_read_that_misses_a_claim_moves_no_lease(
+    relay, first, second, table, sdk, reader, monkeypatch
+):
+    holder, taker = (second, first) if reader == "holder" else (first, second)
+    holder.execute(f"BEGIN; TRUNCATE {table}")
+    [key] = eventually(lambda: len(found := claims(sdk, table)) == 1 and found)
+    answer, missed = relay._answer, threading.Event()
+
+    def miss_once(method, request, context):
+        if method == "Query" and f"table {table}" in request.expr and not missed.is_set():
+            request.expr += f' and claim != "{key}"'
+            missed.set()
+        return answer(method, request, context)
+
+    monkeypatch.setattr(relay, "_answer", miss_once)
+    taker.execute("SET lock_timeout = '400ms'")
+    with refused("55P03"):
+        increment(taker, table)
+    assert missed.wait(10)
+    holder.execute("COMMIT")
+
+
 def test_a_deadlock_across_proxies_ends_one_transaction(first, second, table, sdk, pool):
     make_counters(first, other := f"{table}_other")
     orders = {first: (table, other), second: (other, table)}

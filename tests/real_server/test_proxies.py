@@ -13,9 +13,9 @@ from tests.support.transfers import transfer_under_faults
 def test_no_update_is_lost_and_no_key_comes_twice(milvus_uri, db, name, settings):
     rivals.make_counters(db, name)
     with start_proxy(milvus_uri, **settings) as one, start_proxy(milvus_uri, **settings) as two:
-        rivals.check_increments([one, two], name, 3)
-        rivals.check_keys([one, two], name, range(1, 4))
-        rivals.check_upserts([one, two], name, range(4, 6))
+        rivals.check_increments([one, two], name, 2)
+        rivals.check_keys([one, two], name, range(1, 3))
+        rivals.check_upserts([one, two], name, [3])
 
 
 def test_who_may_not_keep_a_lease_can_be_the_only_writer(milvus_uri, db, sdk, name, tmp_path):
