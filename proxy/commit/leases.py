@@ -7,8 +7,8 @@ way here, as their locks keep them apart.
 
 A turn goes on until another proxy waits, so a proxy that is alone pays nothing for a write. Then
 no further transaction is let in, and the turn ends with the last one. Those that came for rows
-hold it *softly*: they lose it after `PATIENCE_SECONDS`, as their commit takes it again and checks
-the rows. A *firm* hold, that of a commit or an explicit lock, is never taken away.
+hold it *softly*: they lose it once none has left for `PATIENCE_SECONDS`, as their commit takes it
+again and checks the rows. A *firm* hold, that of a commit or an explicit lock, is never taken away.
 
 One task makes all calls, in rounds: it ends the turns that are over, writes and renews our claims,
 and reads everyone's. A transaction only looks at what that task has left in memory.
@@ -31,7 +31,7 @@ from proxy.milvus.engine import Engine
 from proxy.milvus.system import Claim, SystemCollection
 from proxy.milvus.transport import Fault, MilvusError
 
-PATIENCE_SECONDS = 5.0
+PATIENCE_SECONDS, _LONGEST_PATIENCE = 5.0, 60.0
 # The rest of a lease's time is for calls that are on their way, and for jumps of Milvus's clock.
 TRUSTED_PART, _RENEWED_PART = 0.6, 0.2
 _SHORTEST_TURN, _LONGEST_TURN = 0.05, 1.0  # that is granted although others wait
@@ -89,6 +89,7 @@ class _Turn:
     used_at: float
     holds: set[Hold] = field(default_factory=set)
     wanted_at: float = math.inf  # when another proxy was first seen waiting
+    firm_patience: float = PATIENCE_SECONDS
     asked: int = 0  # the latest `since` of those who wait
 
     @property
@@ -272,12 +273,16 @@ class Leases:
             return True
         if (now := _clock()) < turn.closes_at:
             return not turn.holds and now >= turn.used_at + lease.keep_seconds
-        if turn.holds and now < turn.closes_at + PATIENCE_SECONDS:
-            return False
+        stalled = now - max(turn.closes_at, turn.used_at)  # while no transaction has left
         if any(each.is_firm for each in turn.holds):
-            # Their transactions may be waiting for the very ones that are kept out.
-            turn.granted_until = now + PATIENCE_SECONDS
-            lease.admit_waiters()
+            if stalled >= turn.firm_patience:
+                # They may be waiting for the very ones that are kept out. If they are only slow,
+                # letting those in at a steady pace would starve the other proxies.
+                turn.firm_patience = min(2 * turn.firm_patience, _LONGEST_PATIENCE)
+                turn.granted_until = now
+                lease.admit_waiters()
+            return False
+        if turn.holds and stalled < PATIENCE_SECONDS:
             return False
         lease.is_clear, self._contested_at = False, now
         return True

@@ -240,6 +240,30 @@ def test_an_idle_transaction_gives_way_and_loses_no_update(pair, first, second, 
 
 
 @pytest.mark.slow
+def test_a_queue_of_slow_commits_starves_nobody_and_fails_none(pair, relay, first, table, pool):
+    def hammer():
+        times = 0
+        with pair[1].connect() as db:
+            while not done.is_set():
+                increment(db, table)
+                times += 1
+        return times
+
+    done = threading.Event()
+    relay.delay("Upsert", PATIENCE_SECONDS / 3)
+    hammers = [pool.submit(hammer) for _ in range(4)]
+    try:
+        eventually(lambda: len(relay.sent("Upsert")) > 1)
+        first.execute(f"SET lock_timeout = '{4 * PATIENCE_SECONDS:g}s'")
+        increment(first, table)
+    finally:
+        done.set()
+        relay.clear()
+    total = sum(each.result() for each in hammers)
+    assert counters(first, table) == {0: total + 1}
+
+
+@pytest.mark.slow
 def test_a_failed_renewal_does_not_end_a_lease(relay, second, table, sdk):
     second.execute(f"BEGIN; TRUNCATE {table}")
     relay.clear()
