@@ -188,7 +188,6 @@ class Recovery:
             for table in journal.tables:
                 engine.forget(journal.opening.database, table)
                 self._workers.committed(journal.opening.database, table)
-        is_undone = not journal.finished or journal.finished.is_undone
-        _log.info(
-            "the interrupted commit %s is %s", journal.name, "undone" if is_undone else "finished"
-        )
+        if journal.finished:  # else it was given up, and some of it may be left
+            outcome = "undone" if journal.finished.is_undone else "finished"
+            _log.info("the interrupted commit %s is %s", journal.name, outcome)

@@ -105,8 +105,10 @@ def test_a_commit_that_is_given_up_is_never_finished(db, milvus_uri, server, tab
     increment(db, tables[1])
 
     server.clear()
-    with start_proxy(server.uri, **elsewhere):
+    with start_proxy(server.uri, log=(log := elsewhere["state_folder"] / "log"), **elsewhere):
         eventually(lambda: not list(elsewhere["state_folder"].rglob(f"{name}*")))
+    assert "was given up" in log.read_text()
+    assert "is undone" not in log.read_text()
     assert not server.sent("Upsert") + server.sent("Delete")
     assert [counters(db, each) for each in tables] == [{0: 1}, {0: 1}]
 
