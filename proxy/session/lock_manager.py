@@ -55,7 +55,7 @@ _CONFLICTS = [frozenset(mode for mode in Mode if row[mode] == "X") for row in _M
 _MODES = len(Mode)
 
 
-Kind = Literal["relation", "commit", "rows", "row", "unguarded", "scans", "advisory"]
+Kind = Literal["relation", "commit", "sent", "rows", "row", "unguarded", "scans", "advisory"]
 
 
 class Tag(NamedTuple):

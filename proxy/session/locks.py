@@ -7,6 +7,8 @@ A table has these, each a `Tag` of the `LockManager`:
   many rows can lock them all, by taking "rows" in SHARE or EXCLUSIVE mode.
 - "unguarded" keeps a writer that has given up on row locks apart from FOR UPDATE and its kin.
 - "commit" gives a commit the table to itself, and "scans" keeps it from being replaced.
+- "sent" is held by a transaction that has sent its changes early. It keeps "commit" for as long as
+  it likes, so others wait here first, where `lock_timeout` counts.
 
 Other proxies know nothing of all these, so whoever takes one that they must respect holds a lease
 as well. A write holds it softly, as its commit checks the rows. Any other holds it firmly.
@@ -15,7 +17,7 @@ as well. A write holds it softly, as its commit checks the rows. Any other holds
 import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -75,19 +77,39 @@ class Locks(Participant):
             return await self._keep(tag, mode, waits=waits)
         return await self.keep_everywhere(tag, mode, waits=waits)
 
-    async def commit_to(self, tables: Iterable[str]) -> dict[str, Hold | None]:
+    async def commit_to(self, tables: Iterable[str], *, is_final: bool) -> dict[str, Hold | None]:
         """Keep every other commit off these tables. Gives the lease of each, if it needs one."""
         self.holds.check()
         for table in (tables := sorted(tables)):
             await self._keep_lease(self._tag("relation", table), is_firm=True)
         for table in tables:
-            await self._keep(self._tag("commit", table), Mode.EXCLUSIVE, is_timed=False)
+            if not is_final:
+                await self._keep(self._tag("sent", table), Mode.EXCLUSIVE)
+            if (lock := (self._tag("commit", table), Mode.EXCLUSIVE)) not in self._kept:
+                self._until_the_end(lock, await self._take_commit(table))
         self.holds.check()
         return {each: self.holds.get(self._tag("relation", each)) for each in tables}
 
-    def between_commits(self, table: str) -> AbstractAsyncContextManager[None]:
+    @asynccontextmanager
+    async def between_commits(self, table: str) -> AsyncIterator[None]:
         """A brief lock, under which no other session of this proxy commits to the table."""
-        return self._manager.holding(self.owner, self._tag("commit", table), Mode.EXCLUSIVE)
+        release = await self._take_commit(table)
+        try:
+            yield
+        finally:
+            release()
+
+    async def _take_commit(self, table: str) -> Release:
+        tag = self._tag("commit", table)
+        if not await self._take(tag, Mode.EXCLUSIVE, waits=False):
+            await self._outwait_early_sends(table)
+            if not await self._take(tag, Mode.EXCLUSIVE, waits=False):
+                await self._manager.wait_for(self.owner, tag, Mode.EXCLUSIVE)
+        return partial(self._manager.release, self.owner, tag, Mode.EXCLUSIVE)
+
+    async def _outwait_early_sends(self, table: str) -> None:
+        await self._take(tag := self._tag("sent", table), Mode.SHARE)
+        self._manager.release(self.owner, tag, Mode.SHARE)
 
     # Rows that are changed
 
@@ -133,6 +155,8 @@ class Locks(Participant):
         """What has to come before `lock_row`, and before the rows are read."""
         relation = self._tag("relation", table)
         await self._keep(relation, Mode.ROW_SHARE)  # NOWAIT is only about rows
+        if waits:  # a row that another has deleted early may yet come back
+            await self._outwait_early_sends(table)
         intention = Mode.ROW_SHARE if mode <= Mode.ROW_SHARE else Mode.ROW_EXCLUSIVE
         return (
             await self._keep_explicit_lease(relation, waits=waits)
@@ -221,11 +245,9 @@ class Locks(Participant):
 
     abandon = roll_back
 
-    async def _keep(
-        self, tag: Tag, mode: Mode, *, waits: bool = True, is_timed: bool = True
-    ) -> bool:
+    async def _keep(self, tag: Tag, mode: Mode, *, waits: bool = True) -> bool:
         if (tag, mode) not in self._kept:
-            if not await self._take(tag, mode, waits=waits, is_timed=is_timed):
+            if not await self._take(tag, mode, waits=waits):
                 return False
             self._until_the_end((tag, mode), partial(self._manager.release, self.owner, tag, mode))
         return True
@@ -235,18 +257,16 @@ class Locks(Participant):
         transaction.enlist(self)
         self._kept[what] = transaction.mark, release
 
-    async def _take(
-        self, tag: Tag, mode: Mode, *, waits: bool = True, is_timed: bool = True
-    ) -> bool:
+    async def _take(self, tag: Tag, mode: Mode, *, waits: bool = True) -> bool:
         if (is_taken := await self._manager.take(self.owner, tag, mode)) or not waits:
             return is_taken
-        async with self._lock_timeout(is_timed):
+        async with self._lock_timeout():
             await self._manager.wait_for(self.owner, tag, mode)
         return True
 
     @asynccontextmanager
-    async def _lock_timeout(self, applies: bool = True) -> AsyncIterator[None]:
-        seconds = milliseconds(self._state.settings["lock_timeout"]) / 1000 * applies
+    async def _lock_timeout(self) -> AsyncIterator[None]:
+        seconds = milliseconds(self._state.settings["lock_timeout"]) / 1000
         try:
             async with asyncio.timeout(seconds or None):
                 yield

@@ -359,7 +359,7 @@ class WriteBuffer(Participant):
         writers = [each.writer for each in self.pending if isinstance(each, _Writes)]
         is_plain = len(tables) == 1 and len(writers) == len(self.pending) and not self._commit
         self._sync.approach(writers[0] if is_plain and is_final else None)
-        holds = await self._locks.commit_to(tables)
+        holds = await self._locks.commit_to(tables, is_final=is_final)
         commit = self._commit = self._commit or Commit(recovery.home, engine, database)
         self._committed |= tables
         if state.config.workers > 1:

@@ -67,6 +67,35 @@ def test_the_second_waits_for_the_first(pair, t, first, second, tag, left):
     assert sorted(key for (key,) in rows(other, f"SELECT id FROM {t}")) == left
 
 
+@pytest.fixture
+def beside_early_delete(pair, t):
+    """The first of the pair has sent the deletion of row 1 early, and stays in a block."""
+    one, other = pair
+    one.autocommit = other.autocommit = True
+    hybrid = "HYBRID (v <=> '[1,0]' LIMIT 5, v <=> '[0,1]' LIMIT 5) LIMIT 5 WITH (reranker = 'rrf')"
+    one.execute(f"DELETE FROM {t} WHERE id = 1; SELECT id FROM {t} ORDER BY {hybrid}; BEGIN")
+    other.execute("SET statement_timeout = '10s'")
+    yield one, other
+    one.execute("ROLLBACK")
+
+
+def test_lock_timeout_ends_a_wait_for_changes_that_were_sent_early(beside_early_delete, t):
+    _, other = beside_early_delete
+    other.execute("SET lock_timeout = 20")
+    for sql in ADD.format(t=t, key=2), INSERT.format(t=t, key=3):
+        with refused("55P03"):
+            other.execute(sql)
+
+
+def test_for_update_finds_a_row_whose_early_deletion_is_rolled_back(beside_early_delete, t):
+    one, other = beside_early_delete
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(rows, other, f"SELECT id FROM {t} WHERE id = 1 FOR UPDATE")
+        wait([waiting], 0.3)
+        one.execute("ROLLBACK")
+        assert waiting.result() == [(1,)]
+
+
 def test_a_deadlock_ends_one_of_the_two(pair, t):
     for key, each in enumerate(pair, 1):  # neither inserts nor changes of other rows wait
         each.execute(f"{INSERT.format(t=t, key=key + 2)}; {ADD.format(t=t, key=key)}")
