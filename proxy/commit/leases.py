@@ -175,6 +175,10 @@ class Leases:
         self._keeper: asyncio.Task[None] | None = None
         engine.transport.before_closing.append(self.close)
 
+    def has(self, subject: str) -> bool:
+        lease = self._leases.get(subject)
+        return bool(lease and lease.turn)
+
     async def hold(
         self,
         subject: str,

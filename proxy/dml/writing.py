@@ -15,6 +15,7 @@ from uuid import uuid4
 
 from proxy import pgtypes as pg
 from proxy.catalog.schema import Embedding, Field, Storage, TextPart
+from proxy.commit.claims import table_subject
 from proxy.dml.destination import DEFAULT, BadValue, Conversion, Destination, Given, each_value
 from proxy.errors import SchemaChanged, SqlError, State
 from proxy.expressions.bindings import Argument, Arguments, Bindings
@@ -87,6 +88,8 @@ class Writing:
     async def commits(self) -> int:
         """The table's count of commits, once none is under way. Take it before reading rows."""
         context, name = self.context, self._destination.collection.real_name
+        if not self._view.is_empty:
+            await context.locks.intend_changes(name)
         async with context.locks.between_commits(name):
             return context.commits(name)
 
@@ -267,6 +270,8 @@ async def writing_to(
     context.require_writable(verb)
     write_buffer, planned = context.write_buffer, destination.collection
     await context.locks.write_to(planned.real_name)
+    if context.leases and not context.leases.has(table_subject(planned.real_name)):
+        context.engine.forget(planned.database, planned.name)  # its holder may have altered it
     if await context.collection(planned.name) is not planned:
         raise SchemaChanged(planned.name)
     view, writer = await write_buffer.open(planned)

@@ -124,7 +124,18 @@ class Context(SessionState):
 
     def read(self, request: Read) -> AsyncGenerator[Batch, None]:
         """Rows from Milvus, with this transaction's uncommitted changes laid over them."""
-        return self._read_by_right(request) if self.account.rights.apply else self._read(request)
+        read = self._read_by_right if self.account.rights.apply else self._read
+        if self.services.coordinator.has_early_sends:
+            return self._read_committed(request.source.collection, read(request))
+        return read(request)
+
+    async def _read_committed(
+        self, table: Collection, batches: AsyncGenerator[Batch, None]
+    ) -> AsyncGenerator[Batch, None]:
+        async with aclosing(batches):
+            await self.locks.outwait_early_sends(table.real_name)
+            async for batch in batches:
+                yield batch
 
     async def _read_by_right(self, request: Read) -> AsyncGenerator[Batch, None]:
         rights, table = self.account.rights, request.source.collection

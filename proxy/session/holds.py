@@ -16,7 +16,7 @@ from proxy.session.shared_memory import Coordinator
 from proxy.session.state import SessionState
 from proxy.session.transaction import Participant
 
-_KEEP_SECONDS = {"relation": 300.0, "advisory": 1.0}  # a lease, after its last use
+_KEEP_SECONDS = {"relation": 60.0, "advisory": 1.0}  # a lease, after its last use
 
 
 class Holds(Participant):

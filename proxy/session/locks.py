@@ -8,7 +8,7 @@ A table has these, each a `Tag` of the `LockManager`:
 - "unguarded" keeps a writer that has given up on row locks apart from FOR UPDATE and its kin.
 - "commit" gives a commit the table to itself, and "scans" keeps it from being replaced.
 - "sent" is held by a transaction that has sent its changes early. It keeps "commit" for as long as
-  it likes, so others wait here first, where `lock_timeout` counts.
+  it likes, so others wait here first, where `lock_timeout` counts. Reads wait here too.
 
 Other proxies know nothing of all these, so whoever takes one that they must respect holds a lease
 as well. A write holds it softly, as its commit checks the rows. Any other holds it firmly.
@@ -84,11 +84,18 @@ class Locks(Participant):
             await self._keep_lease(self._tag("relation", table), is_firm=True)
         for table in tables:
             if not is_final:
-                await self._keep(self._tag("sent", table), Mode.EXCLUSIVE)
+                await self._announce_early_send(table)
             if (lock := (self._tag("commit", table), Mode.EXCLUSIVE)) not in self._kept:
                 self._until_the_end(lock, await self._take_commit(table))
         self.holds.check()
         return {each: self.holds.get(self._tag("relation", each)) for each in tables}
+
+    async def _announce_early_send(self, table: str) -> None:
+        tag, count = self._tag("sent", table), self._state.services.coordinator.count_early_sends
+        await self._keep(tag, Mode.EXCLUSIVE)
+        if (tag, "counted") not in self._kept:  # so that reads seldom have to ask for the lock
+            count(1)
+            self._until_the_end((tag, "counted"), partial(count, -1))
 
     @asynccontextmanager
     async def between_commits(self, table: str) -> AsyncIterator[None]:
@@ -102,12 +109,12 @@ class Locks(Participant):
     async def _take_commit(self, table: str) -> Release:
         tag = self._tag("commit", table)
         if not await self._take(tag, Mode.EXCLUSIVE, waits=False):
-            await self._outwait_early_sends(table)
+            await self.outwait_early_sends(table)
             if not await self._take(tag, Mode.EXCLUSIVE, waits=False):
                 await self._manager.wait_for(self.owner, tag, Mode.EXCLUSIVE)
         return partial(self._manager.release, self.owner, tag, Mode.EXCLUSIVE)
 
-    async def _outwait_early_sends(self, table: str) -> None:
+    async def outwait_early_sends(self, table: str) -> None:
         await self._take(tag := self._tag("sent", table), Mode.SHARE)
         self._manager.release(self.owner, tag, Mode.SHARE)
 
@@ -117,11 +124,15 @@ class Locks(Participant):
         """`change_rows` with more keys than this leaves no other row to be locked."""
         return ROW_LOCKS + len(self._explicit.get(table, ()))
 
+    async def intend_changes(self, table: str) -> None:
+        """Take the table's lease before its rows are read, or they would have to be read again."""
+        await self._keep_lease(self._tag("relation", table), is_firm=False)
+
     async def change_rows(self, table: str, keys: Iterable[Any], *, keeps_keys: bool) -> bool:
         """Lock rows for UPDATE or DELETE. True if any of the locks is new."""
         relation, rows = self._tag("relation", table), self._tag("rows", table)
         earlier = self.holds.get(relation)
-        await self._keep_lease(relation, is_firm=False)
+        await self.intend_changes(table)
         is_new = self.holds.get(relation) is not earlier
         if (rows, Mode.EXCLUSIVE) in self._kept or table in self.unguarded:
             return is_new
@@ -156,7 +167,7 @@ class Locks(Participant):
         relation = self._tag("relation", table)
         await self._keep(relation, Mode.ROW_SHARE)  # NOWAIT is only about rows
         if waits:  # a row that another has deleted early may yet come back
-            await self._outwait_early_sends(table)
+            await self.outwait_early_sends(table)
         intention = Mode.ROW_SHARE if mode <= Mode.ROW_SHARE else Mode.ROW_EXCLUSIVE
         return (
             await self._keep_explicit_lease(relation, waits=waits)

@@ -18,7 +18,7 @@ from hashlib import blake2b
 from typing import Self
 from weakref import WeakValueDictionary
 
-DEFINITIONS, CONNECTIONS, SESSIONS_BEGUN, JOURNALS = range(4)
+DEFINITIONS, CONNECTIONS, SESSIONS_BEGUN, JOURNALS, EARLY_SENDS = range(5)
 METRICS = range(8, 256)
 WRITE_TIMES = range(256, 1280, 2)  # a timestamp, and then when it came
 FAILURES = range(1280, 17_664, 2)  # a count, and then the time of the latest
@@ -132,6 +132,7 @@ class Coordinator:
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._definitions = memory.column(DEFINITIONS)
         self._journals = memory.column(JOURNALS)
+        self._early_sends = memory.column(EARLY_SENDS)
         self.writes = WriteTimes(memory)
 
     @property
@@ -149,6 +150,14 @@ class Coordinator:
 
     def journals_changed(self) -> None:
         self.memory.own[JOURNALS] += 1
+
+    @property
+    def has_early_sends(self) -> bool:
+        """Whether Milvus may have changes of a transaction that can still be rolled back."""
+        return any(self._early_sends)
+
+    def count_early_sends(self, change: int) -> None:
+        self.memory.own[EARLY_SENDS] += change
 
     def commits(self, database: str, table: str) -> int:
         """Grows whenever a session has committed to the table, or to one that shares its cell."""

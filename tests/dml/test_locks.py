@@ -87,10 +87,11 @@ def test_lock_timeout_ends_a_wait_for_changes_that_were_sent_early(beside_early_
             other.execute(sql)
 
 
-def test_for_update_finds_a_row_whose_early_deletion_is_rolled_back(beside_early_delete, t):
+@pytest.mark.parametrize("locking", ["", "FOR UPDATE", "FOR UPDATE SKIP LOCKED"])
+def test_a_read_finds_a_row_whose_early_deletion_is_rolled_back(beside_early_delete, t, locking):
     one, other = beside_early_delete
     with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(rows, other, f"SELECT id FROM {t} WHERE id = 1 FOR UPDATE")
+        waiting = pool.submit(rows, other, f"SELECT id FROM {t} WHERE id = 1 {locking}")
         wait([waiting], 0.3)
         one.execute("ROLLBACK")
         assert waiting.result() == [(1,)]

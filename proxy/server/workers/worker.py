@@ -32,7 +32,13 @@ from proxy.server.auth.policy import Policy, read_secret
 from proxy.server.listener import Listener, Registry, answer_calls, frame
 from proxy.server.monitoring import Meter
 from proxy.session.lock_manager import LockManager
-from proxy.session.shared_memory import CONNECTIONS, JOURNALS, Coordinator, SharedMemory
+from proxy.session.shared_memory import (
+    CONNECTIONS,
+    EARLY_SENDS,
+    JOURNALS,
+    Coordinator,
+    SharedMemory,
+)
 from proxy.session.state import Services
 from proxy.temporary import TemporaryFolder
 
@@ -150,8 +156,9 @@ class _Child:
         if (process := self._process) is None or process.returncode is not None:
             process = await self.start()
         status = await process.wait()
-        self._memory.row(self._number)[CONNECTIONS] = 0
-        self._memory.row(self._number)[JOURNALS] += 1  # so the others look for one that it left
+        row = self._memory.row(self._number)
+        row[CONNECTIONS] = row[EARLY_SENDS] = 0
+        row[JOURNALS] += 1  # so the others look for one that it left
         return status
 
     async def stop(self) -> None:
