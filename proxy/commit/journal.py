@@ -37,7 +37,7 @@ _FIRST_LINE = b"%b%d\n" % (_MAGIC, VERSION)
 _SYNCED = struct.Struct("<Q")
 _START = len(_FIRST_LINE) + _SYNCED.size
 _HEAD = struct.Struct("<?II")  # whether it is a step, its length, and its checksum
-_RESERVE = bytes(256)
+_RESERVE = bytes(1024)
 _LARGE = 256 * 1024  # bytes that are worth a thread
 _CREATING_SECONDS = 60
 
@@ -104,7 +104,7 @@ class Journal:
     @classmethod
     def create(cls, folder: Path, name: str) -> Self:
         with _storing(folder):
-            folder.mkdir(0o700, parents=True, exist_ok=True)
+            _make_folder(folder)
             path = folder / f"{name}{RUNNING}"
             journal = cls(path, os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600))
             try:
@@ -210,11 +210,7 @@ class Journal:
     def _sync(self) -> None:
         os.fsync(self._descriptor)
         if not self._is_listed:
-            folder = os.open(self.path.parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+            _sync_folder(self.path.parent)
             self._is_listed = True
         os.pwrite(self._descriptor, _SYNCED.pack(self._end), len(_FIRST_LINE))
 
@@ -240,6 +236,21 @@ class Journal:
         self._end += _HEAD.size + size
 
 
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(0o700, exist_ok=True)
+        _sync_folder(folder.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 @contextmanager
 def _storing(path: Path) -> Iterator[None]:
     try:
@@ -249,5 +260,5 @@ def _storing(path: Path) -> Iterator[None]:
         raise SqlError(
             State.DISK_FULL if is_full else State.IO_ERROR,
             f"could not keep the commit's journal in {path}: {error.strerror}",
-            hint="Make room there, or choose another folder with the setting state_folder.",
+            hint="Make room there. With a Milvus server, state_folder sets another folder.",
         ) from None
