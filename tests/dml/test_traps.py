@@ -116,7 +116,7 @@ def test_null_never_becomes_a_vector_of_zeros(db, sdk, make):
     assert rows(db, f"SELECT id, v FROM {t}") == [(1, None), (2, "[0,0]")]
     assert rows(db, f"SELECT id FROM {t} WHERE v IS NULL") == [(1,)]
     nearest = f"SELECT id, v <-> '[0,0]' AS d FROM {t} ORDER BY d LIMIT 5"
-    assert db.execute(nearest).fetchall() == [(2, 0), (1, None)]
+    assert db.execute(nearest).fetchall() == [(2, 0)]
     db.execute(f"UPDATE {t} SET v = '[1,2]'")
     assert rows(db, f"SELECT v FROM {t}") == [("[1,2]",)] * 2
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
@@ -16,6 +15,7 @@ from proxy.milvus.engine import Engine
 from proxy.milvus.protos import common_pb, milvus_pb
 from proxy.milvus.rpc.channel import Endpoint
 from proxy.milvus.transport import Fault, MilvusError, Transport
+from tests.support.operator import eventually
 from tests.support.proxy import refused
 
 _NUMBERS = count()
@@ -99,24 +99,19 @@ def test_the_statement_timeout_ends_the_wait_of_a_commit_that_has_sent_nothing(d
     assert rows(db, t) == [(1, 1)]
 
 
-def test_a_commit_that_has_begun_outlasts_a_cancel(db, relay, t):
-    def cancel_then_relent():
-        while not relay.sent("Delete"):
-            time.sleep(0.01)
+def test_a_commit_that_is_cancelled_midway_at_a_rate_limit_is_undone(db, relay, t):
+    def cancel():
+        eventually(lambda: relay.sent("Delete"))
         db.cancel()
-        tries = len(relay.sent("Delete"))
-        while len(relay.sent("Delete")) < tries + 3 and not done.wait(0.01):
-            pass
-        relay.clear()
 
+    before = rows(db, t)
     relay.fail("Delete", 8, RATE)
-    done = threading.Event()
-    threading.Thread(target=cancel_then_relent, daemon=True).start()
-    try:
+    threading.Thread(target=cancel, daemon=True).start()
+    with refused("57014"):
         db.execute(f"UPDATE {t} SET id = 2")
-    finally:
-        done.set()
-    assert rows(db, t) == [(2, 1)]
+    assert relay.sent("Insert")
+    relay.clear()
+    assert rows(db, t) == before
 
 
 def test_a_wait_that_nothing_else_ends_has_a_bound(connect, relay, run, t, monkeypatch):

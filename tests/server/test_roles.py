@@ -131,11 +131,11 @@ def root(guarded, milvus):
     with guarded.connect(user="root", password="secret") as connection:
         connection.heard = []
         connection.add_notice_handler(lambda each: connection.heard.append(each.message_primary))
-        for name in "ledger", "other":
+        for name in "budget", "other":
             connection.execute(f"CREATE TABLE {name} (id int PRIMARY KEY, n int)")
-        connection.execute("INSERT INTO ledger VALUES (1, 1)")
+        connection.execute("INSERT INTO budget VALUES (1, 1)")
         yield connection
-        connection.execute("DROP TABLE IF EXISTS ledger, other CASCADE")
+        connection.execute("DROP TABLE IF EXISTS budget, other CASCADE")
 
 
 @pytest.fixture
@@ -145,20 +145,20 @@ def ann(guarded, root):
 
 
 def test_grant_and_revoke_send_just_the_difference(milvus, root):
-    root.execute("GRANT SELECT ON ledger, other TO ann")
+    root.execute("GRANT SELECT ON budget, other TO ann")
     assert milvus.members["ann"] == {"ann"}
-    assert milvus.privileges("ann") == {name: {"Search", *SHARED} for name in ("ledger", "other")}
+    assert milvus.privileges("ann") == {name: {"Search", *SHARED} for name in ("budget", "other")}
     milvus.requests.clear()
-    root.execute("GRANT SELECT, UPDATE ON ledger TO ann")
+    root.execute("GRANT SELECT, UPDATE ON budget TO ann")
     assert len(milvus.sent("OperatePrivilege")) == 4
     root.execute("REVOKE SELECT ON ALL TABLES IN SCHEMA public FROM ann")
     assert milvus.privileges("ann") == {
-        "ledger": {"Upsert", *SHARED},
+        "budget": {"Upsert", *SHARED},
         "_pgmilvus_system": {"Query", "Upsert", "Delete"},
     }
-    with refused("2BP01", "table ledger"):
+    with refused("2BP01", "table budget"):
         root.execute("DROP USER ann")
-    root.execute("ALTER TABLE ledger RENAME TO renamed")
+    root.execute("ALTER TABLE budget RENAME TO renamed")
     assert milvus.privileges("ann").keys() == {"renamed", "_pgmilvus_system"}
     root.execute("DROP TABLE renamed")
     assert not milvus.grants
@@ -169,24 +169,24 @@ def test_grant_and_revoke_send_just_the_difference(milvus, root):
 @pytest.mark.parametrize("moves_grants", [False, True])
 def test_grants_follow_the_tables_through_a_swap_and_its_undoing(milvus, root, moves_grants):
     milvus.moves_grants = moves_grants
-    root.execute("GRANT SELECT ON ledger TO ann; GRANT INSERT ON other TO ann")
+    root.execute("GRANT SELECT ON budget TO ann; GRANT INSERT ON other TO ann")
     before = milvus.privileges("ann")
-    exchanged = before | {"ledger": before["other"], "other": before["ledger"]}
-    exchange = "ALTER TABLE ledger RENAME TO x; ALTER TABLE other RENAME TO ledger;"
+    exchanged = before | {"budget": before["other"], "other": before["budget"]}
+    exchange = "ALTER TABLE budget RENAME TO x; ALTER TABLE other RENAME TO budget;"
     exchange += "ALTER TABLE x RENAME TO other"
-    recreate = "DROP TABLE ledger; CREATE TABLE ledger (id int PRIMARY KEY, n int)"
-    early = "ALTER TABLE ledger ADD c int; TABLE ledger"
+    recreate = "DROP TABLE budget; CREATE TABLE budget (id int PRIMARY KEY, n int)"
+    early = "ALTER TABLE budget ADD c int; TABLE budget"
     for statements, after in [
-        ("TRUNCATE ledger, other", before),
+        ("TRUNCATE budget, other", before),
         (
-            f"TRUNCATE ledger; {exchange}; TABLE other; {exchange}; TABLE other; {exchange}",
+            f"TRUNCATE budget; {exchange}; TABLE other; {exchange}; TABLE other; {exchange}",
             exchanged,
         ),
-        (recreate, {"other": before["ledger"]}),
+        (recreate, {"other": before["budget"]}),
     ]:
         present = set(milvus.grants)
         with refused("22012"):
-            root.execute(f"{statements}; INSERT INTO ledger VALUES (9); {early}; SELECT 1/0")
+            root.execute(f"{statements}; INSERT INTO budget VALUES (9); {early}; SELECT 1/0")
         assert milvus.grants == present
         root.execute(statements)
         assert milvus.privileges("ann") == after
@@ -195,110 +195,110 @@ def test_grants_follow_the_tables_through_a_swap_and_its_undoing(milvus, root, m
 def test_a_swap_that_could_lose_grants_is_refused(milvus, root):
     milvus.fail("SelectRole", 1401, "permission deny")
     with refused("42501", "SelectOwnership"):
-        root.execute("TRUNCATE ledger, other")
-    assert root.execute("TABLE ledger").fetchall() == [(1, 1)]
-    root.execute("TRUNCATE ledger")
+        root.execute("TRUNCATE budget, other")
+    assert root.execute("TABLE budget").fetchall() == [(1, 1)]
+    root.execute("TRUNCATE budget")
 
 
 def test_a_reader_may_only_keep_a_table_from_being_redefined(root, ann):
-    root.execute("GRANT SELECT ON ledger TO ann")
-    for sql in "TABLE ledger FOR KEY SHARE", "LOCK ledger IN SHARE MODE":
+    root.execute("GRANT SELECT ON budget TO ann")
+    for sql in "TABLE budget FOR KEY SHARE", "LOCK budget IN SHARE MODE":
         with refused("42501", "UPDATE needs"), ann.transaction():
             ann.execute(sql)
-    ann.execute("BEGIN READ ONLY; LOCK TABLE public.ledger IN ACCESS SHARE MODE")
-    root.execute("UPDATE ledger SET n = 2")
+    ann.execute("BEGIN READ ONLY; LOCK TABLE public.budget IN ACCESS SHARE MODE")
+    root.execute("UPDATE budget SET n = 2")
     ann.execute("COMMIT")
-    root.execute("GRANT UPDATE ON ledger TO ann")
-    assert ann.execute("TABLE ledger FOR UPDATE").fetchall() == [(1, 2)]
+    root.execute("GRANT UPDATE ON budget TO ann")
+    assert ann.execute("TABLE budget FOR UPDATE").fetchall() == [(1, 2)]
 
 
 def test_who_may_only_write_cannot_read(root, ann):
-    root.execute("GRANT INSERT, UPDATE, DELETE ON ledger TO ann; GRANT ALL ON other TO ann")
-    root.execute("CREATE VIEW shown AS SELECT n FROM ledger")
+    root.execute("GRANT INSERT, UPDATE, DELETE ON budget TO ann; GRANT ALL ON other TO ann")
+    root.execute("CREATE VIEW shown AS SELECT n FROM budget")
     for sql in [
-        "SELECT n FROM ledger WHERE id = 1",
-        "SELECT count(*) FROM ledger",
-        "SELECT n FROM ledger GROUP BY n",
-        "SELECT * FROM milvus_search($$ SELECT n FROM ledger $$)",
+        "SELECT n FROM budget WHERE id = 1",
+        "SELECT count(*) FROM budget",
+        "SELECT n FROM budget GROUP BY n",
+        "SELECT * FROM milvus_search($$ SELECT n FROM budget $$)",
         "TABLE shown",
-        "EXPLAIN ANALYZE SELECT n FROM ledger",
-        "DECLARE c CURSOR WITH HOLD FOR TABLE ledger",
-        "CREATE TEMP TABLE copied AS TABLE ledger",
-        "INSERT INTO other TABLE ledger",
-        "UPDATE other SET n = (SELECT max(n) FROM ledger)",
-        "INSERT INTO ledger SELECT 2, n FROM shown",
-        "INSERT INTO ledger VALUES (2, 2) RETURNING id",
-        "INSERT INTO ledger VALUES (1, 2) ON CONFLICT (id) DO UPDATE SET n = 2",
-        "UPDATE ledger SET n = n + 1",
-        "UPDATE ledger SET n = milvus_search($$ SELECT n FROM ledger LIMIT 1 $$)",
-        "INSERT INTO ledger VALUES (2, (SELECT n FROM ledger))",
-        "WITH old AS (TABLE ledger) INSERT INTO ledger SELECT 2, n FROM old",
-        "UPDATE ledger SET n = 2 RETURNING ledger",
-        "UPDATE ledger SET n = 2 RETURNING (SELECT ledger.*::text)",
-        "DELETE FROM ledger WHERE n = 1",
-        "DELETE FROM ledger WHERE EXISTS (SELECT FROM other WHERE other.n = ledger.n)",
-        "DELETE FROM ledger RETURNING *",
+        "EXPLAIN ANALYZE SELECT n FROM budget",
+        "DECLARE c CURSOR WITH HOLD FOR TABLE budget",
+        "CREATE TEMP TABLE copied AS TABLE budget",
+        "INSERT INTO other TABLE budget",
+        "UPDATE other SET n = (SELECT max(n) FROM budget)",
+        "INSERT INTO budget SELECT 2, n FROM shown",
+        "INSERT INTO budget VALUES (2, 2) RETURNING id",
+        "INSERT INTO budget VALUES (1, 2) ON CONFLICT (id) DO UPDATE SET n = 2",
+        "UPDATE budget SET n = n + 1",
+        "UPDATE budget SET n = milvus_search($$ SELECT n FROM budget LIMIT 1 $$)",
+        "INSERT INTO budget VALUES (2, (SELECT n FROM budget))",
+        "WITH old AS (TABLE budget) INSERT INTO budget SELECT 2, n FROM old",
+        "UPDATE budget SET n = 2 RETURNING budget",
+        "UPDATE budget SET n = 2 RETURNING (SELECT budget.*::text)",
+        "DELETE FROM budget WHERE n = 1",
+        "DELETE FROM budget WHERE EXISTS (SELECT FROM other WHERE other.n = budget.n)",
+        "DELETE FROM budget RETURNING *",
     ]:
         with refused("42501", "SELECT needs Milvus's privilege Search"):
             ann.execute(sql)
-    with refused("42501", "Search"), ann.cursor().copy("COPY ledger TO STDOUT") as copy:
+    with refused("42501", "Search"), ann.cursor().copy("COPY budget TO STDOUT") as copy:
         copy.read()
-    assert root.execute("TABLE ledger").fetchall() == [(1, 1)]
+    assert root.execute("TABLE budget").fetchall() == [(1, 1)]
     ann.execute("INSERT INTO other VALUES (7, 7)")
-    ann.execute("INSERT INTO ledger SELECT id, n AS m FROM other ORDER BY m ON CONFLICT DO NOTHING")
-    assert ann.execute("UPDATE ledger SET n = (SELECT max(n) FROM other)").rowcount == 2
-    assert ann.execute("DELETE FROM ledger").rowcount == 2
+    ann.execute("INSERT INTO budget SELECT id, n AS m FROM other ORDER BY m ON CONFLICT DO NOTHING")
+    assert ann.execute("UPDATE budget SET n = (SELECT max(n) FROM other)").rowcount == 2
+    assert ann.execute("DELETE FROM budget").rowcount == 2
     for key in range(2):
-        ann.execute("INSERT INTO ledger VALUES (%s, abs(-1))", [key], prepare=True)
-    root.execute("REVOKE INSERT ON ledger FROM ann")
+        ann.execute("INSERT INTO budget VALUES (%s, abs(-1))", [key], prepare=True)
+    root.execute("REVOKE INSERT ON budget FROM ann")
     with refused("42501", "Insert"):
-        ann.execute("INSERT INTO ledger VALUES (%s, abs(-1))", [2], prepare=True)
-    with refused("42501", "Insert"), ann.cursor().copy("COPY ledger FROM STDIN"):
+        ann.execute("INSERT INTO budget VALUES (%s, abs(-1))", [2], prepare=True)
+    with refused("42501", "Insert"), ann.cursor().copy("COPY budget FROM STDIN"):
         pass
 
 
 @pytest.mark.parametrize(
     ("granted", "sql", "missing"),
     [
-        ("INSERT", "INSERT INTO ledger VALUES (2, 2); INSERT INTO other VALUES (1, 1)", "Insert"),
-        ("SELECT, INSERT, UPDATE", "UPDATE ledger SET id = 2", "Delete"),
-        ("INSERT, DELETE", "DELETE FROM ledger; INSERT INTO ledger VALUES (1, 2)", "Upsert"),
+        ("INSERT", "INSERT INTO budget VALUES (2, 2); INSERT INTO other VALUES (1, 1)", "Insert"),
+        ("SELECT, INSERT, UPDATE", "UPDATE budget SET id = 2", "Delete"),
+        ("INSERT, DELETE", "DELETE FROM budget; INSERT INTO budget VALUES (1, 2)", "Upsert"),
     ],
 )
 def test_a_transaction_that_milvus_would_refuse_half_way_writes_nothing(
     root, ann, granted, sql, missing
 ):
-    root.execute(f"GRANT {granted} ON ledger TO ann")
+    root.execute(f"GRANT {granted} ON budget TO ann")
     with refused("42501", missing):
         ann.execute(sql)
-    assert root.execute("TABLE ledger").fetchall() == [(1, 1)]
+    assert root.execute("TABLE budget").fetchall() == [(1, 1)]
 
 
 @pytest.mark.parametrize(
     "grant",
     [
-        ("default", "Collection", "ledger", "Query"),
+        ("default", "Collection", "budget", "Query"),
         ("*", "Collection", "*", "*"),
         ("default", "Global", "*", "All"),
-        ("default", "Global", "ledger", "CollectionReadOnly"),
+        ("default", "Global", "budget", "CollectionReadOnly"),
         ("default", "Global", "*", "some_group"),
     ],
 )
 def test_a_grant_by_the_sdk_counts_at_once(milvus, ann, grant):
     with refused("42501"):
-        ann.execute("TABLE ledger")
+        ann.execute("TABLE budget")
     milvus.grants.add(("public", *grant))
-    assert ann.execute("TABLE ledger").fetchall() == [(1, 1)]
+    assert ann.execute("TABLE budget").fetchall() == [(1, 1)]
 
 
 def test_a_statement_without_its_usual_effect_warns(milvus, root):
-    root.execute("CREATE VIEW shown AS TABLE ledger")
+    root.execute("CREATE VIEW shown AS TABLE budget")
     root.execute("GRANT SELECT ON shown TO ann")
     milvus.grants.add(("ann", "default", "Collection", "*", "Query"))
-    root.execute("REVOKE SELECT ON ledger, shown FROM ann")
+    root.execute("REVOKE SELECT ON budget, shown FROM ann")
     milvus.fail("SelectRole", grpc.StatusCode.PERMISSION_DENIED, "permission deny", times=1)
     root.execute("DROP VIEW shown")
-    parts = ["also needs SELECT on ledger", "keeps SELECT", "can read view", "stay under that name"]
+    parts = ["also needs SELECT on budget", "keeps SELECT", "can read view", "stay under that name"]
     assert all(part in heard for part, heard in zip(parts, root.heard, strict=True))
 
 
@@ -308,12 +308,12 @@ def test_a_refused_statement_changes_nothing(milvus, root):
     milvus.requests.clear()
     for sqlstate, sql in [
         ("42710", "CREATE USER staff"),
-        ("42710", "GRANT SELECT ON ledger TO twin"),
-        ("42704", "GRANT SELECT ON ledger TO ann, nobody"),
+        ("42710", "GRANT SELECT ON budget TO twin"),
+        ("42704", "GRANT SELECT ON budget TO ann, nobody"),
         ("42704", "CREATE USER bob IN ROLE nobody"),
         ("42704", "DROP ROLE crew, nobody"),
         ("42704", "GRANT staff TO PUBLIC"),
-        ("42P01", "GRANT SELECT ON ledger, nothing TO ann"),
+        ("42P01", "GRANT SELECT ON budget, nothing TO ann"),
         ("0A000", "GRANT staff TO crew"),
         ("0A000", "GRANT ann TO root"),
         ("0A000", "CREATE ROLE r IN ROLE staff"),
@@ -331,7 +331,7 @@ def test_a_refused_statement_changes_nothing(milvus, root):
 
 
 def test_only_an_administrator_makes_a_user_anew_for_a_password(milvus, root, ann):
-    root.execute("CREATE ROLE staff; CREATE USER bob IN ROLE staff; GRANT ALL ON ledger TO bob")
+    root.execute("CREATE ROLE staff; CREATE USER bob IN ROLE staff; GRANT ALL ON budget TO bob")
     with refused("42501", "the old one"):
         ann.execute("ALTER USER bob PASSWORD 'another'")
     root.execute("ALTER USER bob PASSWORD 'another'")
@@ -340,12 +340,12 @@ def test_only_an_administrator_makes_a_user_anew_for_a_password(milvus, root, an
 
 
 def test_psql_shows_roles_and_grants(guarded, root):
-    root.execute("CREATE ROLE staff; GRANT staff TO ann; GRANT SELECT, DELETE ON ledger TO staff")
+    root.execute("CREATE ROLE staff; GRANT staff TO ann; GRANT SELECT, DELETE ON budget TO staff")
     login = f"host=127.0.0.1 port={guarded.port} user=root password=secret dbname=default"
-    command = ["psql", "-XAt", login, "-c", r"\du", "-c", r"\dp ledger"]
+    command = ["psql", "-XAt", login, "-c", r"\du", "-c", r"\dp budget"]
     shown = subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
     assert "staff|Cannot login" in shown
-    assert "public|ledger|table|staff=rd|" in shown
+    assert "public|budget|table|staff=rd|" in shown
     members = """SELECT r.rolname, u.rolname FROM pg_auth_members
     JOIN pg_roles r ON r.oid = roleid JOIN pg_roles u ON u.oid = member WHERE u.rolcanlogin"""
     assert root.execute(members).fetchall() == [("staff", "ann")]
