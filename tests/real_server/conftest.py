@@ -1,10 +1,12 @@
 """Tests against a real Milvus server, run by `make test-server`.
 
 All share one server, which checks logins and privileges. The common fixtures (`sdk`, `proxy`,
-`db`) reach it as root. A start is slow, so the tests that restart it run last.
+`db`) reach it as root. A start is slow, so the tests that restart it run last. The tests of
+rights run first, because the server is slow to enforce a grant once many tables have been dropped.
 """
 
 import os
+from pathlib import Path
 
 import pytest
 from pymilvus import MilvusClient, MilvusException
@@ -13,12 +15,15 @@ from tests.support.engine import EXTERNAL_URI, TOKEN
 from tests.support.milvus_server import MilvusServer
 from tests.support.operator import eventually
 
+HERE = Path(__file__).parent
+
 if "PGMILVUS_TEST_SERVER_HOME" not in os.environ:  # as under `make test`
     collect_ignore_glob = ["*"]
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.match("real_server/test_restarts.py"))
+    places = {HERE / "test_rights.py": -1, HERE / "test_restarts.py": 1}
+    items.sort(key=lambda item: places.get(item.path, 0))
 
 
 @pytest.fixture(scope="session")

@@ -56,7 +56,7 @@ def admin(milvus_uri, sdk, login):
 def settle(milvus_uri, sdk):
     """Waits for earlier grants, which Milvus acknowledges first and enforces from a queue.
 
-    A witness's own grant and revocation go through that queue behind them.
+    A witness's own grant and revocation go through it too. A long queue is not kept in order.
     """
     marker = "witness", "Global", "ListResourceGroups", "*", "*"
     sdk.create_user("witness", PASSWORD)
