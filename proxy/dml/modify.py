@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from itertools import count
 
 from proxy.conditions.planning import Condition, plan_condition
 from proxy.dml.computing import Assignments, Found, KeyedQuery, Planner, Returning, Write, by_key
@@ -17,6 +18,8 @@ from proxy.session.write_log import serialization_error
 from proxy.threads import run_in_thread_if_large
 from sqlparse_ext.dml import Modify
 from sqlparse_ext.statements import Statement
+
+_REREADS = 4  # of a table in which nothing matched while another committed
 
 
 async def prepare_modify(
@@ -78,12 +81,15 @@ class _Modify(Write):
         context, table = writing.context, self._destination.collection
         assigned, limit = self._assignments.fields, context.locks.row_limit(table.real_name)
         keeps_keys = bool(assigned) and writing.key not in assigned
-        while True:
+        for attempt in count():
             commits, first, keys = await writing.commits(), [], list[object]()
             async with aclosing(self._matches(writing, limit)) as batches:
                 while len(keys) <= limit and (batch := await anext(batches, None)):
                     first.append(batch)
                     keys += batch[0][writing.key.name]
+                # A server's upsert is a deletion and an insert, and a read can fall between them.
+                if not keys and attempt < _REREADS and commits != await writing.commits():
+                    continue
                 if await writing.lock(keys, commits, keeps_keys=keeps_keys):
                     for batch in first:
                         yield batch

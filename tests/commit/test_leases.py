@@ -172,6 +172,24 @@ def test_a_read_that_misses_a_claim_moves_no_lease(
     holder.execute("COMMIT")
 
 
+def test_a_row_that_a_read_misses_during_its_upsert_is_still_updated(
+    relay, pair, second, table, monkeypatch
+):
+    answer, missed = relay._answer, threading.Event()
+
+    def miss_once(method, request, context):
+        if method == "Query" and request.collection_name == table and not missed.is_set():
+            missed.set()
+            with pair[1].connect() as other:
+                increment(other, table)
+            request.expr += " and id < 0"
+        return answer(method, request, context)
+
+    monkeypatch.setattr(relay, "_answer", miss_once)
+    increment(second, table)
+    assert second.execute(f"SELECT n FROM {table}").fetchall() == [(2,)]
+
+
 def test_a_deadlock_across_proxies_ends_one_transaction(first, second, table, sdk, pool):
     make_counters(first, other := f"{table}_other")
     orders = {first: (table, other), second: (other, table)}
