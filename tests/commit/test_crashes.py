@@ -100,6 +100,8 @@ def refuse_each_call(rig, kinds):
     for case in cases:
         assert case.heard.result() in (case.kind.hears, "53000"), str(case)
         case.trail.stop_at(None)
+        if case.point.method == "LoadCollection":  # then undoing could not load it either
+            rig.wire.ask("LoadCollection", case.database, collection_name=f"{case.trail.prefix}a")
     rig.judge(cases)
 
 
