@@ -53,6 +53,8 @@ class SharedSync(Participant):
 
     async def commit(self) -> None:
         table, self._table = self._table, ""
+        if not table:
+            return
         state, transport = self._state, self._state.engine.transport
         request = new_request("GetFlushState", collection_name=table)
         try:
@@ -64,6 +66,5 @@ class SharedSync(Participant):
         self._had_company = state.commits(table) > self._commits + 1
 
     async def roll_back(self, mark: int) -> None:
-        if self._table:
-            with suppress(SqlError):
-                await self.commit()
+        with suppress(SqlError):
+            await self.commit()

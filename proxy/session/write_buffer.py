@@ -347,6 +347,7 @@ class WriteBuffer(Participant):
             commit = await self._stage(is_final=True)
             if commit.is_journalled:
                 await self._state.transaction.finish(commit.finish())
+                self._sync.approach(None)  # each of its calls has been synced
         await self.roll_back(0)
 
     async def _stage(self, *, is_final: bool) -> Commit:
@@ -369,12 +370,13 @@ class WriteBuffer(Participant):
         commit.cover(holds)
         is_alone = sum(not each.is_void for each in self.pending) == 1 and not commit.is_journalled
         staging = Staging(commit, state.report, is_alone=is_alone and is_final, is_final=is_final)
-        with commit.undecided(), self._sync.put_off():
-            for change in self.pending:
-                await change.check(staging)
-            for change in self.pending:
-                await change.stage(staging)
-            await staging.close()
+        with commit.undecided():
+            with self._sync.put_off():
+                for change in self.pending:
+                    await change.check(staging)
+                for change in self.pending:
+                    await change.stage(staging)
+            await staging.close()  # a journal's claims have to be on the disk before its rows
         return commit
 
     async def roll_back(self, mark: int) -> None:

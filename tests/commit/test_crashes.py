@@ -98,7 +98,8 @@ def refuse_each_call(rig, kinds):
     cases = [each for each in everywhere(rig, kinds) if not each.point.is_after]
     rig.begin(cases, refuses=True)
     for case in cases:
-        assert case.heard.result() in (case.kind.hears, "53000"), str(case)
+        refusal = UNKNOWN if case.point.method == "GetFlushState" else "53000"  # a shared sync
+        assert case.heard.result() in (case.kind.hears, refusal), str(case)
         case.trail.stop_at(None)
         if case.point.method == "LoadCollection":  # then undoing could not load it either
             rig.wire.ask("LoadCollection", case.database, collection_name=f"{case.trail.prefix}a")

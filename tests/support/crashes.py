@@ -20,7 +20,7 @@ COLUMNS = "(id bigint PRIMARY KEY, n int, v vector(2))"
 ROWS = "VALUES (1, 10, '[1,1]'), (2, NULL, '[1,2]'), (3, 30, '[1,3]')"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Kind:
     """A transaction on the tables @a and @b. A COPY is a pair of its statement and data."""
 
