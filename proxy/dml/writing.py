@@ -270,7 +270,8 @@ async def writing_to(
     context.require_writable(verb)
     write_buffer, planned = context.write_buffer, destination.collection
     await context.locks.write_to(planned.real_name)
-    if context.leases and not context.leases.has(table_subject(planned.real_name)):
+    is_first = not write_buffer.has_opened(planned.real_name)  # COMMIT checks for the later ones
+    if is_first and context.leases and not context.leases.has(table_subject(planned.real_name)):
         context.engine.forget(planned.database, planned.name)  # its holder may have altered it
     if await context.collection(planned.name) is not planned:
         raise SchemaChanged(planned.name)

@@ -321,6 +321,9 @@ class WriteBuffer(Participant):
                 hint="Commit in smaller parts, or raise limits.held_bytes.",
             )
 
+    def has_opened(self, table: str) -> bool:
+        return table in self._views
+
     def drawn(self, table: str) -> dict[str, int] | None:
         """The last values of a table's sequences, if these start over at COMMIT."""
         return self._view(table).drawn
