@@ -17,6 +17,7 @@ from proxy.catalog.schema import Collection, Index
 from proxy.catalog.scope import SCHEMA
 from proxy.commit.definitions import DeleteAll, SetIndexes, SetLayout, end_lineages
 from proxy.commit.staging import Staging, vanished
+from proxy.commit.steps import Target
 from proxy.errors import SqlError, State
 from proxy.milvus.translate.schemas import field_schema, index_request
 from proxy.milvus.transport import Fault, Tolerating
@@ -75,6 +76,12 @@ async def move_grants(
         context.report(grants_stay(table or database, error))
     finally:
         context.engine.redefined(database)
+
+
+async def require_right_to_create(context: Context) -> None:
+    """Else a reader would be told only that it may not keep the new table's lease."""
+    if denial := await Target(context.engine, context.database).denial("CreateCollection", ""):
+        raise denial
 
 
 def duplicate_table(name: str, position: int | None = None) -> SqlError:

@@ -40,6 +40,7 @@ async def create_table(context: Context, command: ddl.CreateTable) -> None:
     if await find_relation(context, command.table):
         skip_or_raise(context, command.if_not_exists, duplicate_table(name.text, name.position))
         return
+    await steps.require_right_to_create(context)
     can = await context.engine.capabilities()
     table = plan.plan_table(command, context.database, can, _bindings(context))
     for field in table.fields:

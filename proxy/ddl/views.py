@@ -99,6 +99,7 @@ async def create_view(context: Context, command: CreateView) -> None:
         raise SqlError(State.INVALID_NAME, message, position=table.position)
     if present:
         _check_replaceable(present, command.or_replace)
+    await steps.require_right_to_create(context)
     view = await _plan_view(context, name, command)
     if present:
         _check_columns(view_of(present), view)

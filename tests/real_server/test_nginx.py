@@ -112,7 +112,8 @@ def test_writes_that_meet_a_goaway_are_stored_once(nginx, db, t):
         table = await engine.collection("default", t)
         writer = Writer(engine, await engine.capabilities(), MilvusConfig(), table)
         records = [Records(1, {"id": [key], "s": [""], "v": [bytes(8)]}) for key in range(100)]
-        await asyncio.gather(*(writer.insert(each, DEFAULT_PARTITION) for each in records))
+        requests = [writer.request("Insert", t, each, DEFAULT_PARTITION) for each in records]
+        await asyncio.gather(*(engine.transport.call("Insert", each) for each in requests))
         await engine.close()
 
     asyncio.run(burst())
