@@ -27,7 +27,7 @@ from tests.support.proxy import start_proxy
 ROOT = Path(__file__).parents[1]
 RELEASE = "8787eac"
 BOUND = 1.15
-DIMENSION, CALLS_A_TURN, CLIENTS = 384, 20, 8
+DIMENSION, CALLS_A_TURN, CLIENTS = 384, 10, 8
 EARLIER, UNSYNCED, TODAY = "earlier", "unsynced", "today"
 CREATE = f"CREATE TABLE {{}} (id bigint PRIMARY KEY, n bigint NOT NULL, v vector({DIMENSION}))"
 VECTORS = np.random.default_rng(0).random((64, DIMENSION))
@@ -95,7 +95,7 @@ def compare(title, proxies, given):
     keys = in_turns(range((given.rounds + 1) * CALLS_A_TURN), CALLS_A_TURN)
     cases = {f"One-row {verb}": (partial(write_one, each), keys) for verb, each in ONE_ROW.items()}
     loading = partial(load, copy_data(given.rows), given.rows)
-    cases[f"COPY of {given.rows:,} rows"] = loading, [[0]] * (given.rounds // 2 + 2)
+    cases[f"COPY of {given.rows:,} rows"] = loading, [[0]] * (given.rounds + 1)
     lines = []
     with ExitStack() as stack:
         connections = {name: stack.enter_context(each.connect()) for name, each in proxies.items()}
@@ -161,7 +161,7 @@ def run(given, folder):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.commits", description=__doc__)
     parser.add_argument("--against", default=RELEASE, metavar="REVISION", help="a git revision")
-    parser.add_argument("--rounds", type=int, default=6, help="turns that each contender takes")
+    parser.add_argument("--rounds", type=int, default=20, help="turns that each contender takes")
     parser.add_argument("--rows", type=int, default=10_000, help="of each COPY")
     parser.add_argument("--seconds", type=float, default=4, help="of each rate")
     given = parser.parse_args()

@@ -1,5 +1,7 @@
 """The steps that change what a database holds: collections, indexes, names, aliases and grants."""
 
+import asyncio
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import ClassVar
@@ -7,12 +9,14 @@ from typing import ClassVar
 import msgspec
 
 from proxy.catalog import layout, views
+from proxy.catalog.capabilities import Feature
 from proxy.catalog.privileges import Grant
-from proxy.catalog.schema import Storage
+from proxy.catalog.schema import Storage, incoming
 from proxy.commit.steps import Step, Target
 from proxy.errors import SqlError, State
 from proxy.milvus import freshness
 from proxy.milvus.protos import Message, as_dict, milvus_pb
+from proxy.milvus.reads.reader import DROP_DELAY_SECONDS
 from proxy.milvus.system import Claim, SystemCollection
 from proxy.milvus.translate.schemas import Placement
 from proxy.milvus.transport import MilvusError
@@ -86,6 +90,9 @@ class Discard(Step, frozen=True):
 
 
 async def _drop(target: Target, name: str) -> None:
+    delay = target.replaced_at + DROP_DELAY_SECONDS - time.monotonic()
+    if delay > 0 and not (await target.engine.capabilities()).has(Feature.LASTING_READS):
+        await asyncio.sleep(delay)
     for alias in await target.admin.aliases(name):
         await target.admin.drop_alias(alias)
     await target.admin.drop(name)
@@ -214,6 +221,9 @@ class Swap(Step, frozen=True):
         async with target.engine.between_scans(target.database, self.tables):
             for each in moves:
                 await each.make(target)
+        successors = set(map(incoming, self.tables))
+        if any(isinstance(each, Rename) and each.name in successors for each in self.moves):
+            target.replaced_at = time.monotonic()
 
 
 class Regrant(Step, frozen=True):

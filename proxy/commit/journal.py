@@ -19,7 +19,8 @@ import struct
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from functools import cache, reduce
 from operator import or_
 from pathlib import Path
@@ -38,6 +39,7 @@ _SYNCED = struct.Struct("<Q")
 _START = len(_FIRST_LINE) + _SYNCED.size
 _HEAD = struct.Struct("<?II")  # whether it is a step, its length, and its checksum
 _RESERVE = bytes(1024)
+_writers = ThreadPoolExecutor(thread_name_prefix="journal")
 _LARGE = 256 * 1024  # bytes that are worth a thread
 _CREATING_SECONDS = 60
 
@@ -91,6 +93,7 @@ class Journal:
         self._end = _START
         self._places: list[int] = []  # of each step
         self._replaced: int | None = None
+        self._writing: Future[int] | None = None  # a large step, which gives its size
         self._is_listed = False  # its name has been synced too
         self.opening: Opening | None = None
         self.tables: list[str] = []
@@ -99,7 +102,7 @@ class Journal:
         self.finished: Finished | None = None
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._places) + bool(self._writing)
 
     @classmethod
     def create(cls, folder: Path, name: str) -> Self:
@@ -175,17 +178,28 @@ class Journal:
         return step
 
     async def add(self, record: Record | Step) -> None:
+        """A large step is written while the caller makes the next, whose `add` has any error."""
         data = msgspec.msgpack.encode(record)
+        await self._await_writing()
+        if len(data) > _LARGE and isinstance(record, Step) and self._replaced is None:
+            self._writing = _writers.submit(self._write, record, data)
+            return
         with _storing(self.path):
-            if len(data) > _LARGE:
-                await uninterrupted(asyncio.to_thread(self._write, record, data))
-            else:
-                self._write(record, data)
+            self._write(record, data)
         self._note(None if isinstance(record, Step) else record, len(data))
 
     async def sync(self) -> None:
+        await self._await_writing()
         with _storing(self.path):
             await uninterrupted(asyncio.to_thread(self._sync))
+
+    async def _await_writing(self) -> None:
+        if writing := self._writing:
+            with suppress(OSError):
+                await asyncio.shield(asyncio.wrap_future(writing))
+            self._writing = None
+            with _storing(self.path):
+                self._note(None, writing.result())
 
     def rename(self, suffix: str) -> None:
         self.path = self.path.rename(self.path.with_suffix(suffix))
@@ -196,16 +210,19 @@ class Journal:
         self.close()
 
     def close(self) -> None:
+        if self._writing:
+            wait([self._writing])
         descriptor, self._descriptor = self._descriptor, -1
         if descriptor >= 0:
             os.close(descriptor)
 
-    def _write(self, record: Record | Step, data: bytes) -> None:
+    def _write(self, record: Record | Step, data: bytes) -> int:
         head = _HEAD.pack(isinstance(record, Step), len(data), zlib.crc32(data))
         is_outcome = isinstance(record, Decision | Reversal | Finished)
         parts = [head, data, _RESERVE[: _HEAD.size] if is_outcome else _RESERVE]
         if os.pwritev(self._descriptor, parts, self._end) < sum(map(len, parts)):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return len(data)
 
     def _sync(self) -> None:
         os.fsync(self._descriptor)

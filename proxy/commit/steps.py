@@ -32,6 +32,7 @@ class Target:
     database: str
     max_bytes: float = math.inf  # of a request, once a server or a gateway has refused more
     writes: int = 0  # the calls that have changed rows, or may have
+    replaced_at: float = -math.inf  # when it last gave a table's name to another collection
     admin: Admin = field(init=False)
 
     def __post_init__(self) -> None:

@@ -22,7 +22,7 @@ Reply = dict[str, Any]
 # After the plus comes what it does and a server does not. The proxy knows each as a feature's tag.
 _TAGS = (
     *("own-keys", "nonfinite", "exact-filters", "exact-search", "null-inputs", "grouped-ranges"),
-    *("fences", "later-syncs"),
+    *("fences", "later-syncs", "lasting-reads"),
 )
 RELEASE = f"v2.6.18+pgmilvus.{'.'.join(_TAGS)}"
 

@@ -21,7 +21,7 @@ from proxy.errors import ChangedMidway, SchemaChanged, SqlError, State, suggest
 from proxy.milvus.protos import Message, common_pb, new_request
 from proxy.milvus.reads.hybrid import hybrid
 from proxy.milvus.reads.ranking import nearest
-from proxy.milvus.reads.reader import CollectionReader, Policy
+from proxy.milvus.reads.reader import CollectionReader, Policy, confirm_identity
 from proxy.milvus.reads.scans import count, scan
 from proxy.milvus.requests import Batch, Count, Hybrid, Nearest, Read, Scan, Source
 from proxy.milvus.rpc.channel import Endpoint
@@ -339,12 +339,11 @@ class Engine(Catalog):
 
     async def _confirm(self, table: Collection) -> None:
         """Raise SchemaChanged if another collection has taken the table's name."""
-        with Tolerating(*_MISSING):
-            reply = await self._ask("DescribeCollection", table.database, table.name)
-            if table.identity in ("", str(reply.collectionID)):
-                return
-        self.forget(table.database, table.name)
-        raise SchemaChanged(table.name)
+        try:
+            await confirm_identity(self.transport, table)
+        except SchemaChanged:
+            self.forget(table.database, table.name)
+            raise
 
     async def _verify_partitions(self, source: Source) -> None:
         if not source.partitions:

@@ -1,6 +1,7 @@
 """A table that a transaction replaces: what its successor is like, and what its readers see."""
 
 import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import count
@@ -13,6 +14,7 @@ from proxy.catalog.schema import incoming, scratch_prefix
 from proxy.commit.staging import salvage
 from proxy.commit.steps import Target
 from proxy.milvus.engine import Engine
+from proxy.milvus.reads.reader import DROP_DELAY_SECONDS
 from proxy.milvus.rpc.channel import Endpoint
 from tests.support.engine import TOKEN, collections, embedded_only
 from tests.support.operator import eventually
@@ -314,3 +316,22 @@ def test_readers_on_two_proxies_see_the_old_rows_or_the_new(
     ):
         read_during(replace, 12, writer, [(near, True), (also_near, True), (far, False)])
     assert {*collections(witness)} <= {"t", "w"}
+
+
+def test_a_slow_read_that_a_server_answers_from_a_dropped_collection_starts_again(
+    milvus_uri, db, table, monkeypatch
+):
+    with proxy_on("v2.6.26", milvus_uri) as (far, relay):
+        answer, rounds = relay._answer, iter([1])
+
+        def answer_after_the_drop(method, request, context):
+            if method == "Query" and request.collection_name == "t" and next(rounds, None):
+                truncate(db, 1)
+                time.sleep(DROP_DELAY_SECONDS)
+                request.expr = "id < 0"
+            return answer(method, request, context)
+
+        monkeypatch.setattr(relay, "_answer", answer_after_the_drop)
+        with far.connect(dbname=db.info.dbname) as reader:
+            assert reader.execute("SELECT count(*) FROM t").fetchone() == (ROWS,)
+        assert ages(db) == [1] * ROWS

@@ -88,7 +88,7 @@ def root(admin, login, settle):
 
         def execute(sql):
             cursor = send(sql)
-            if re.search("GRANT|REVOKE|ROLE|RENAME", sql):
+            if re.search("GRANT|REVOKE|ROLE|RENAME|ALTER USER", sql):
                 settle()
             return cursor
 

@@ -1,10 +1,14 @@
 """Tables that are replaced in a transaction, with Milvus's own renames, aliases and grants."""
 
+from contextlib import suppress
+
+import psycopg
 import pytest
 from pymilvus import DataType, MilvusClient
 
 from tests.support import swaps
 from tests.support.engine import TOKEN, collections
+from tests.support.operator import eventually
 from tests.support.proxy import refused, start_proxy
 from tests.support.swaps import COLUMNS, PAGE, ROWS, ages, fill, read_during
 
@@ -72,12 +76,18 @@ def test_a_twin_is_like_the_sdks_collection_and_can_be_undone(db, witness):
     assert (seen(), ages(db, "a")) == (before, [1] * ROWS)
 
 
+def may_read(connection):
+    with suppress(psycopg.errors.InsufficientPrivilege):
+        return ages(connection)
+
+
 def test_grants_outlast_a_truncate_and_a_denial_changes_nothing(db, guarded, witness):
     db.execute(f"CREATE TABLE t {COLUMNS}; {fill('t', 0)}")
     user, password = TOKEN.split(":")
     with guarded.connect(user=user, password=password, dbname="swaps") as root:
         root.execute("CREATE USER bea PASSWORD 'her-secret'; GRANT ALL ON t TO bea")
         with guarded.connect(user="bea", password="her-secret", dbname="swaps") as bea:
+            eventually(lambda: may_read(bea), 60)  # Milvus enforces a grant from a queue
             for denied in f"TRUNCATE t; {fill('t', 1)}", "CREATE INDEX ON t (age)":
                 with refused("42501"):
                     bea.execute(denied)

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
@@ -18,6 +19,9 @@ from proxy.milvus.translate.messages import Messages
 from proxy.milvus.transport import Fault, MilvusError, Tolerating, Transport
 
 BATCH_ROWS = 2048
+# A server answers a read with no rows, and no error, if its collection is dropped meanwhile. So one
+# that has been replaced is kept for this long, and a slower read asks whether it is still there.
+DROP_DELAY_SECONDS = 1.0
 _LOADING = common_pb.LoadStateLoading
 _FEWEST_INDEXED_ROWS = 1024  # a server builds no index for a smaller segment
 
@@ -154,7 +158,12 @@ class CollectionReader:
         return columns
 
     async def _ask(self, method: str, request: Message) -> Message:
-        return await self._transport.ask(method, request, self.collection.database)
+        started = time.monotonic()
+        reply = await self._transport.ask(method, request, self.collection.database)
+        is_slow = time.monotonic() - started > DROP_DELAY_SECONDS
+        if is_slow and not self.capabilities.has(Feature.LASTING_READS):
+            await confirm_identity(self._transport, self.collection)
+        return reply
 
     async def _load(self) -> None:
         """Load the collection, or wait for a load that is under way, as after a restart."""
@@ -173,3 +182,14 @@ class CollectionReader:
                 detail=unseen if state is None else None,
                 hint="Load the collection, or turn on the setting milvus.load_on_use.",
             )
+
+
+async def confirm_identity(transport: Transport, table: Collection) -> None:
+    """Raise SchemaChanged if the table's name has left its collection."""
+    with Tolerating(Fault.NO_COLLECTION, Fault.NO_DATABASE):
+        reply = await transport.look_up(
+            "DescribeCollection", table.database, collection_name=table.name
+        )
+        if table.identity in ("", str(reply.collectionID)):
+            return
+    raise SchemaChanged(table.name)
