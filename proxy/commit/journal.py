@@ -40,6 +40,7 @@ _START = len(_FIRST_LINE) + _SYNCED.size
 _HEAD = struct.Struct("<?II")  # whether it is a step, its length, and its checksum
 _RESERVE = bytes(1024)
 _writers = ThreadPoolExecutor(thread_name_prefix="journal")
+_KEPT_BYTES = 16 << 20
 _LARGE = 256 * 1024  # bytes that are worth a thread
 _CREATING_SECONDS = 60
 
@@ -93,6 +94,7 @@ class Journal:
         self._end = _START
         self._places: list[int] = []  # of each step
         self._replaced: int | None = None
+        self._kept: dict[int, Step] = {}  # the first steps, which need not be read back
         self._writing: Future[int] | None = None  # a large step, which gives its size
         self._is_listed = False  # its name has been synced too
         self.opening: Opening | None = None
@@ -170,6 +172,8 @@ class Journal:
             )
 
     async def step(self, number: int) -> Step:
+        if kept := self._kept.pop(number, None):
+            return kept
         place = self._places[number]
         with _storing(self.path):
             size = _HEAD.unpack(os.pread(self._descriptor, _HEAD.size, place))[1]
@@ -181,9 +185,12 @@ class Journal:
         """A large step is written while the caller makes the next, whose `add` has any error."""
         data = msgspec.msgpack.encode(record)
         await self._await_writing()
-        if len(data) > _LARGE and isinstance(record, Step) and self._replaced is None:
-            self._writing = _writers.submit(self._write, record, data)
-            return
+        if isinstance(record, Step) and self._replaced is None:
+            if self._end + len(data) <= _KEPT_BYTES:
+                self._kept[len(self)] = record
+            if len(data) > _LARGE:
+                self._writing = _writers.submit(self._write, record, data)
+                return
         with _storing(self.path):
             self._write(record, data)
         self._note(None if isinstance(record, Step) else record, len(data))

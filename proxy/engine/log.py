@@ -15,10 +15,11 @@ import os
 import re
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -32,22 +33,36 @@ _MARK = re.compile(rb"record (\d+), crc32 ([0-9a-f]{8})")
 _log = logging.getLogger(__name__)
 
 
+class _Parts(io.RawIOBase):
+    """What Arrow writes, kept in its own buffers and not copied."""
+
+    def __init__(self) -> None:
+        self.parts: list[memoryview] = []
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self.parts.append(part := memoryview(data).cast("B"))
+        return len(part)
+
+
 class _Stream:
     def __init__(self, path: Path, schema: pa.Schema) -> None:
         self.file = path.open("wb")
-        self._buffer = io.BytesIO()
-        self._writer = pa.ipc.new_stream(self._buffer, schema)
+        self._sink = _Parts()
+        self._writer = pa.ipc.new_stream(self._sink, schema)
 
     def append(self, batch: pa.RecordBatch, place: int) -> int:
         """Gives the number of bytes."""
         self._writer.write_batch(batch, {_LABEL: f"record {place}, crc32 00000000"})
-        with self._buffer.getbuffer() as record:
-            start, stop, checksum = _checksum(record)
-            record[start:stop] = checksum
-            size = self.file.write(record)
+        parts, self._sink.parts = self._sink.parts, []
+        marked = next(number for number, part in enumerate(parts) if _MARK.search(part))
+        head, body = bytearray().join(parts[: marked + 1]), parts[marked + 1 :]
+        start, stop, checksum = _checksum(memoryview(head), body)
+        head[start:stop] = checksum
+        size = self.file.write(head) + sum(map(self.file.write, body))
         self.file.flush()
-        self._buffer.seek(0)
-        self._buffer.truncate()
         return size
 
 
@@ -131,12 +146,15 @@ def _records(path: Path) -> Iterator[tuple[int, pa.RecordBatch]]:
         _log.warning("the log %s breaks off at byte %d", path, start)
 
 
-def _checksum(record: memoryview) -> tuple[int, int, bytes]:
+def _checksum(record: memoryview, rest: Sequence[memoryview] = ()) -> tuple[int, int, bytes]:
     """Where a record's checksum stands, and that of all its other bytes."""
     if (mark := _MARK.search(record)) is None:
         raise ValueError("the record has no checksum")
     start, stop = mark.span(2)
-    return start, stop, b"%08x" % zlib.crc32(record[stop:], zlib.crc32(record[:start]))
+    checksum = 0
+    for part in record[:start], record[stop:], *rest:
+        checksum = zlib.crc32(part, checksum)
+    return start, stop, b"%08x" % checksum
 
 
 def _path(folder: Path, kind: str, number: int) -> Path:
