@@ -94,8 +94,8 @@ def load(data, rows, db, table, _):
 def compare(title, proxies, given):
     keys = in_turns(range((given.rounds + 1) * CALLS_A_TURN), CALLS_A_TURN)
     cases = {f"One-row {verb}": (partial(write_one, each), keys) for verb, each in ONE_ROW.items()}
-    loading = partial(load, copy_data(given.rows), given.rows)
-    cases[f"COPY of {given.rows:,} rows"] = loading, [[0]] * (given.rounds + 1)
+    for rows, turns in (given.rows, given.rounds), (10 * given.rows, given.rounds // 4 + 1):
+        cases[f"COPY of {rows:,} rows"] = partial(load, copy_data(rows), rows), [[0]] * (turns + 1)
     lines = []
     with ExitStack() as stack:
         connections = {name: stack.enter_context(each.connect()) for name, each in proxies.items()}
@@ -162,7 +162,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.commits", description=__doc__)
     parser.add_argument("--against", default=RELEASE, metavar="REVISION", help="a git revision")
     parser.add_argument("--rounds", type=int, default=20, help="turns that each contender takes")
-    parser.add_argument("--rows", type=int, default=10_000, help="of each COPY")
+    parser.add_argument("--rows", type=int, default=10_000, help="of the smaller COPY")
     parser.add_argument("--seconds", type=float, default=4, help="of each rate")
     given = parser.parse_args()
     if min(given.rounds, given.rows, given.seconds) <= 0:

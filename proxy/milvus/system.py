@@ -17,7 +17,7 @@ from proxy.catalog.metrics import Metric
 from proxy.catalog.schema import RESERVED_PREFIX, Field, Index, Storage
 from proxy.milvus.engine import Engine
 from proxy.milvus.protos import Message, common_pb, new_request, schema_pb
-from proxy.milvus.translate.columns import fill_field
+from proxy.milvus.translate.columns import with_columns
 from proxy.milvus.translate.expressions import write_literal
 from proxy.milvus.translate.schemas import field_schema, index_request
 from proxy.milvus.transport import TIMEOUT_SECONDS, Fault, Tolerating
@@ -60,10 +60,9 @@ class SystemCollection:
         return await self._query(f"{_SUBJECT.name} like {write_literal(f'{prefix}%')}")
 
     async def write(self, *claims: Claim) -> None:
-        request = self._request("Upsert", num_rows=len(claims))
         rows = [(each.key, each.subject, each.value, bytes(8)) for each in claims]
-        for field, *values in zip((_KEY, _SUBJECT, _VALUE, _UNUSED), *rows, strict=True):
-            fill_field(request.fields_data.add(), field, values)
+        columns = zip((_KEY, _SUBJECT, _VALUE, _UNUSED), zip(*rows, strict=True), strict=True)
+        request = with_columns(self._request("Upsert", num_rows=len(claims)), columns)
         await self._ensuring(lambda: self._ask("Upsert", request))
 
     async def delete(self, claims: Iterable[Claim]) -> None:

@@ -5,12 +5,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from pymilvus.grpc_gen import common_pb2, schema_pb2
+from pymilvus.grpc_gen import common_pb2, milvus_pb2
 
 from proxy import pgtypes as pg
 from proxy.catalog.schema import Field, Storage
-from proxy.milvus.protos import schema_pb
-from proxy.milvus.translate.columns import column_of, fill_field
+from proxy.milvus.translate.columns import column_of, with_columns
 from tests.support.outcomes import copy_in, rows
 from tests.support.proxy import refused, start_proxy
 
@@ -126,9 +125,7 @@ def test_reads_under_bounded_consistency_wait_for_our_writes(relay, t):
 )
 def test_vector_types_are_sent_compactly(storage, kind, value, slot, sent):
     field = Field("v", 1, kind, storage, dimension=8 if kind is pg.BIT else 2, nullable=True)
-    data = schema_pb.FieldData()
-    fill_field(data, field, [value, None, value])
-    assert (
-        getattr(schema_pb2.FieldData.FromString(data.SerializeToString()).vectors, slot) == sent * 2
-    )
+    request = with_columns(milvus_pb2.InsertRequest(), [(field, [value, None, value])])
+    [data] = milvus_pb2.InsertRequest.FromString(request).fields_data
+    assert getattr(data.vectors, slot) == sent * 2
     assert column_of(None, field, data)[:] == [value, None, value]

@@ -1,6 +1,6 @@
 """Milvus's columns, decoded into the values of `pgtypes` and encoded from them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -133,12 +133,23 @@ def column_of(
     return ReplyColumn(field, rows, valid)
 
 
-def fill_field(data: Message, field: Field, values: Sequence[Any]) -> None:
-    data.field_name, data.type = field.name, DATA_TYPES[field.storage]
+def with_columns(request: Message, columns: Iterable[tuple[Field, Sequence[Any]]]) -> bytes:
+    """An Insert or an Upsert with these columns, serialised. Float vectors are copied only once."""
+    parts = [request.SerializeToString()]
+    for field, values in columns:
+        column = _column_parts(field, values)
+        parts += field_head(request.FIELDS_DATA_FIELD_NUMBER, sum(map(len, column))), *column
+    return b"".join(parts)
+
+
+def _column_parts(field: Field, values: Sequence[Any]) -> list[bytes]:
+    data = schema_pb.FieldData(field_name=field.name, type=DATA_TYPES[field.storage])
     data.is_dynamic = field.name == DYNAMIC_FIELD
     if field.nullable or field.stored_default:
         data.valid_data.extend([each is not None for each in values])
         values = [each for each in values if each is not None]
+    if field.storage is Storage.FLOAT_VECTOR:
+        return [data.SerializeToString(), _before_floats(field, sum(map(len, values))), *values]
     if field.storage is Storage.SPARSE_FLOAT_VECTOR:
         _fill_sparse(data.vectors, values)
     elif field.storage.is_vector:
@@ -151,6 +162,15 @@ def fill_field(data: Message, field: Field, values: Sequence[Any]) -> None:
             _fill_scalars(arrays.data.add(), field.element, items)
     else:
         _fill_scalars(data.scalars, field.storage, values)
+    return [data.SerializeToString()]
+
+
+def _before_floats(field: Field, size: int) -> bytes:
+    """On the wire, packed floats are a vector's own bytes behind the heads of three messages."""
+    head = field_head(schema_pb.FloatArray.DATA_FIELD_NUMBER, size)
+    head = field_head(schema_pb.VectorField.FLOAT_VECTOR_FIELD_NUMBER, len(head) + size) + head
+    head = bytes(schema_pb.VectorField(dim=field.dimension).SerializeToString()) + head
+    return field_head(schema_pb.FieldData.VECTORS_FIELD_NUMBER, len(head) + size) + head
 
 
 def _fill_scalars(scalars: Message, storage: Storage, values: Sequence[Any]) -> None:
@@ -160,12 +180,6 @@ def _fill_scalars(scalars: Message, storage: Storage, values: Sequence[Any]) -> 
 
 
 def _fill_dense(vectors: Message, storage: Storage, values: Sequence[Any]) -> None:
-    if storage is Storage.FLOAT_VECTOR:
-        # On the wire, packed floats are these very bytes behind a tag and a length.
-        size = len(values[0]) * len(values) if values else 0
-        head = field_head(schema_pb.FloatArray.DATA_FIELD_NUMBER, size)
-        vectors.float_vector.MergeFromString(b"".join([head, *values]))
-        return
     row = storage.row
     data = b"".join(map(row.write, values) if row.write else values)
     if row.narrowing and row.narrowing.widen:

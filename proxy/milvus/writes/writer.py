@@ -12,7 +12,7 @@ from proxy.milvus.protos import new_request
 from proxy.milvus.reads.reader import CollectionReader, Policy
 from proxy.milvus.reads.scans import fetch
 from proxy.milvus.requests import DEFAULT_PARTITION, Records, Source, joined, stored_fields
-from proxy.milvus.translate.columns import fill_field
+from proxy.milvus.translate.columns import with_columns
 from proxy.milvus.translate.schemas import FILLER, FILLING
 from proxy.milvus.transport import Fault, MilvusError
 
@@ -82,9 +82,8 @@ class Writer:
         )
         # An Insert must leave out an auto_id key, but an Upsert finds its row by it.
         has_key = method == "Upsert" or self.capabilities.has(Feature.OWN_KEYS)
-        for field in stored_fields(self.table):
-            if has_key or not field.auto_id:
-                fill_field(request.fields_data.add(), field, rows[field.name])
+        fields = [each for each in stored_fields(self.table) if has_key or not each.auto_id]
+        columns = [(each, rows[each.name]) for each in fields]
         if self.table.has_filler:
-            fill_field(request.fields_data.add(), FILLER, [FILLING] * rows.size)
-        return bytes(request.SerializeToString())
+            columns.append((FILLER, [FILLING] * rows.size))
+        return with_columns(request, columns)
