@@ -494,6 +494,8 @@ _WRITES = Part(
         Case("SELECT * FROM scratch PARTITION missing", fails_with="42P01"),
         "ALTER TABLE scratch ADD COLUMN note text",
         _ALL,
+        "TRUNCATE scratch",
+        "SELECT count(*) FROM scratch",
         "TRUNCATE scratch RESTART IDENTITY",
         "INSERT INTO scratch (body) VALUES ('first') RETURNING id",
         _only_ours("CREATE ALIAS scratch_alias FOR scratch"),

@@ -8,7 +8,7 @@ import pytest
 
 from proxy.check.areas import AREAS
 from tests.support.deep import checking, deep_check, report_of
-from tests.support.engine import embedded_only
+from tests.support.engine import collections, embedded_only
 from tests.support.operator import user
 from tests.support.proxy import start_proxy
 from tests.support.relay import Relay
@@ -107,7 +107,7 @@ def test_a_second_signal_gives_up_and_names_what_is_left(server, sdk, database):
         next(line for line in process.stderr if line.startswith("Stopping"))
         process.send_signal(signal.SIGINT)
         report = report_of(process)
-    [left] = sdk.list_collections()
+    [left] = collections(sdk)
     assert report.status == 130
     assert f"{left.rpartition('_')[0]}_* may be left" in report.errors
     assert "Traceback" not in report.errors
@@ -118,7 +118,7 @@ def test_it_says_what_it_could_not_remove(server, sdk, database):
     server.fail("DropCollection", grpc.StatusCode.PERMISSION_DENIED)
     report = deep_check(server.uri, "searches", flags=["--database", database])
     assert (report.status, report.verdicts) == (1, {"searches": "holds"})
-    assert f"{sdk.list_collections()[0].rpartition('_')[0]}_* may be left" in report.errors
+    assert f"{collections(sdk)[0].rpartition('_')[0]}_* may be left" in report.errors
 
 
 @slow
