@@ -210,14 +210,14 @@ def test_a_user_who_may_not_keep_a_lease_is_told_what_to_do(relay, second, table
     assert counters(second, table) == {0: 0}
 
 
-@pytest.mark.slow
 def test_a_write_follows_the_other_proxys_new_definition_at_once(first, second, table):
     for key, change in enumerate(["ALTER TABLE {} ADD z int", "TRUNCATE {0}; TRUNCATE {0}"], 1):
-        second.execute(f"INSERT INTO {table} (id, n) VALUES ({10 * key}, 0)")
+        second.execute(f"INSERT INTO {table} VALUES ({10 * key}, 0, '[1,1]')")
         first.execute(change.format(table))
-        assert second.execute(f"INSERT INTO {table} (id, n) VALUES ({key}, 0)").rowcount == 1
+        assert second.execute(f"INSERT INTO {table} VALUES ({key}, 0, '[1,1]')").rowcount == 1
 
 
+@pytest.mark.slow
 def test_the_only_writer_keeps_no_lease(milvus_uri, name):
     with (
         Relay(milvus_uri, "v2.6.26", ()) as relay,
