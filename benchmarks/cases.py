@@ -195,7 +195,7 @@ def copy(run):
     with (
         load.discarding_server() as uri,
         closing(MilvusClient(uri)) as sdk,
-        start_proxy(uri) as proxy,
+        start_proxy(uri, milvus_only_writer=True) as proxy,  # it would discard a lease too
         proxy.connect() as db,
     ):
         turns = {

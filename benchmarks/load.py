@@ -55,7 +55,8 @@ def discarding_server():
 
 def compare(label, uri, count, rounds, keeps_rows):
     sdk = MilvusClient(uri)
-    with start_proxy(uri) as proxy, proxy.connect() as db:
+    # A server that discards rows cannot keep a lease.
+    with start_proxy(uri, milvus_only_writer=not keeps_rows) as proxy, proxy.connect() as db:
 
         def rate(load, client):
             if keeps_rows:
